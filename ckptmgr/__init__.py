@@ -1,0 +1,1 @@
+"""A checkpoint manager for PyTorch training."""

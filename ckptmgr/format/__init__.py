@@ -1,0 +1,1 @@
+"""The records of format 1, and the pure rules that check them."""

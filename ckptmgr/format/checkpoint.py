@@ -1,0 +1,57 @@
+"""The records that callers get back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from ckptmgr.format.manifest import Manifest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """What one save or resume cost this process: seconds by phase, and bytes by where they went."""
+
+    seconds: Mapping[str, float] = field(default_factory=dict, hash=False)
+    bytes_written: int = 0
+    bytes_uploaded: int = 0
+    bytes_reused: int = 0
+    bytes_read: int = 0
+    bytes_downloaded: int = 0
+    bytes_from_cache: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """One committed checkpoint. It is accepted wherever a number is.
+
+    `stats` is set on the record that a save or a resume returns.
+    """
+
+    number: int
+    id: str
+    path: str
+    step: int | None
+    metrics: Mapping[str, float] = field(compare=False)
+    metadata: Mapping[str, Any] = field(compare=False)
+    created: datetime
+    nbytes: int
+    world_size: int
+    pinned: bool = False
+    stats: Stats | None = field(default=None, compare=False, repr=False)
+
+
+def checkpoint_of(manifest: Manifest, number: int, path: str, pinned: bool = False) -> Checkpoint:
+    """The caller's view of a manifest."""
+    return Checkpoint(
+        number=number,
+        id=manifest.id,
+        path=path,
+        step=manifest.step,
+        metrics={name: float(value) for name, value in manifest.metrics.items()},
+        metadata=manifest.metadata,
+        created=manifest.created,
+        nbytes=manifest.nbytes,
+        world_size=manifest.world_size,
+        pinned=pinned,
+    )

@@ -1,0 +1,97 @@
+"""manifest.json: the small file whose presence makes a folder a checkpoint."""
+
+import math
+import re
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+import msgspec
+from xxhash import xxh3_128_hexdigest
+
+from ckptmgr.errors import CorruptCheckpointError, UnsupportedFormatError
+from ckptmgr.format.files import FileRecord, check_record
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MAX_MANIFEST = 16 << 20
+MAX_INDEX = 1 << 30
+MAX_WORLD = 1 << 20
+
+# Every format starts like this, so a reader can tell a newer checkpoint from a damaged one.
+_HEAD = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """What a listing needs to know of a checkpoint, and the record of its index."""
+
+    format: int = FORMAT
+    id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+    step: int | None
+    # JSON has no NaN or infinity, so those are stored by name.
+    metrics: dict[str, float | Literal["nan", "inf", "-inf"]]
+    metadata: dict[str, Any]
+    created: Annotated[datetime, msgspec.Meta(tz=True)]
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORLD)]
+    nbytes: Annotated[int, msgspec.Meta(ge=0)]
+    index: FileRecord
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+def encode_metrics(metrics: dict[str, float]) -> dict[str, Any]:
+    """Metrics as the manifest stores them. `float()` turns each back."""
+    return {name: value if math.isfinite(value) else repr(value) for name, value in metrics.items()}
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    """The bytes of manifest.json. Its first field is the checksum of all that follows."""
+    rest = msgspec.json.encode(manifest)[1:] + b"\n"
+    return b'{"checksum":"%s",%s' % (xxh3_128_hexdigest(rest).encode(), rest)
+
+
+def decode_manifest(data: bytes, where: str) -> Manifest:
+    """Verify and parse the manifest of the checkpoint folder `where`."""
+    path = f"{where}/{MANIFEST}"
+    if len(data) > MAX_MANIFEST:
+        raise CorruptCheckpointError(f"{path} is larger than the limit of {MAX_MANIFEST} bytes")
+    version = parse_json(data, _Version, path).format
+    # One flipped bit can turn the 1 into a 3. That is damage, and the checksum shows it.
+    as_ours = data.replace(b'"format":%d' % version, b'"format":%d' % FORMAT, 1)
+    if version > FORMAT and not _sealed(as_ours):
+        raise UnsupportedFormatError(
+            f"{where} has format {version}, and this ckptmgr reads format {FORMAT}. "
+            "Upgrade ckptmgr to load it."
+        )
+    if not _sealed(data):
+        raise CorruptCheckpointError(f"{path} fails its checksum")
+    if version != FORMAT:
+        raise CorruptCheckpointError(f"{path} names the format {version}, which does not exist")
+    manifest: Manifest = parse_json(data, Manifest, path)
+    check_index_record(manifest.index, path)
+    return manifest
+
+
+def check_index_record(record: FileRecord, where: str) -> None:
+    """An index is read whole into memory, so its size has a limit."""
+    check_record(record, where)
+    if record.size > MAX_INDEX:
+        raise CorruptCheckpointError(
+            f"{where} names an index of {record.size} bytes, past the limit of {MAX_INDEX}"
+        )
+
+
+def parse_json(data: bytes, kind: type, path: str) -> Any:
+    """Parse `data` as a record of type `kind`. Whatever is wrong with it counts as damage."""
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except RecursionError:
+        raise CorruptCheckpointError(f"{path} is nested too deeply") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise CorruptCheckpointError(f"{path} is malformed: {error}") from None
+
+
+def _sealed(data: bytes) -> bool:
+    head = _HEAD.match(data)
+    return head is not None and head[1].decode() == xxh3_128_hexdigest(data[head.end() :])

@@ -1,0 +1,1 @@
+"""Plans pieces, snapshots, writes and reads them, within a memory budget."""

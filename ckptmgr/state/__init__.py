@@ -1,0 +1,1 @@
+"""Objects to a typed tree and tensors, and back. Knows no store."""

@@ -1,0 +1,105 @@
+"""What the commit and the transfers need from a store."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ckptmgr.config import CheckpointConfig
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file or a folder in a listing. `modified` is in Unix seconds, by the store's clock."""
+
+    name: str
+    is_folder: bool = False
+    size: int = 0
+    modified: float | None = None
+
+
+class Backend(ABC):
+    """A store, opened on one folder. Opening it touches nothing.
+
+    Paths are literal, relative to that folder and joined by "/"; "" is the folder itself.
+    Every method is thread-safe, works after a fork, answers from the store and never from a cache,
+    and has done its retries when it returns. It raises `FileNotFoundError` or `FileExistsError`
+    where it says so, and `StorageError` for every other failure.
+    """
+
+    #: True if a checkpoint is published by `rename`, False if by `create` of its manifest.
+    renames: bool = False
+    #: The folder, if it is on a mounted disk. Large files then go through direct I/O, not a cache.
+    local_path: Path | None = None
+    #: The folder as messages and records show it: absolute, without secrets or a trailing slash.
+    url: str
+
+    @abstractmethod
+    def __init__(
+        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
+    ) -> None: ...
+
+    @abstractmethod
+    def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
+        """What is directly in `folder` or, if `recursive`, every file below it.
+
+        Names are relative to `folder`. An absent folder is empty; an absent bucket raises.
+        """
+
+    @abstractmethod
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        """The bytes `start:stop`, fewer only if the file ends. Raises `FileNotFoundError`."""
+
+    @abstractmethod
+    def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
+        """Store a file durably, replacing any that is there.
+
+        Where folders are real and `parents` is false, an absent one raises `FileNotFoundError`.
+        """
+
+    @abstractmethod
+    def write_parts(
+        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
+    ) -> None:
+        """Like `write`, for a file too large for memory. A part is valid until the next is taken."""
+
+    @abstractmethod
+    def create(self, path: str, data: bytes) -> None:
+        """Store a small file durably, with its folders, only if it is absent.
+
+        Raises `FileExistsError`, also when an earlier try of this call succeeded unseen.
+        """
+
+    @abstractmethod
+    def remove(self, path: str) -> None:
+        """Delete one file. An absent one is fine."""
+
+    def remove_folder(self, folder: str) -> None:  # noqa: B027
+        """Delete `folder` and the folders below it, as far as they hold no file."""
+
+    def rename(self, source: str, target: str) -> None:
+        """Move a folder atomically and durably, with all that is in it. Needed if `renames`.
+
+        Raises `FileExistsError` if `target` holds anything, `FileNotFoundError` without `source`.
+        """
+        raise NotImplementedError
+
+    def copy(self, source: str, target: str) -> bool:
+        """Link or copy a file within the store, to the end. False if the store has no such call."""
+        return False
+
+    @contextmanager
+    def temporary_folder(self) -> Iterator[Path]:
+        """A private local folder, removed with its content when the block ends."""
+        with TemporaryDirectory(prefix="ckptmgr-") as folder:
+            yield Path(folder)
+
+    def close(self) -> None:  # noqa: B027
+        """Release connections. A later call opens them again."""
+
+    def url_of(self, path: str) -> str:
+        """`path` as messages and records show it."""
+        return f"{self.url}/{path}" if path else self.url

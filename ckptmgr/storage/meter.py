@@ -1,0 +1,69 @@
+"""Counts the bytes and seconds of one save or load, drives its bar, and lets it be stopped."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from ckptmgr.format.checkpoint import Stats
+
+Kind = Literal["written", "uploaded", "reused", "read", "downloaded", "from_cache"]
+
+
+class Meter:
+    """Shared by all threads of one operation.
+
+    Long work calls `check` between blocks: it raises if the operation should stop.
+    """
+
+    def __init__(self, progress: bool = False, check: Callable[[], None] = lambda: None) -> None:
+        self.check = check
+        self._progress = progress
+        self._lock = threading.Lock()
+        self._bytes: Counter[str] = Counter()
+        self._seconds: dict[str, float] = {}
+        self._bar: Any = None
+
+    def count(self, kind: Kind, nbytes: int) -> None:
+        """Note where bytes went. The same bytes may count as written and as uploaded."""
+        with self._lock:
+            self._bytes[f"bytes_{kind}"] += nbytes
+
+    def advance(self, nbytes: int) -> None:
+        """Move the bar, once for each byte that is done."""
+        with self._lock:
+            if self._bar is not None:
+                self._bar.update(nbytes)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        """Add the time of the block to the phase `name`."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
+
+    @contextmanager
+    def bar(self, label: str, total: int) -> Iterator[None]:
+        """Show a bar on stderr if the block takes long. Within another bar it shows nothing."""
+        if not self._progress or self._bar is not None:
+            yield
+            return
+        from tqdm import tqdm
+
+        self._bar = tqdm(desc=label, total=total, unit="B", unit_scale=True, delay=0.5, leave=False)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._bar.close()
+                self._bar = None
+
+    def stats(self) -> Stats:
+        """The counts so far."""
+        with self._lock:
+            return Stats(seconds=dict(self._seconds), **self._bytes)

@@ -1,0 +1,35 @@
+"""A handle on one committed checkpoint in one place."""
+
+from dataclasses import dataclass
+
+from ckptmgr.errors import CheckpointNotFoundError
+from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, Manifest, decode_manifest
+from ckptmgr.storage.backends.base import Backend
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint's folder within a backend, with its verified manifest and that file's bytes."""
+
+    backend: Backend
+    folder: str
+    manifest: Manifest
+    manifest_bytes: bytes
+
+    @property
+    def url(self) -> str:
+        return self.backend.url_of(self.folder)
+
+    def path(self, name: str) -> str:
+        """The path within the backend of one of the checkpoint's files."""
+        return f"{self.folder}/{name}" if self.folder else name
+
+
+def open_stored(backend: Backend, folder: str) -> Stored:
+    """Read the manifest of `folder`, which is "" for a backend opened on the checkpoint itself."""
+    where = backend.url_of(folder)
+    try:
+        data = backend.read(f"{folder}/{MANIFEST}" if folder else MANIFEST, 0, MAX_MANIFEST + 1)
+    except FileNotFoundError:
+        raise CheckpointNotFoundError(f"There is no checkpoint at {where}") from None
+    return Stored(backend, folder, decode_manifest(data, where), data)
