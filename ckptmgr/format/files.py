@@ -18,7 +18,7 @@ MAX_NAME = 1024
 
 
 class FileRecord(msgspec.Struct, frozen=True, gc=False):
-    """`sums` joins the XXH3-128 digests of each `block` bytes of the file; the last may be short."""
+    """`sums` joins the XXH3-128 digest of each `block` bytes; the last block may be short."""
 
     name: str
     size: int

@@ -64,7 +64,7 @@ class Backend(ABC):
     def write_parts(
         self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
     ) -> None:
-        """Like `write`, for a file too large for memory. A part is valid until the next is taken."""
+        """Like `write`, for a file too large for memory. Taking a part ends the last one."""
 
     @abstractmethod
     def create(self, path: str, data: bytes) -> None:
