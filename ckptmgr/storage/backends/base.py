@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ckptmgr.config import CheckpointConfig
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,18 @@ class Backend(ABC):
     local_path: Path | None = None
     #: The folder as messages and records show it: absolute, without secrets or a trailing slash.
     url: str
+
+    _opened_with: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Self":
+        backend = super().__new__(cls)
+        backend._opened_with = (args, kwargs)
+        return backend
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as the call that opened it, since connections cannot travel."""
+        args, kwargs = self._opened_with
+        return partial(type(self), **kwargs), args
 
     @abstractmethod
     def __init__(

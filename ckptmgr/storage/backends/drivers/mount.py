@@ -1,0 +1,57 @@
+"""A bucket that is mounted as a local folder."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ckptmgr.errors import StorageError
+from ckptmgr.storage.backends import posix
+from ckptmgr.storage.backends.disk import DiskBackend, FolderGoneError
+from ckptmgr.storage.backends.paths import exactly, flat
+
+_SMALL = 1 << 20
+
+
+class MountDriver(DiskBackend):
+    """There a rename is a copy, or is refused, while a file shows only once it is closed.
+
+    So large files are written under their own names, and small ones too where nothing renames.
+    """
+
+    def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
+        view = flat(data)
+        if len(view) <= _SMALL:
+            try:
+                return super().write(path, view, parents=parents)
+            except StorageError as error:
+                if error.errno not in posix.UNSUPPORTED:
+                    raise
+        return self.write_parts(path, len(view), [view], parents=parents)
+
+    def write_parts(
+        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
+    ) -> None:
+        # Not truncated, since it may be a link to a file of another checkpoint.
+        with suppress(FileNotFoundError), self._failing("replace", path, FileNotFoundError):
+            os.unlink(self._full(path))
+        self._put_in_place(path, exactly(size, parts, self.url_of(path)), parents)
+
+    def create(self, path: str, data: bytes) -> None:
+        try:
+            super().create(path, data)
+        except StorageError as error:
+            if error.errno not in posix.UNSUPPORTED:
+                raise
+            self._put_in_place(path, [flat(data)], True)
+
+    def _put_in_place(self, path: str, parts: Iterable[memoryview], parents: bool) -> None:
+        full = self._full(path)
+        try:
+            with self._writing(path):
+                if parents:
+                    posix.make_folders(os.path.dirname(full))
+            self._fill(path, full, parts)
+            with self._writing(path):
+                posix.sync_folder(os.path.dirname(full))
+        except FolderGoneError as error:
+            raise self._gone(path, parents) from error.__cause__

@@ -1,0 +1,116 @@
+"""Durable and atomic steps on a mounted file system, out of its system calls."""
+
+import errno
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
+
+#: How a file system says that it has no such call.
+UNSUPPORTED = frozenset({errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL})
+NO_LINK = UNSUPPORTED | {errno.EPERM, errno.EMLINK, errno.EXDEV}
+
+_AT_FDCWD = -100
+_RENAME_NOREPLACE = 1
+
+
+def write_all(file: FileIO, view: memoryview) -> None:
+    while view:
+        view = view[os.write(file.fileno(), view) :]
+
+
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There a plain fsync stops at the drive's cache.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def sync_folder(folder: str) -> None:
+    """Make the names in `folder` durable, where the file system has a call for that."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:  # A folder that may be entered but not read, or Windows.
+        return
+    try:
+        sync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folders(folder: str) -> None:
+    """Make `folder` and its parents, each durably."""
+    if os.path.isdir(folder):
+        return
+    parent = os.path.dirname(folder)
+    if parent != folder:
+        make_folders(parent)
+    with suppress(FileExistsError):  # A racer's folder; a file in the way fails the next step.
+        os.mkdir(folder)
+    sync_folder(parent)
+
+
+def place_if_absent(source: str, target: str) -> None:
+    """Give the file `source` the name `target`, or raise FileExistsError. `source` may remain."""
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        # NFS repeats a request whose answer was lost, and then finds its own link.
+        if not os.path.samefile(source, target):
+            raise
+    except OSError as error:
+        if error.errno not in NO_LINK:
+            raise
+        if not _rename_without_replacing(source, target):
+            _rename_under_lock(source, target)
+
+
+def _rename_without_replacing(source: str, target: str) -> bool:
+    """False if the system or the file system has no such rename."""
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    call = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if call is None:
+        return False
+    if call(_AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), _RENAME_NOREPLACE) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code not in NO_LINK:
+        raise OSError(code, os.strerror(code), target)
+    return False
+
+
+def _rename_under_lock(source: str, target: str) -> None:
+    with _locked(os.path.dirname(target)):
+        try:
+            os.lstat(target)
+        except FileNotFoundError:
+            os.rename(source, target)
+        else:
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+
+
+@contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    """Exclude other threads and processes, as far as the file system's locks reach."""
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # With no locks either, it serves one writing job at a time.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        with suppress(OSError):  # Closing alone would leave the lock with a forked child.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
