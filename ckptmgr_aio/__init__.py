@@ -1,1 +1,5 @@
 """Bytes between memory and a local disk, fast."""
+
+from ckptmgr_aio.handle import AioHandle
+
+__all__ = ["AioHandle"]

@@ -1,0 +1,176 @@
+"""Daemon threads that survive a fork and still take work while the interpreter exits."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, TypeVar
+
+from ckptmgr_aio.forks import ForkSafe
+
+T = TypeVar("T")
+_Task = tuple["Future[Any]", Callable[[], Any]]
+
+# A thread that has had no work for this long ends, so a pool that is never closed leaks nothing.
+IDLE_SECONDS = 30.0
+
+
+class Pool(ForkSafe):
+    """Runs calls on up to `max_threads` threads, in the order they came.
+
+    Threads start on demand. Where none can be started, as at exit in Python 3.12, `submit` runs
+    the call itself. Nothing waits for the threads at exit: whoever submits must.
+    """
+
+    def __init__(self, max_threads: int, name: str) -> None:
+        if max_threads < 1:
+            raise ValueError(f"max_threads must be at least 1, not {max_threads}")
+        self._max_threads = max_threads
+        self._name = name
+        super().__init__()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._wake = threading.Condition(self._lock)
+        self._tasks: deque[_Task] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._idle = 0
+        self._closing = False
+
+    def submit(self, fn: Callable[..., T], *args: Any) -> "Future[T]":
+        """Call `fn(*args)` on one of the threads."""
+        future: Future[T] = Future()
+        task = (future, partial(fn, *args))
+        # Once the interpreter finalizes, a daemon thread never gets the GIL again.
+        if sys.is_finalizing() or not self._enqueue(task):
+            _run(*task)
+        return future
+
+    def close(self) -> None:
+        """Finish what was submitted and end the threads. A later `submit` starts new ones."""
+        if sys.is_finalizing():
+            return
+        with self._lock:
+            self._closing = True
+            self._wake.notify_all()
+            threads = self._threads - {threading.current_thread()}
+        try:
+            for thread in threads:
+                thread.join()
+        finally:
+            self._closing = False
+
+    def _enqueue(self, task: _Task) -> bool:
+        with self._lock:
+            if len(self._tasks) >= self._idle and len(self._threads) < self._max_threads:
+                thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError:
+                    return False
+                self._threads.add(thread)
+            self._tasks.append(task)
+            self._wake.notify()
+        return True
+
+    def _work(self) -> None:
+        while task := self._next_task():
+            _run(*task)
+            del task  # Or an idle thread would keep the last call's buffers alive.
+
+    def _next_task(self) -> _Task | None:
+        with self._lock:
+            woken = True
+            while not self._tasks:
+                if self._closing or not woken:
+                    self._threads.discard(threading.current_thread())
+                    return None
+                self._idle += 1
+                woken = self._wake.wait(IDLE_SECONDS)
+                self._idle -= 1
+            return self._tasks.popleft()
+
+
+def _run(future: "Future[T]", call: Callable[[], T]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
+        del future, call  # The traceback holds this frame, which would close a cycle.
+
+
+def settle(futures: Iterable["Future[Any]"]) -> None:
+    """Wait until all `futures` are done. A Ctrl-C meanwhile is raised only then."""
+    waiting = list(futures)
+    interrupt: BaseException | None = None
+    while waiting:
+        try:
+            if not waiting[-1].done():
+                waiting[-1].exception()
+            waiting.pop()
+        except BaseException as error:
+            if not (waiting and waiting[-1].cancelled()):
+                interrupt = error
+    if interrupt is not None:
+        raise interrupt
+
+
+class _Batch:
+    """Jobs that several threads take in order, until none is left or one has failed."""
+
+    def __init__(self, jobs: Iterable[Callable[[], Any]]) -> None:
+        self.todo = deque(enumerate(jobs))
+        self.results: list[Any] = [None] * len(self.todo)
+        self.errors: list[BaseException] = []
+
+    def work(self) -> None:
+        while True:
+            try:
+                index, job = self.todo.popleft()
+            except IndexError:
+                return
+            try:
+                self.results[index] = job()
+            except BaseException as error:
+                self.todo.clear()
+                self.errors.append(error)
+
+    def help(self, busy: threading.Lock) -> None:
+        with busy:
+            self.work()
+
+
+def run_all(pool: Pool, jobs: Iterable[Callable[[], T]], *, limit: int) -> list[T]:
+    """Run `jobs`, at most `limit` at once, and return their results in order.
+
+    After a failure no new job starts, and the first error is raised. No job is still running when
+    this returns or raises, on Ctrl-C either. The calling thread takes jobs too, so a single job
+    costs no hand-off, and a job may itself call `run_all` on the same pool.
+    """
+    batch = _Batch(jobs)
+    helpers = [threading.Lock() for _ in range(min(limit, len(batch.todo)) - 1)]
+    try:
+        for busy in helpers:
+            pool.submit(batch.help, busy)
+        batch.work()
+    except BaseException as error:
+        batch.errors.append(error)
+    # A helper that has yet to start will find nothing to do, so only the busy ones are awaited.
+    while helpers:
+        try:
+            batch.todo.clear()
+            with helpers[-1]:
+                helpers.pop()
+        except BaseException as error:
+            batch.errors.append(error)
+    if not batch.errors:
+        return batch.results
+    try:
+        # Ctrl-C goes before an earlier failure, which the caller might catch and retry.
+        raise min(batch.errors, key=lambda error: isinstance(error, Exception))
+    finally:
+        batch.errors.clear()
