@@ -1,0 +1,128 @@
+"""The files of a save, before they are stored: whatever can give its bytes at any offset."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from mmap import PAGESIZE
+from typing import Protocol
+
+from ckptmgr.errors import CheckpointError, StorageError
+from ckptmgr.format.files import BLOCK, DIGEST_SIZE, Buffer, FileRecord, block_sums
+from ckptmgr_aio.buffers import address_of, copy_bytes
+
+
+class Source(Protocol):
+    """One file of a checkpoint. `name` is its path within the checkpoint's folder."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def memory(self) -> memoryview | None:
+        """The whole file, if it lies in page-aligned memory. It is then stored with no copy."""
+
+    def fill(self, view: memoryview, offset: int) -> None:
+        """Fill `view` with the bytes from `offset`, a multiple of 64 KiB.
+
+        It is called from several threads, in any order, and more than once for the same bytes.
+        """
+
+
+class MemorySource:
+    """A file that is whole in memory."""
+
+    def __init__(self, name: str, data: Buffer) -> None:
+        self._data = memoryview(data).cast("B")
+        self.name = name
+        self.size = len(self._data)
+        aligned = self.size > 0 and address_of(self._data) % PAGESIZE == 0
+        self.memory = self._data if aligned else None
+
+    def fill(self, view: memoryview, offset: int) -> None:
+        copy_bytes(view, self._data[offset : offset + len(view)])
+
+
+class FileSource:
+    """A local file, which must keep its size until it is stored."""
+
+    memory: memoryview | None = None
+
+    def __init__(self, name: str, path: str | os.PathLike[str]) -> None:
+        self.name = name
+        self._path = os.fspath(path)
+        with as_storage_error("read", self._path):
+            self.size = os.stat(self._path).st_size
+
+    def fill(self, view: memoryview, offset: int) -> None:
+        with as_storage_error("read", self._path), open(self._path, "rb", buffering=0) as file:
+            file.seek(offset)
+            while view and (count := file.readinto(view)):
+                view = view[count:]
+            size = os.fstat(file.fileno()).st_size
+        if view or size != self.size:
+            raise StorageError(
+                f"{self._path} changed from {self.size} to {size} bytes while it was being saved. "
+                "Finish writing it, and close it, before the save takes it."
+            )
+
+
+class Digests:
+    """Collects the checksums of one file, from several threads and in any order."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._sums = bytearray(-(-source.size // BLOCK) * DIGEST_SIZE)
+
+    def add(self, view: memoryview, offset: int) -> None:
+        """Hash the file's bytes from `offset`, a block boundary."""
+        sums = block_sums(view)
+        first = offset // BLOCK * DIGEST_SIZE
+        self._sums[first : first + len(sums)] = sums
+
+    def record(self) -> FileRecord:
+        """The file's record, once every byte was added."""
+        return FileRecord(self._source.name, self._source.size, bytes(self._sums))
+
+
+def bytes_of(source: Source, start: int, stop: int, buffer: memoryview) -> memoryview:
+    """A range of a source: in its own memory if it has that, else filled into `buffer`."""
+    if source.memory is not None:
+        return source.memory[start:stop]
+    source.fill(buffer[: stop - start], start)
+    return buffer[: stop - start]
+
+
+def steps(start: int, stop: int, size: int) -> Iterator[tuple[int, int]]:
+    """Cut a range into ranges of `size`; the last may be short."""
+    return ((at, min(at + size, stop)) for at in range(start, stop, size))
+
+
+@contextmanager
+def as_storage_error(verb: str, path: object) -> Iterator[None]:
+    """Turn an OSError into a StorageError that names the path and the cause, with its errno."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise storage_error(verb, path, error) from error
+
+
+def storage_error(verb: str, path: object, error: OSError) -> StorageError:
+    """The StorageError that stands for `error`."""
+    cause = os.strerror(error.errno) if error.errno else str(error) or type(error).__name__
+    message = f"Cannot {verb} {path}: {cause}. {_ADVICE.get(error.errno, '')}".strip()
+    return StorageError(error.errno, message) if error.errno else StorageError(message)
+
+
+_ADVICE: dict[int | None, str] = {
+    errno.ENOSPC: "Free some space, or keep fewer checkpoints.",
+    errno.EDQUOT: "Free some space, or keep fewer checkpoints.",
+    errno.EACCES: "Check the permissions of it and of its folders.",
+    errno.EROFS: "Choose a folder on a disk that can be written.",
+    errno.ENOENT: "Something removed it, or its folder, while it was in use.",
+}

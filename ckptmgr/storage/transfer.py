@@ -1,0 +1,73 @@
+"""Moves the files of checkpoints into stores and out of them, with their checksums."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.errors import ConfigError
+from ckptmgr.format.files import FileRecord, name_problem
+from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.cache import Cache
+from ckptmgr.storage.cache_slot import Slot
+from ckptmgr.storage.meter import Meter
+from ckptmgr.storage.reader import Reader
+from ckptmgr.storage.reuse import Previous
+from ckptmgr.storage.sources import Source
+from ckptmgr.storage.stored import Stored
+from ckptmgr.storage.uploader import Uploader
+from ckptmgr.storage.workshop import Crew, Workshop
+from ckptmgr.storage.writer import DiskWriter, Writer
+
+
+class Transfer:
+    """Long-lived, thread-safe and fork-safe. It keeps threads and buffers between operations."""
+
+    def __init__(self, config: CheckpointConfig, cache: Cache | None = None) -> None:
+        self.config = config
+        self.cache = cache
+        self._shop = Workshop(config)
+
+    def write(
+        self,
+        backend: Backend,
+        folder: str,
+        checkpoint_id: str,
+        sources: Sequence[Source],
+        meter: Meter,
+        previous: Previous | None = None,
+    ) -> list[FileRecord]:
+        """Store `sources` in `folder`, durably, and return their records in the same order.
+
+        Nothing is still running when this returns or raises.
+        """
+        _check_names(sources, backend.url_of(folder))
+        total = sum(source.size for source in sources)
+        kind = self.config.writer.type
+        with Crew(self._shop, meter) as crew, meter.bar("Saving", total):
+            if kind == "mock":
+                return Writer(crew, backend, folder).write(sources, None)
+            if backend.local_path is not None:
+                writer: Writer = DiskWriter(crew, backend, folder, backend.local_path)
+            else:
+                slot = self.cache and Slot(self.cache, checkpoint_id, total, direct=kind == "fast")
+                writer = Uploader(crew, backend, folder, slot)
+            return writer.write(sources, previous if self.config.incremental else None)
+
+    def reader(self, copies: Sequence[Stored], meter: Meter, *, share: bool = False) -> Reader:
+        """Verified reads of one checkpoint, from the first of its `copies` that has each block.
+
+        With `share`, the trainers of one node divide the downloads that they have in common.
+        """
+        return Reader(self._shop, copies, meter, self.cache, share=share)
+
+    def close(self) -> None:
+        """End the threads and free the buffers. A later operation makes them again."""
+        self._shop.close()
+
+
+def _check_names(sources: Sequence[Source], where: str) -> None:
+    """Refuse, before a byte is written, what no reader would accept."""
+    for name, count in Counter(source.name for source in sources).items():
+        problem = "two files have that name" if count > 1 else name_problem(name)
+        if problem:
+            raise ConfigError(f"Cannot store {name!r} in {where}: {problem}. Give it another name.")
