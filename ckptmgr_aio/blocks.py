@@ -51,7 +51,7 @@ class BlockIO:
                 self._staging.write(file, 0, memory.nbytes, memory.copy_to)
 
     def open(self, path: StrPath) -> DirectFile:
-        """A context manager with `size` and `read(buffer, start, stop)`, for any number of threads."""
+        """A thread-safe context manager with `size` and `read(buffer, start, stop)`."""
         return self.handle._open(path, os.O_RDONLY)
 
     def close(self) -> None:

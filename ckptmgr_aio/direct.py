@@ -195,7 +195,7 @@ class DirectFile:
 
 
 def _read_up_to(fd: int, view: memoryview, offset: int, stop: int) -> int:
-    """Fill `view` from `offset` until `stop` is covered or the file ends. Returns how far it got."""
+    """Fill `view` from `offset` until `stop` is covered or the file ends. Returns the end."""
     done = 0
     while offset + done < stop and (moved := os.preadv(fd, [view[done:]], offset + done)):
         done += moved

@@ -197,12 +197,11 @@ class AioHandle(ForkSafe):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The next two are what this package's writers and readers build on.
+    # This package's writers and readers build on the next two, `_pool` and `_tally`.
 
-    def _open(self, path: StrPath, flags: int, *, own_stats: bool = False) -> DirectFile:
-        tally = Tally(self._tally) if own_stats else self._tally
+    def _open(self, path: StrPath, flags: int, tally: Tally | None = None) -> DirectFile:
         # Native requests on the page cache would run one by one, inside the submitting call.
-        file = DirectFile(path, flags, self._engine, self._threads, tally)
+        file = DirectFile(path, flags, self._engine, self._threads, tally or self._tally)
         self._alignment = max(self._alignment, file.alignment)
         return file
 

@@ -62,3 +62,13 @@ def byte_view(buffer: Any, *, writable: bool = False) -> memoryview:
     if not view.nbytes:
         return memoryview(bytearray())
     return view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
+
+
+def element_count(value: Any) -> int:
+    """How many elements a tensor, a storage or a buffer has."""
+    if hasattr(value, "numel"):
+        return int(value.numel())
+    if hasattr(value, "untyped"):
+        return int(value.size())
+    with memoryview(value) as view:
+        return view.nbytes // view.itemsize

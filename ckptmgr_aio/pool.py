@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
@@ -42,11 +42,14 @@ class Pool(ForkSafe):
     def submit(self, fn: Callable[..., T], *args: Any) -> "Future[T]":
         """Call `fn(*args)` on one of the threads."""
         future: Future[T] = Future()
-        task = (future, partial(fn, *args))
-        # Once the interpreter finalizes, a daemon thread never gets the GIL again.
-        if sys.is_finalizing() or not self._enqueue(task):
-            _run(*task)
+        self.start(future, partial(fn, *args))
         return future
+
+    def start(self, future: "Future[T]", call: Callable[[], T]) -> None:
+        """Like `submit`, with a future that the caller has already put where it is not lost."""
+        # Once the interpreter finalizes, a daemon thread never gets the GIL again.
+        if sys.is_finalizing() or not self._enqueue((future, call)):
+            _run(future, call)
 
     def close(self) -> None:
         """Finish what was submitted and end the threads. A later `submit` starts new ones."""
@@ -117,6 +120,13 @@ def settle(futures: Iterable["Future[Any]"]) -> None:
                 interrupt = error
     if interrupt is not None:
         raise interrupt
+
+
+def abandon(futures: Collection["Future[Any]"]) -> None:
+    """Cancel those of `futures` that have not started, and `settle` the others."""
+    for future in futures:
+        future.cancel()
+    settle(futures)
 
 
 class _Batch:

@@ -30,7 +30,7 @@ def last_error() -> OSError:
 
 
 def reported_alignment(fd: int) -> int | None:
-    """What the kernel says direct I/O on `fd` needs: 0 if it is impossible, None if it won't say."""
+    """What direct I/O on `fd` needs, says the kernel: 0 if impossible, None if it won't say."""
     answer = ctypes.create_string_buffer(_STATX_SIZE)
     if not hasattr(libc, "statx") or libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_DIOALIGN, answer):
         return None
