@@ -2,13 +2,14 @@
 
 import logging
 import os
+import shutil
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from ckptmgr.config import CheckpointConfig
+from ckptmgr.config import GIB, CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage import cache_folders as folders
 from ckptmgr.storage.cache_folders import CacheEntry
@@ -80,13 +81,21 @@ class Cache:
             with suppress(OSError):
                 folders.remove_tree(self.folder(checkpoint_id))
 
-    def make_room(self, checkpoint_id: str, nbytes: int) -> int:
-        """Drop old entries until `nbytes` more fit, and return how many bytes are free."""
-        if nbytes > self.limit:
-            return 0
+    def make_room(self, checkpoint_id: str, promised: int, nbytes: int) -> int:
+        """Drop old entries until `nbytes` more fit, and return how many bytes are free.
+
+        `promised` is what the caller has begun to write already, which may not show yet.
+        """
+        folders.make_run(self.run_folder, self.run_url)
         entries = folders.scan(self.root)
-        return self.limit - self._evict(
-            entries, self.limit - nbytes, lambda entry: entry.checkpoint_id != checkpoint_id
+        space, mine = folders.space_of(entries), self.folder(checkpoint_id)
+        shown = space - folders.space_of([entry for entry in entries if entry.path != mine])
+        # Whatever else runs here needs the disk too, so the cache never takes the last of it.
+        disk = shutil.disk_usage(self.root)
+        limit = min(self.limit, space + disk.free - min(disk.total // 20, GIB))
+        limit -= max(promised - shown, 0)
+        return limit - self._evict(
+            entries, limit - nbytes, lambda entry: entry.checkpoint_id != checkpoint_id
         )
 
     def is_own(self) -> bool:

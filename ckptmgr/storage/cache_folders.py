@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import stat
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,18 +57,22 @@ def _digest(text: str) -> str:
 def is_own_folder(path: Path) -> bool:
     """Whether `path` is a folder of this user's, and no link to one."""
     try:
-        return path.lstat().st_uid == os.geteuid() and path.is_dir() and not path.is_symlink()
+        return _is_own(path.lstat())
     except OSError:
         return False
 
 
 def make_private(path: Path) -> None:
     """Make a folder that only this user can enter, or accept one that is this user's."""
-    with suppress(FileExistsError):
+    try:
         path.mkdir(mode=0o700)
-    if not is_own_folder(path):
-        path.lstat()  # If it was only just removed, say that.
-        raise PermissionError(f"{path} is not a folder of this user's")
+    except FileExistsError:
+        if not _is_own(path.lstat()):
+            raise PermissionError(f"{path} is not a folder of this user's") from None
+
+
+def _is_own(found: os.stat_result) -> bool:
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid()
 
 
 def make_run(folder: Path, url: str) -> None:

@@ -28,7 +28,7 @@ _O_DIRECT = getattr(os, "O_DIRECT", 0)
 class Slot:
     """Thread-safe. After its first failure it warns and stores nothing more; it never raises.
 
-    `expected` is how many bytes the operation may bring.
+    `expected` is how many bytes the operation may bring. With 0, the slot is only read.
     """
 
     def __init__(self, cache: Cache, checkpoint_id: str, expected: int, *, direct: bool) -> None:
@@ -38,8 +38,8 @@ class Slot:
         self._expected = expected
         self._direct = direct and bool(_O_DIRECT)
         self._lock = threading.Lock()
-        self._free: int | None = None
-        self._broken = False
+        self._free = self._promised = 0
+        self._closed = not expected
 
     def holders(self, name: str, start: int, stop: int, *, peers: bool) -> Iterator[Path]:
         """The cached files that may hold some of a range: this trainer's first, then its peers'."""
@@ -56,6 +56,8 @@ class Slot:
                 try:
                     write(path)
                     path.chmod(0o600)
+                except FileExistsError:
+                    raise
                 except OSError:
                     path.unlink(missing_ok=True)
                     raise
@@ -84,11 +86,10 @@ class Slot:
                     return True
         return False
 
+    @property
     def usable(self) -> bool:
-        """Whether what is put here next will be kept, as far as can be known."""
-        with self._tolerant():
-            return self._admit(0)
-        return False
+        """Whether what is put here next will be kept, as far as is known."""
+        return not self._closed
 
     @contextmanager
     def turn(self, key: str) -> Iterator[bool]:
@@ -105,7 +106,8 @@ class Slot:
         with ExitStack() as held:
             busy = False
             try:
-                if self.usable():
+                if self.usable:
+                    self._make_folders("")
                     folders.make_private(path.parent)
                     held.enter_context(FileLock(path, timeout=0, mode=0o600))
                     held.callback(_remove, path)
@@ -129,27 +131,29 @@ class Slot:
         try:
             yield
         except OSError as error:
-            # A folder that is gone was cleared by another process. The next write makes it again.
-            if error.errno != errno.ENOENT or not self._cache.root.is_dir():
+            # Another process has cleared the entry, or is writing the same file. Neither lasts.
+            if error.errno not in (errno.ENOENT, errno.EEXIST) or not self._cache.root.is_dir():
                 self._give_up(error)
 
     def _give_up(self, problem: object) -> None:
-        self._broken = True
+        self._closed = True
         self._cache.warn(problem)
 
     def _admit(self, nbytes: int) -> bool:
-        """Count `nbytes` against the size limit. The cache is measured once, at the first write."""
+        """Count `nbytes` against the size limit. The cache is measured when room runs out."""
+        cache = self._cache
         with self._lock:
-            if self._broken:
+            if self._closed:
                 return False
-            if self._free is None:
-                self._free = self._cache.make_room(self._id, self._expected)
-            if self._free < max(nbytes, 1):
-                self._give_up(f"it is full, at its cache_size_limit of {self._cache.limit} bytes")
+            if self._free < nbytes and self._expected <= cache.limit:
+                # Room is made in steps, since much of what is expected may be there already.
+                step = min(self._expected - self._promised, cache.limit // 16)
+                self._free = cache.make_room(self._id, self._promised, max(nbytes, step))
+            if self._free < nbytes:
+                self._give_up(f"it or its disk is full (cache_size_limit is {cache.limit} bytes)")
                 return False
             self._free -= nbytes
-            if not nbytes:
-                self._make_folders("")
+            self._promised += nbytes
             return True
 
     def _make_folders(self, name: str) -> None:

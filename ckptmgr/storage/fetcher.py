@@ -61,8 +61,9 @@ class Copies:
 
 def verdict(problems: Sequence[tuple[Stored, CheckpointError]]) -> CheckpointError:
     """What it means that every copy has failed. It is damage only if all of them answered."""
-    for _, error in problems:
-        if not isinstance(error, CorruptCheckpointError):
+    for copy, error in problems:
+        # NFS calls a file stale once another machine has removed it.
+        if isinstance(error, OSError) and (error.errno != errno.ESTALE or _still_there(copy)):
             return error
     for copy, error in problems:
         if _still_there(copy):

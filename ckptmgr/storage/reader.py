@@ -1,7 +1,7 @@
 """Verified reads of one checkpoint. No byte leaves here unchecked."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,10 @@ from ckptmgr.storage.cache_folders import make_private
 from ckptmgr.storage.cache_slot import Slot
 from ckptmgr.storage.fetcher import Copies, Fetcher, missing_file, verdict
 from ckptmgr.storage.meter import Meter
-from ckptmgr.storage.sources import Source, as_storage_error
+from ckptmgr.storage.sources import Source, StoredSource, as_storage_error
 from ckptmgr.storage.stored import Stored
 from ckptmgr.storage.wants import Sink, Wanted, cut, whole_block_ranges
 from ckptmgr.storage.workshop import DRIVER_COPIES, Crew, Workshop, whole_blocks
-from ckptmgr_aio.buffers import copy_bytes
 
 
 class Reader:
@@ -111,7 +110,7 @@ class Reader:
 
     def source(self, record: FileRecord) -> Source:
         """One file as a source of verified bytes, for a copy to another place."""
-        return _StoredSource(record, partial(self._read, inline=True))
+        return StoredSource(record, partial(self._read, copying=True))
 
     def check_sizes(self, records: Sequence[FileRecord] | None = None) -> None:
         """Raise unless some copy has each file, by default all of them, at exactly its size."""
@@ -151,22 +150,27 @@ class Reader:
         return {r: b"".join([found[at] for at in sorted(found)]) for r, found in parts.items()}
 
     def _read(
-        self, wanted: Wanted, sink: Sink, *, label: str | None = None, inline: bool = False
+        self, wanted: Wanted, sink: Sink, *, label: str | None = None, copying: bool = False
     ) -> None:
-        """With a `label` this moves the bar. `inline` keeps all work on the calling thread."""
+        """With a `label` this moves the bar.
+
+        A read that is `copying` is one of a writer's jobs: it stays on the calling thread, and
+        takes what the cache has but adds nothing to it.
+        """
         blocks = whole_block_ranges(wanted)
         total = sum(stop - start for ranges in blocks.values() for start, stop in ranges)
         if not total:
             return
         shop = self._shop
         direct = shop.config.writer.type != "python"
-        slot = self._cache and Slot(self._cache, self.manifest.id, total, direct=direct)
-        share = self._share and slot is not None
+        cache, expected = self._cache, 0 if copying else total
+        slot = Slot(cache, self.manifest.id, expected, direct=direct) if cache else None
+        share = self._share and slot is not None and not copying
         if self._copies.best_first()[0].backend.local_path is not None:
             size, limit = shop.chunk, shop.depth
         else:
             # Peers must cut alike, and the manifest is what they have in common.
-            size = _request_size(shop, self.manifest.nbytes if share else total, inline)
+            size = _request_size(shop, self.manifest.nbytes if share else total, copying)
             limit = shop.config.max_requests
 
         def counted(record: FileRecord, offset: int, view: memoryview) -> None:
@@ -180,29 +184,12 @@ class Reader:
             # First all that no peer is busy with, and only then wait for the peers.
             for wait in (False, True):
                 jobs = [partial(fetcher.get, want, wait=wait) for want in wants if want.missing]
-                crew.run(jobs, 1 if inline else limit)
+                crew.run(jobs, 1 if copying else limit)
 
 
-class _StoredSource:
-    memory: memoryview | None = None
-
-    def __init__(self, record: FileRecord, read: Callable[[Wanted, Sink], None]) -> None:
-        self.name = record.name
-        self.size = record.size
-        self._record = record
-        self._read = read
-
-    def fill(self, view: memoryview, offset: int) -> None:
-        def place(record: FileRecord, at: int, blocks: memoryview) -> None:
-            start, stop = max(at, offset), min(at + len(blocks), offset + len(view))
-            copy_bytes(view[start - offset : stop - offset], blocks[start - at : stop - at])
-
-        self._read([(self._record, [(offset, offset + len(view))])], place)
-
-
-def _request_size(shop: Workshop, total: int, inline: bool) -> int:
+def _request_size(shop: Workshop, total: int, copying: bool) -> int:
     """Large enough that a request's own cost is small, and small enough to use every connection."""
-    requests = 1 if inline else shop.config.max_requests
+    requests = 1 if copying else shop.config.max_requests
     size = min(max(total // requests, 2 * MIB), 16 * MIB)
     in_flight = min(shop.config.max_requests, 8)
     return whole_blocks(min(size, shop.downloads.total // (DRIVER_COPIES * in_flight)))

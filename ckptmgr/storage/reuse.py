@@ -7,7 +7,7 @@ import msgspec
 
 from ckptmgr.config import MIB
 from ckptmgr.format.files import BLOCK, DIGEST_SIZE, FileRecord, block_sums
-from ckptmgr.storage.sources import Source, bytes_of, steps
+from ckptmgr.storage.sources import Source, StoredSource, bytes_of, steps
 from ckptmgr.storage.workshop import Crew, Workshop, whole_blocks
 
 # One thread's share at a time, and how much of it is filled at once: that stays in the CPU's cache.
@@ -64,9 +64,15 @@ def _samples(size: int) -> list[int]:
 def _sample(shop: Workshop, source: Source) -> bytes:
     with shop.uploads.take(BLOCK) as buffer:
         return b"".join(
-            block_sums(bytes_of(source, at, min(at + BLOCK, source.size), buffer))
-            for at in _samples(source.size)
+            _hash(source, at, min(at + BLOCK, source.size), buffer) for at in _samples(source.size)
         )
+
+
+def _hash(source: Source, start: int, stop: int, buffer: memoryview) -> bytes:
+    # A stored file gives no bytes but those of its record, so it need not be fetched to compare.
+    if isinstance(source, StoredSource) and source.record.block == BLOCK:
+        return _sums(source.record, start, -((start - stop) // BLOCK) * DIGEST_SIZE)
+    return block_sums(bytes_of(source, start, stop, buffer))
 
 
 def _sums(record: FileRecord, offset: int, length: int) -> bytes:
@@ -82,7 +88,7 @@ def _compare(crew: Crew, source: Source, start: int, stop: int, twins: set[FileR
             if not twins:
                 return
             crew.check()
-            found = block_sums(bytes_of(source, at, end, buffer))
+            found = _hash(source, at, end, buffer)
             for twin in twins.copy():
                 if _sums(twin, at, len(found)) != found:
                     twins.discard(twin)

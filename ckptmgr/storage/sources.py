@@ -2,13 +2,14 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from mmap import PAGESIZE
 from typing import Protocol
 
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.format.files import BLOCK, DIGEST_SIZE, Buffer, FileRecord, block_sums
+from ckptmgr.storage.wants import Sink, Wanted
 from ckptmgr_aio.buffers import address_of, copy_bytes
 
 
@@ -68,6 +69,25 @@ class FileSource:
                 f"{self._path} changed from {self.size} to {size} bytes while it was being saved. "
                 "Finish writing it, and close it, before the save takes it."
             )
+
+
+class StoredSource:
+    """A file of another checkpoint. `read` is a reader's, and gives verified blocks."""
+
+    memory: memoryview | None = None
+
+    def __init__(self, record: FileRecord, read: Callable[[Wanted, Sink], None]) -> None:
+        self.name = record.name
+        self.size = record.size
+        self.record = record
+        self._read = read
+
+    def fill(self, view: memoryview, offset: int) -> None:
+        def place(record: FileRecord, at: int, blocks: memoryview) -> None:
+            start, stop = max(at, offset), min(at + len(blocks), offset + len(view))
+            copy_bytes(view[start - offset : stop - offset], blocks[start - at : stop - at])
+
+        self._read([(self.record, [(offset, offset + len(view))])], place)
 
 
 class Digests:

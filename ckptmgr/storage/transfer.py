@@ -49,7 +49,8 @@ class Transfer:
             if backend.local_path is not None:
                 writer: Writer = DiskWriter(crew, backend, folder, backend.local_path)
             else:
-                slot = self.cache and Slot(self.cache, checkpoint_id, total, direct=kind == "fast")
+                cache, direct = self.cache, kind == "fast"
+                slot = Slot(cache, checkpoint_id, total, direct=direct) if cache else None
                 writer = Uploader(crew, backend, folder, slot)
             return writer.write(sources, previous if self.config.incremental else None)
 

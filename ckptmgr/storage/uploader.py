@@ -43,7 +43,7 @@ class Uploader(Writer):
         with self.shop.uploads.take(self.buffer_for(source)) as buffer:
             for start, stop in steps(0, source.size, self.step):
                 self.crew.check()
-                if not slot.usable():
+                if not slot.usable:
                     return
                 self._keep_part(source.name, start, bytes_of(source, start, stop, buffer))
 

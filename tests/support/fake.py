@@ -47,7 +47,7 @@ class FakeCheckpoint:
 def build_checkpoint(
     files=None, step=None, metrics=None, *, metadata=None, created=None, id=None, ranks=()
 ):
-    """A checkpoint that holds `files`. Each dict in `ranks` is the files of a rank's own section."""
+    """A checkpoint that holds `files`. Each dict in `ranks` is the files of a rank's section."""
     files = {"data.bin": b"some bytes"} if files is None else dict(files)
     shared = Section(files=[describe(name, data) for name, data in files.items()])
     entries = []
