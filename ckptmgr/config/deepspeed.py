@@ -1,0 +1,101 @@
+"""Reads JSON files, and finds our settings among the others of a DeepSpeed config."""
+
+import json
+import logging
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ckptmgr.config.values import flag, nearest
+from ckptmgr.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+# What DeepSpeed has in the blocks that we read, and we have no use for, by our name of the block.
+_UNUSED = {
+    "": {"load_universal", "use_node_local_storage", "parallel_write"},
+    # Older releases had this in place of intra_op_parallelism, and Lightning still writes it.
+    "aio": {"thread_count"},
+}
+# Any of these at the top shows that the rest is DeepSpeed's too.
+_SIGNS = {
+    "checkpoint",
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "steps_per_print",
+    "wall_clock_breakdown",
+    "zero_optimization",
+    "optimizer",
+    "scheduler",
+    "fp16",
+    "bf16",
+}
+# How much like one of our keys a foreign one must be to count as misspelt.
+_MISSPELT = 0.8
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    """The content of a JSON file in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            return json.loads(file.read(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise ConfigError(f"cannot read this config file ({error.strerror})") from error
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); JSON "
+            "wants one object, double quotes, no comments and no comma before a closing bracket"
+        ) from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"not text at byte {error.start}; save it as UTF-8") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    block: dict[str, Any] = {}
+    for key, value in pairs:
+        if block.setdefault(key, value) != value:
+            raise ConfigError(f"{key} is given twice, as {block[key]!r} and {value!r}; keep one")
+    return block
+
+
+def our_part(config: Mapping[Any, Any], keys: Collection[str]) -> dict[Any, Any]:
+    """The "checkpoint" block, joined with whatever at the top level is, or is like, one of `keys`.
+
+    A key that is neither ours nor recognizably DeepSpeed's stays in, for the caller to refuse.
+    """
+    block = config.get("checkpoint")
+    if not isinstance(block, Mapping | None):
+        raise ConfigError(f"checkpoint is {block!r}, but must be a block of settings")
+    ours = dict(block or {})
+    whole = not _SIGNS.isdisjoint(config)
+    for key, value in config.items():
+        if key == "checkpoint" or (value is None and key in keys):
+            continue
+        guess = nearest(key, [*keys, "checkpoint"], cutoff=_MISSPELT)
+        if guess == "checkpoint":
+            raise ConfigError(f"unknown key {key!r}; did you mean 'checkpoint'?")
+        if guess is None and (whole or isinstance(value, Mapping)) and key not in _UNUSED[""]:
+            logger.debug("Ignoring %r, which is not about checkpoints", key)
+        elif ours.get(key) in (None, value):
+            ours[key] = value
+        else:
+            raise ConfigError(f'{key} is set both at the top and in "checkpoint"; keep one')
+    return ours
+
+
+def passes_over(block: str, key: Any, value: Any) -> bool:
+    """Whether `key` is one that DeepSpeed has in `block`, and that is safe to go without."""
+    if (block, key) == ("aio", "use_gds"):
+        try:
+            wanted = value is not None and flag(value)
+        except ValueError as error:
+            raise ConfigError(f"aio.use_gds is {value!r}, but {error}") from None
+        if wanted:
+            raise ConfigError("aio.use_gds: GPUDirect Storage is not supported; set it to false")
+        return True
+    if key not in _UNUSED.get(block, ()):
+        return False
+    logger.info("Passing over %s.%s, which only DeepSpeed uses", block or "checkpoint", key)
+    return True
