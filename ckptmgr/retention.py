@@ -1,0 +1,251 @@
+"""Rules that say which checkpoints to keep. They join with `|`, which keeps the union."""
+
+import logging
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from operator import index
+from typing import Any, Literal
+
+from ckptmgr.errors import ConfigError
+from ckptmgr.format.checkpoint import Checkpoint
+
+__all__ = ["Rule", "keep_best", "keep_every", "keep_last", "keep_numbers", "keep_within"]
+
+logger = logging.getLogger(__name__)
+
+Mode = Literal["min", "max"]
+
+
+class Rule(ABC):
+    """Chooses the checkpoints to keep. The newest and the pinned ones stay whatever it says."""
+
+    @abstractmethod
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        """The numbers to keep among `checkpoints`, which come oldest first."""
+
+    def select_by_number(self, numbers: Sequence[int]) -> set[int] | None:
+        """The same from the numbers alone, which saves reading manifests. None if it cannot."""
+        return None
+
+    def __or__(self, other: "Rule | int") -> "Rule":
+        return _Union((*_parts(self), *_parts(other)))
+
+    def __ror__(self, other: int) -> "Rule":
+        return _Union((*_parts(other), *_parts(self)))
+
+
+def keep_last(n: int) -> Rule:
+    """Keep the `n` checkpoints with the highest numbers."""
+    return _Last(_whole(n, "The n of keep_last", 1))
+
+
+def keep_best(metric: str, n: int = 1, mode: Mode = "min") -> Rule:
+    """Keep the `n` best by `metric`. NaN or absent ranks last, and the newer wins a tie."""
+    check_ranking(metric, mode)
+    return _Best(metric, _whole(n, "The n of keep_best", 1), mode)
+
+
+def keep_every(steps: int | None = None, *, interval: timedelta | None = None) -> Rule:
+    """Keep one checkpoint for each multiple of `steps`, or one for each `interval` of time.
+
+    Where no save was made at a multiple, the first one past it stands in.
+    """
+    if (steps is None) == (interval is None):
+        raise ConfigError("keep_every takes exactly one of steps=1000 and interval=timedelta(...)")
+    if steps is not None:
+        return _EverySteps(_whole(steps, "The steps of keep_every", 1))
+    return _EveryInterval(_span(interval, "The interval of keep_every"))
+
+
+def keep_within(age: timedelta) -> Rule:
+    """Keep the checkpoints that were made no longer than `age` ago."""
+    return _Within(_span(age, "The age of keep_within"))
+
+
+def keep_numbers(*numbers: int | Checkpoint | Iterable[int | Checkpoint]) -> Rule:
+    """Keep the checkpoints with these numbers."""
+    groups = (
+        item if isinstance(item, Iterable) and not isinstance(item, str | bytes) else [item]
+        for item in numbers
+    )
+    return _Numbers(frozenset(as_number(number) for group in groups for number in group))
+
+
+def as_rule(keep: Rule | int | None) -> Rule | None:
+    """None keeps all, and an int is `keep_last`."""
+    if keep is None or isinstance(keep, Rule):
+        return keep
+    if isinstance(keep, bool) or not hasattr(keep, "__index__"):
+        raise ConfigError(f"keep must be None, an int or a rule such as keep_last(3), not {keep!r}")
+    return _Last(_whole(keep, "keep (None keeps all)", 1))
+
+
+def as_number(number: object) -> int:
+    """The number that a caller means, by an int or by a Checkpoint."""
+    if isinstance(number, Checkpoint):
+        return number.number
+    return _whole(number, "A checkpoint's number", 0)
+
+
+def check_ranking(metric: object, mode: object) -> None:
+    """Raise unless checkpoints can be ranked by `metric` in `mode`."""
+    if not isinstance(metric, str):
+        raise ConfigError(f"A metric's name must be a string, not {metric!r}")
+    if mode not in ("min", "max"):
+        raise ConfigError(f"mode must be 'min' or 'max', not {mode!r}")
+
+
+def best_of(checkpoints: Iterable[Checkpoint], metric: str, mode: Mode) -> Checkpoint | None:
+    """The best by `metric`, or None if none has a value for it other than NaN."""
+    scored = [c for c in checkpoints if not math.isnan(c.metrics.get(metric, math.nan))]
+    return min(scored, key=_ranking(metric, mode), default=None)
+
+
+def _ranking(metric: str, mode: Mode) -> Callable[[Checkpoint], tuple[bool, float, int]]:
+    def key(checkpoint: Checkpoint) -> tuple[bool, float, int]:
+        value = checkpoint.metrics.get(metric, math.nan)
+        if math.isnan(value):
+            return True, 0.0, -checkpoint.number
+        return False, value if mode == "min" else -value, -checkpoint.number
+
+    return key
+
+
+def _whole(value: Any, what: str, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and index(value) >= least:
+            return index(value)
+    except TypeError:
+        pass
+    raise ConfigError(f"{what} must be a whole number, {least} or more, not {value!r}")
+
+
+def _span(value: object, what: str) -> timedelta:
+    if not isinstance(value, timedelta) or value <= timedelta(0):
+        raise ConfigError(f"{what} must be a positive datetime.timedelta, not {value!r}")
+    return value
+
+
+def _parts(keep: Rule | int) -> tuple[Rule, ...]:
+    rule = as_rule(keep)
+    if rule is None:
+        raise ConfigError("None keeps all and joins no rule. Pass keep=None by itself")
+    return rule.rules if isinstance(rule, _Union) else (rule,)
+
+
+@dataclass(frozen=True, repr=False)
+class _Last(Rule):
+    n: int
+
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        return self.select_by_number([c.number for c in checkpoints])
+
+    def select_by_number(self, numbers: Sequence[int]) -> set[int]:
+        return set(numbers[-self.n :])
+
+    def __repr__(self) -> str:
+        return f"keep_last({self.n})"
+
+
+@dataclass(frozen=True, repr=False)
+class _Numbers(Rule):
+    numbers: frozenset[int]
+
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        return self.select_by_number([c.number for c in checkpoints])
+
+    def select_by_number(self, numbers: Sequence[int]) -> set[int]:
+        return set(numbers) & self.numbers
+
+    def __repr__(self) -> str:
+        return f"keep_numbers({', '.join(map(str, sorted(self.numbers)))})"
+
+
+@dataclass(frozen=True, repr=False)
+class _Best(Rule):
+    metric: str
+    n: int
+    mode: Mode
+
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        ranked = sorted(checkpoints, key=_ranking(self.metric, self.mode))
+        if len(ranked) > self.n and not any(self.metric in c.metrics for c in ranked):
+            logger.warning(
+                "%r keeps the newest, since no checkpoint has that metric. Pass it to save, "
+                "as in metrics={%r: value}",
+                self,
+                self.metric,
+            )
+        return {c.number for c in ranked[: self.n]}
+
+    def __repr__(self) -> str:
+        return f"keep_best({self.metric!r}, n={self.n}, mode={self.mode!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class _EverySteps(Rule):
+    steps: int
+
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        # Lowest step first. Where a rolled-back run saved a step again, the later save counts.
+        order = sorted((c.step, -c.number) for c in checkpoints if c.step is not None)
+        if len(checkpoints) > 1 and not order:
+            logger.warning("%r keeps nothing, since no checkpoint has a step. Pass step=", self)
+        chosen: dict[int, int] = {}
+        for step, negated in order:
+            if step == 0 or step >= self.steps:
+                chosen.setdefault(step // self.steps, -negated)
+        return set(chosen.values())
+
+    def __repr__(self) -> str:
+        return f"keep_every(steps={self.steps})"
+
+
+@dataclass(frozen=True, repr=False)
+class _EveryInterval(Rule):
+    interval: timedelta
+
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        kept: list[Checkpoint] = []
+        for checkpoint in checkpoints:
+            # abs: one save from a clock far ahead must not silence the rule for good.
+            if not kept or abs(checkpoint.created - kept[-1].created) >= self.interval:
+                kept.append(checkpoint)
+        return {c.number for c in kept}
+
+    def __repr__(self) -> str:
+        return f"keep_every(interval={self.interval!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class _Within(Rule):
+    age: timedelta
+
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        return {c.number for c in checkpoints if now - c.created <= self.age}
+
+    def __repr__(self) -> str:
+        return f"keep_within({self.age!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class _Union(Rule):
+    rules: tuple[Rule, ...]
+
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        return {number for rule in self.rules for number in rule.select(checkpoints, now)}
+
+    def select_by_number(self, numbers: Sequence[int]) -> set[int] | None:
+        kept: set[int] = set()
+        for rule in self.rules:
+            part = rule.select_by_number(numbers)
+            if part is None:
+                return None
+            kept |= part
+        return kept
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self.rules))

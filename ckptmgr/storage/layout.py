@@ -1,0 +1,96 @@
+"""The names within a run, and what a listing of them says."""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ckptmgr.errors import ConfigError
+from ckptmgr.format.files import name_problem
+from ckptmgr.format.manifest import MANIFEST
+from ckptmgr.storage.backends.base import Entry
+
+PINNED = "pinned"
+CLAIM = "claim.json"
+# A refresh goes to a file of its own. Written over the claim, it could revive a collected one.
+ALIVE = "alive"
+REMOVE = "remove"
+
+_MAX_PREFIX = 200
+_DATA = re.compile(r"index(\.\d+)?\.json|[^/]*\.\d{5,}\.safetensors|files(/.*)?", re.DOTALL)
+_SCRATCH = re.compile(r"\.[0-9a-f]{16}\.part")
+
+
+def is_data(name: str) -> bool:
+    """Whether a save gives this name to a file or folder that a manifest leads to."""
+    return _DATA.fullmatch(name) is not None
+
+
+def is_ours(name: str) -> bool:
+    """Whether the manager makes files of this name in a checkpoint's folder."""
+    return name in (MANIFEST, PINNED) or is_data(name) or _SCRATCH.fullmatch(name) is not None
+
+
+def is_marker(name: str) -> bool:
+    """Whether this file of a `.tmp` folder announces a removal."""
+    return name == REMOVE or (name.startswith(f"{REMOVE}.") and "/" not in name)
+
+
+def has_marker(names: Collection[str]) -> bool:
+    return any(map(is_marker, names))
+
+
+@dataclass(frozen=True)
+class Names:
+    """One listing of a run: the numbers of its final folders and of its `.tmp` folders."""
+
+    finals: frozenset[int] = frozenset()
+    tmps: frozenset[int] = frozenset()
+    #: The highest number in any name, or -1. A file with such a name takes its number too.
+    top: int = -1
+    #: The listed folder is no run, but a checkpoint's own.
+    is_checkpoint: bool = False
+    has_clock: bool = False
+
+
+class Layout:
+    """The names of the run that uses `prefix`."""
+
+    def __init__(self, prefix: str) -> None:
+        if (
+            not isinstance(prefix, str)
+            or "/" in prefix
+            or name_problem(prefix)
+            or len(prefix.encode()) > _MAX_PREFIX
+        ):
+            raise ConfigError(
+                f"The prefix must be a plain name of 1 to {_MAX_PREFIX} bytes, with no slash and "
+                f"no control character, not {prefix!r}. Put folders in the path"
+            )
+        self.prefix = prefix
+        self.clock = f"{prefix}.clock.tmp"
+        self._pattern = re.compile(rf"{re.escape(prefix)}\.(0|[1-9][0-9]*)(\.tmp)?")
+
+    def final(self, number: int) -> str:
+        return f"{self.prefix}.{number}"
+
+    def tmp(self, number: int) -> str:
+        return f"{self.prefix}.{number}.tmp"
+
+    def parse(self, entries: Iterable[Entry]) -> Names:
+        finals, tmps, others, top = set[int](), set[int](), set[str](), -1
+        for entry in entries:
+            match = self._pattern.fullmatch(entry.name)
+            if match is None:
+                others.add(entry.name)
+                continue
+            top = max(top, int(match[1]))
+            if entry.is_folder:
+                (tmps if match[2] else finals).add(int(match[1]))
+        is_checkpoint = top < 0 and _looks_like_checkpoint(others)
+        return Names(frozenset(finals), frozenset(tmps), top, is_checkpoint, self.clock in others)
+
+
+def _looks_like_checkpoint(names: Collection[str]) -> bool:
+    # One such name alone may be the user's. Two signs of three also find a damaged checkpoint.
+    shards = any(name.endswith(".safetensors") and is_data(name) for name in names)
+    return (MANIFEST in names) + ("index.json" in names) + shards >= 2

@@ -1,0 +1,350 @@
+"""A run in all its places: the path that saves commit on, and its mirrors."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.errors import (
+    CheckpointNotFoundError,
+    ConfigError,
+    CorruptCheckpointError,
+    StorageError,
+)
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.retention import Mode, Rule, as_number, as_rule, best_of, check_ranking
+from ckptmgr.storage.asking import Answers, Panel
+from ckptmgr.storage.backends import open_backend
+from ckptmgr.storage.catalog import Slot
+from ckptmgr.storage.claim import Claim
+from ckptmgr.storage.contents import reading
+from ckptmgr.storage.finding import Found, Listings, latest_of, lone_slot, newest_first
+from ckptmgr.storage.meter import Meter
+from ckptmgr.storage.run import Checkpoints, Paths, Run, readable
+from ckptmgr.storage.stored import Stored
+
+if TYPE_CHECKING:
+    from ckptmgr.storage.mirror import Mirror, Origin
+
+__all__ = ["Found", "Places", "locate"]
+
+logger = logging.getLogger(__name__)
+
+Path = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+
+# A mirror's copies are tried again anyway, so its requests give up soon and hold nobody for long.
+_MIRROR_DEADLINE = 15.0
+# What the first save into an empty path spends at most to learn where the mirrors' numbers stand.
+_FIRST_GLANCE = 3.0
+_CLOSE_TIMEOUT = 2.0
+
+
+class Places:
+    """All that a manager asks of storage. Opening it touches nothing."""
+
+    def __init__(
+        self,
+        path: Path,
+        *,
+        prefix: str = "checkpoint",
+        keep: Rule | int | None = None,
+        storage_options: Options = None,
+        backend: str | None = None,
+        mirrors: Sequence[Path | tuple[Path, Options]] = (),
+        config: CheckpointConfig,
+    ) -> None:
+        self.rule = as_rule(keep)
+        opened = open_backend(path, storage_options=storage_options, backend=backend, config=config)
+        self.primary = Run(opened, prefix, config)
+        self._panel = Panel([self.primary, *_open_mirrors(mirrors, self.primary)])
+        self._pid = os.getpid()
+        self._origin: Origin | None = None
+        self._mirrors: tuple[Mirror, ...] = ()
+        if self.runs[1:]:
+            from ckptmgr.storage import mirror
+
+            self._origin = mirror.Origin(self.primary, self.rule)
+            self._mirrors = tuple(mirror.Mirror(self._origin, run) for run in self.runs[1:])
+
+    @property
+    def runs(self) -> tuple[Run, ...]:
+        """The first place, and then the mirrors."""
+        return self._panel.runs
+
+    def claim(self, checkpoint_id: str) -> Claim:
+        """Begin a save, numbered after all that is known of the mirrors too."""
+        if self._mirrors and not self._panel.has_asked:
+            # On a new node that did not resume, 0 would sort before all that the mirrors hold.
+            is_empty = not self.primary.catalog.names().finals
+            self._panel.glance(lambda run: run.catalog.names(), _FIRST_GLANCE if is_empty else 0)
+        tops = [names.top for run in self.runs[1:] if (names := run.catalog.last)]
+        return self.primary.claim(checkpoint_id, at_least=max(tops, default=-1) + 1)
+
+    def committed(self, checkpoint: Checkpoint) -> None:
+        """Prune by the rule, and wake the mirrors. A failure warns, since the save is safe."""
+        try:
+            if self._origin is None:
+                self.primary.tidy(self.rule, checkpoint.number)
+            else:
+                self._origin.committed(checkpoint.number)
+        except Exception as error:
+            logger.warning("%s is committed, but pruning failed: %s", checkpoint.path, error)
+        for mirror in self._mirrors:
+            mirror.committed()
+
+    def candidates(self, number: int | Checkpoint | None = None) -> Iterator[Found]:
+        """Newest first among all places, or that one. Empty only if every place answered so."""
+        if number is not None:
+            found = self.find(number)
+            if not found.exists:
+                self._panel.ask(lambda run: run.catalog.names(), lambda _: True, [self.primary])
+                raise found.best.error()
+            yield found
+            return
+        failed = Answers[Any]({}, {})
+        is_empty = True
+        for found in newest_first(lambda: self._list_all(failed), self._look_listed):
+            is_empty = False
+            yield found
+        if is_empty:
+            failed.require_all("It is unknown whether the run has a checkpoint")
+
+    def find(self, number: int | Checkpoint) -> Found:
+        """What stands under `number`, with no listing of the run."""
+        number = as_number(number)
+        return _found(number, self._look(number))
+
+    def mark_damaged(self, number: int) -> None:
+        for run in self.runs:
+            run.catalog.damaged.add(number)
+
+    def previous(self) -> Stored | None:
+        return self.primary.previous()
+
+    def list(self) -> Checkpoints:
+        """Oldest first. Each is the record of the first place that holds it."""
+        answers = self._panel.ask(Run.survey, lambda slots: any(s.exists for s in slots))
+        by_number: dict[int, list[Slot]] = {}
+        for slots in answers.values.values():
+            for slot in slots:
+                by_number.setdefault(slot.number, []).append(slot)
+        best = [Found(number, by_number[number]).best for number in sorted(by_number)]
+        if not any(slot.exists for slot in best):
+            answers.require_all("It is unknown whether the run has a checkpoint")
+        answers.warn()
+        return readable(best)
+
+    def latest(self) -> Checkpoint | None:
+        return latest_of(self.candidates())
+
+    def best(self, metric: str, mode: Mode = "min") -> Checkpoint | None:
+        check_ranking(metric, mode)
+        damaged = set.intersection(*(run.catalog.damaged for run in self.runs))
+        return best_of([c for c in self.list() if c.number not in damaged], metric, mode)
+
+    def verify(self, number: int | Checkpoint | None, meter: Meter) -> Checkpoint:
+        """Read every copy through, each by itself. Without a number: the newest, damaged or not."""
+        for found in self.candidates(number):
+            try:
+                for slot in found.slots:
+                    if slot.exists:
+                        self._verify(slot, meter)
+            except CheckpointNotFoundError:
+                if number is not None:
+                    raise
+            else:
+                return found.open()[0]
+        raise CheckpointNotFoundError(f"There is no checkpoint in {self.primary.backend.url}")
+
+    def prune(
+        self, keep: Rule | int | None = None, dry_run: bool = False, verify: bool = False
+    ) -> Checkpoints:
+        """Apply `keep`, or else the manager's rule, in each place. Returns what went."""
+        rule = self.rule if keep is None else as_rule(keep)
+        if self._origin is None:
+            return self.primary.prune(rule, dry_run, verify)
+        with self._origin.pruning() as held:
+            removed = {c.number: c for c in self.primary.prune(rule, dry_run, verify, spare=held)}
+        spare = self.primary.catalog.names().finals - removed.keys()
+        for run in self.runs[1:]:
+            try:
+                for checkpoint in run.prune(rule, dry_run, verify, spare=spare):
+                    removed.setdefault(checkpoint.number, checkpoint)
+            except StorageError as error:
+                logger.warning("Could not prune the mirror %s: %s", run.backend.url, error)
+        return [removed[number] for number in sorted(removed)]
+
+    def gc(self, older_than: timedelta | float | None = None, dry_run: bool = False) -> Paths:
+        cleared = self.primary.gc(older_than, dry_run)
+        for run in self.runs[1:]:
+            try:
+                cleared += run.gc(older_than, dry_run)
+            except StorageError as error:
+                logger.warning("Could not collect in the mirror %s: %s", run.backend.url, error)
+        return cleared
+
+    def delete(self, number: int | Checkpoint) -> None:
+        """Remove it from every place, or a resume would find it again."""
+        number = as_number(number)
+        if self._origin is None:
+            self.primary.delete(number)
+            return
+        holders, answers = self._holders(number)
+        for slot in holders.values():
+            if slot.pinned:
+                raise ConfigError(f"{slot.path} is pinned. Unpin it first")
+        if self.primary in holders:
+            self.primary.delete(number)
+            self._origin.deleted.add(number)
+            # A copy in flight may have landed since the look.
+            holders = self._holders(number, holders[self.primary])[0]
+        for run in holders:
+            run.delete(number)
+        answers.require_all(f"Checkpoint {number} may be left in a mirror; delete it again")
+
+    def pin(self, number: int | Checkpoint) -> None:
+        """Pin it in the first place; the mirrors follow. Failing that, wherever it is."""
+        number = as_number(number)
+        try:
+            self.primary.pin(number)
+        except CheckpointNotFoundError:
+            if not self._mirrors:
+                raise
+            holders, answers = self._holders(number)
+            for run in holders:
+                run.pin(number)
+            answers.require_all(f"Checkpoint {number} may be unpinned in a mirror; pin it again")
+        else:
+            for mirror in self._mirrors:
+                mirror.compare_again(number)
+                mirror.wake()
+
+    def unpin(self, number: int | Checkpoint) -> None:
+        number = as_number(number)
+        holders, answers = self._holders(number)
+        for run in holders:
+            run.unpin(number)
+        answers.require_all(f"Checkpoint {number} may stay pinned in a mirror; unpin it again")
+
+    def wait(self) -> None:
+        """Finish the copies. Raises if a mirror lacks the newest checkpoint."""
+        # A forked child that saved nothing has no part in its parent's copies.
+        if self._origin is None or not (os.getpid() == self._pid or self._origin.has_committed):
+            return
+        late_prunes = None
+        # What one mirror's copy kept from a prune, the others have spared too, and can now let go.
+        while late_prunes != self._origin.late_prunes:
+            late_prunes = self._origin.late_prunes
+            tickets = [mirror.wake(thorough=True) for mirror in self._mirrors]
+            problems = [m.wait(ticket) for m, ticket in zip(self._mirrors, tickets, strict=True)]
+            if any(problems):
+                raise StorageError("; ".join(filter(None, problems)))
+
+    def close(self) -> None:
+        """Stop copying, and release threads and connections. It does not `wait`."""
+        for mirror in self._mirrors:
+            mirror.close(_CLOSE_TIMEOUT)
+        self.primary.close()
+
+    def _list_all(self, failed: Answers[Any]) -> Listings:
+        """A place that has failed is not asked again within one search."""
+        among = [run for run in self.runs if run not in failed.errors]
+        answers = self._panel.ask(lambda run: run.catalog.names(), lambda n: n.finals, among)
+        answers.warn()
+        failed.errors.update(answers.errors)
+        return [answers.values.get(run) for run in self.runs]
+
+    def _look_listed(self, number: int, listings: Listings) -> Sequence[Slot]:
+        listed = {
+            run: names
+            for run, names in zip(self.runs, listings, strict=True)
+            if names and number in names.finals
+        }
+        answers = self._panel.ask(
+            lambda run: run.catalog.look(number, listed[run]), _is_ok, tuple(listed)
+        )
+        return _found(number, answers).slots
+
+    def _look(self, number: int) -> Answers[Slot]:
+        return self._panel.ask(lambda run: run.catalog.look(number), _is_ok)
+
+    def _holders(
+        self, number: int, like: Slot | None = None
+    ) -> tuple[dict[Run, Slot], Answers[Slot]]:
+        """The places that hold `number`, less those where it is another checkpoint."""
+        answers = self._look(number)
+        if self.primary in answers.errors:
+            raise answers.errors[self.primary]
+        if like is None:
+            like = _found(number, answers).best
+            if not like.exists:
+                raise like.error()
+        holders = {run: s for run, s in answers.values.items() if s.exists and _same(s, like)}
+        return holders, answers
+
+    def _verify(self, slot: Slot, meter: Meter) -> None:
+        try:
+            if slot.stored is None or slot.status != "ok":
+                raise slot.error()
+            with reading(slot.stored, self.primary.config, meter) as reader:
+                reader.verify()
+        except CorruptCheckpointError:
+            for run in self.runs:
+                if run.backend.url_of(run.catalog.layout.final(slot.number)) == slot.path:
+                    run.catalog.damaged.add(slot.number)
+            raise
+
+
+def locate(
+    path: Path,
+    *,
+    prefix: str = "checkpoint",
+    storage_options: Options = None,
+    backend: str | None = None,
+    config: CheckpointConfig,
+) -> Iterator[Found]:
+    """The checkpoint whose folder is `path`, under any name, or else the run's candidates."""
+    opened = open_backend(path, storage_options=storage_options, backend=backend, config=config)
+    run = Run(opened, prefix, config)
+    if run.catalog.names(run_only=False).is_checkpoint:
+        slot = lone_slot(opened)
+        return iter([Found(slot.number, [slot])])
+    return run.candidates()
+
+
+def _is_ok(slot: Slot) -> bool:
+    return slot.status == "ok"
+
+
+def _same(one: Slot, other: Slot) -> bool:
+    return not (one.checkpoint and other.checkpoint) or one.checkpoint.id == other.checkpoint.id
+
+
+def _found(number: int, answers: Answers[Slot]) -> Found:
+    """A place that failed may hold the only good copy, and only damage makes a resume step back."""
+    if not any(map(_is_ok, answers.values.values())):
+        answers.require_all(f"Checkpoint {number} cannot be read")
+    answers.warn()
+    return Found(number, tuple(answers.values.values()))
+
+
+def _open_mirrors(mirrors: object, primary: Run) -> Iterator[Run]:
+    if not isinstance(mirrors, Sequence) or isinstance(mirrors, str | bytes):
+        raise ConfigError("mirrors must be a list of URLs, or of (URL, storage_options) pairs")
+    deadline = min(primary.config.retry_deadline, _MIRROR_DEADLINE)
+    config = replace(primary.config, retry_deadline=deadline)
+    seen = [(primary.backend.url, None)]
+    for item in mirrors:
+        is_pair = isinstance(item, tuple | list) and len(item) == 2
+        path, options = item if is_pair else (item, None)
+        backend = open_backend(path, storage_options=options, config=config)
+        # With other options, one URL may name a bucket on another server.
+        key = (backend.url, None if backend.local_path else options or None)
+        if key in seen:
+            raise ConfigError(f"{backend.url} is given twice among the path and its mirrors")
+        seen.append(key)
+        yield Run(backend, primary.prefix, config)
