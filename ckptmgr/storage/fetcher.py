@@ -40,8 +40,9 @@ class _Lacking(Exception):
 class Copies:
     """The places that hold one checkpoint, and what a reader has learnt about them."""
 
-    def __init__(self, copies: Sequence[Stored]) -> None:
+    def __init__(self, copies: Sequence[Stored], damaged_files: set[str]) -> None:
         self.all = list(copies)
+        self._damaged_files = damaged_files
         self._down: set[int] = set()
         self._reported: dict[tuple[int, str], object] = {}
 
@@ -49,13 +50,21 @@ class Copies:
         """All copies. One that gave no answer comes last, so that its timeouts are paid once."""
         return sorted(self.all, key=lambda copy: id(copy) in self._down)
 
+    def damaged(self) -> list[Stored]:
+        """The copies in which a read has found a file damaged or missing."""
+        found = {copy for copy, name in list(self._reported) if name}
+        return [copy for copy in self.all if id(copy) in found]
+
     def failed(self, copy: Stored, name: str, error: CheckpointError) -> None:
         """Note that `copy` could not give a file."""
         outage = isinstance(error, StorageError)
         if outage:
             self._down.add(id(copy))
+        else:
+            self._damaged_files.add(copy.backend.url_of(copy.path(name)))
         key = id(copy), "" if outage else name
-        if len(self.all) > 1 and self._reported.setdefault(key, error) is error:
+        mine = object()
+        if self._reported.setdefault(key, mine) is mine and len(self.all) > 1:
             log.warning("%s. Looking in the other copies.", str(error).rstrip("."))
 
 

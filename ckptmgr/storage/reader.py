@@ -42,12 +42,17 @@ class Reader:
         self.manifest = copies[0].manifest
         self.url = copies[0].url
         self._shop = shop
-        self._copies = Copies(copies)
+        self._copies = Copies(copies, shop.damaged)
         self._meter = meter
         self._cache = cache if any(c.backend.local_path is None for c in copies) else None
         self._share = share
         self._index: Index | None = None
         self._sections: dict[int, Section] = {}
+
+    @property
+    def damaged(self) -> list[Stored]:
+        """The copies that reads have found damaged, also where another copy made up for it."""
+        return self._copies.damaged()
 
     def index(self) -> Index:
         """The checked content of index.json."""

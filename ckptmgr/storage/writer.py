@@ -87,6 +87,8 @@ class Writer:
         return digests.record()
 
     def _copy(self, old: str, source: Source) -> bool:
+        if self.backend.url_of(old) in self.shop.damaged:
+            return False
         new = self.path(source.name)
         try:
             return self.can_copy(old, source.size) and self.backend.copy(old, new)
