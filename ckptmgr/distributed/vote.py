@@ -1,0 +1,94 @@
+"""Lets any one rank call for a save, and has all ranks pick the same turn for it.
+
+A turn normally costs no request. When a rank calls a vote, a thread on each rank reports how many
+turns that rank has taken, and holds back its next. The save falls on the first turn that no rank
+has taken yet. The threads answer even while the training waits in a collective.
+"""
+
+import atexit
+import os
+import threading
+from contextlib import suppress
+
+from ckptmgr.distributed.link import name_ranks, polling
+from ckptmgr.distributed.mailbox import Mailbox
+from ckptmgr.errors import CoordinationError
+
+_POLL_SECONDS = 0.1
+
+
+class Vote:
+    """`mailbox` is None in a world of one."""
+
+    def __init__(self, mailbox: Mailbox | None, rank: int, size: int, timeout: float) -> None:
+        self._mailbox, self._rank, self._size, self._timeout = mailbox, rank, size, timeout
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._turns = self._votes = 0
+        self._agreed: dict[int, bool] = {}
+        self._failure: CoordinationError | None = None
+        self._pid = os.getpid()
+        self._listener = threading.Thread(target=self._listen, name="ckptmgr-vote", daemon=True)
+        if mailbox is not None:
+            self._listener.start()
+            atexit.register(self.close)
+
+    def turn(self, late: bool, signalled: bool) -> tuple[bool, bool]:
+        """Take a turn. Gives whether a save is agreed for it, and whether a signal caused that."""
+        if self._mailbox is None:
+            return late or signalled, signalled
+        with self._lock:
+            if self._failure is not None:
+                raise self._failure
+            if (signalled and not any(self._agreed.values())) or (late and not self._agreed):
+                self._mailbox.put(f"{self._votes}/called", b"")
+                self._answer(self._mailbox, signalled)
+            self._turns += 1
+            preempted = self._agreed.pop(self._turns, None)
+            return preempted is not None, bool(preempted)
+
+    def close(self) -> None:
+        """This rank takes no more turns, so no later vote can be won."""
+        if self._mailbox is None or self._closed.is_set() or os.getpid() != self._pid:
+            return
+        self._closed.set()
+        atexit.unregister(self.close)
+        with suppress(CoordinationError):
+            self._mailbox.put("closed", b"")
+        self._listener.join()
+
+    def _listen(self) -> None:
+        while self._mailbox is not None and not self._closed.wait(_POLL_SECONDS):
+            try:
+                if self._mailbox.has(f"{(votes := self._votes)}/called"):
+                    with self._lock:
+                        if votes == self._votes:
+                            self._answer(self._mailbox, signalled=False)
+            except CoordinationError:
+                return  # The store's host may just have finished first; a vote would raise again.
+
+    def _answer(self, mailbox: Mailbox, signalled: bool) -> None:
+        vote = mailbox.within(str(self._votes))
+        vote.put(str(self._rank), b"%d %d" % (self._turns, signalled))
+        ranks = [str(rank) for rank in range(self._size)]
+        if vote.add("answers", 1) == self._size:
+            answers = [[int(n) for n in answer.split()] for answer in vote.get(ranks)]
+            vote.put(
+                "result", b"%d %d" % tuple(max(column) for column in zip(*answers, strict=True))
+            )
+        for waited in polling():
+            closed = mailbox.has("closed")
+            if (result := vote.peek("result")) is not None:
+                turns, preempted = map(int, result.split())
+                self._agreed[turns + 1] = self._agreed.get(turns + 1, False) or bool(preempted)
+                break
+            if closed:
+                break
+            if waited > self._timeout:
+                silent = [int(rank) for rank in ranks if not vote.has(rank)]
+                self._failure = CoordinationError(
+                    f"{name_ranks(silent)} did not answer within {self._timeout:g} s when a save "
+                    "was due, and probably died. Restart the job."
+                )
+                raise self._failure
+        self._votes += 1

@@ -1,0 +1,75 @@
+"""The ranks that act together. One process is a world of size one."""
+
+import socket
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ckptmgr.distributed.mailbox import Mailbox
+from ckptmgr.errors import ConfigError
+
+
+@dataclass
+class World:
+    """This process's place among the ranks, and how many collective calls it has made."""
+
+    rank: int = 0
+    size: int = 1
+    mailbox: Mailbox | None = None
+    calls: int = 0
+
+
+# One World for each process group, so that all its managers count their calls together.
+_worlds: dict[str, tuple[Any, World]] = {}
+
+
+def find_world(process_group: Any) -> World:
+    """The world of `process_group`: None for the default group, if any; False to act alone."""
+    dist = _distributed()
+    if process_group is False or (process_group is None and dist is None):
+        return World()
+    if dist is None or not (process_group is None or isinstance(process_group, dist.ProcessGroup)):
+        raise ConfigError(
+            "process_group must be None, False, or a live torch.distributed group that this rank "
+            f"is a member of, not {process_group!r}"
+        )
+    group = dist.group.WORLD if process_group is None else process_group
+    if dist.get_world_size(group) == 1:
+        return World()
+    name = xxhash.xxh3_64_hexdigest(repr(dist.get_process_group_ranks(group)).encode())
+    store = dist.distributed_c10d._get_default_store()
+    if name not in _worlds or _worlds[name][0] is not store:
+        # A connection of our own: the training's may be held by a call that waits.
+        own = store.clone() if hasattr(store, "clone") else store
+        mailbox = Mailbox(own, f"ckptmgr/{name}/")
+        _worlds[name] = store, World(dist.get_rank(group), dist.get_world_size(group), mailbox)
+    return _worlds[name][1]
+
+
+def global_rank() -> int:
+    """This process's rank in the whole job, or 0."""
+    dist = _distributed()
+    return 0 if dist is None else int(dist.get_rank())
+
+
+@cache
+def machine() -> str:
+    """A name that the ranks of one machine share."""
+    return socket.gethostname()
+
+
+@cache
+def cpu_sockets() -> int:
+    """How many CPU sockets this machine has; 1 where the system does not say."""
+    packages = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/topology/physical_package_id")
+    return len({package.read_text() for package in packages}) or 1
+
+
+def _distributed() -> Any:
+    # Without the module there is no group, and importing torch to learn that would be slow.
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
