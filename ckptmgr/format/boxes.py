@@ -1,6 +1,7 @@
 """Boxes: an offset and a shape within a whole tensor."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from math import prod
 
 Shape = tuple[int, ...]
@@ -66,8 +67,29 @@ def flat_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
         start += count
 
 
+def cut_box(box: Box, start: int, stop: int) -> list[Box]:
+    """The boxes, within the whole, that make up the elements `start:stop` of `box`."""
+    if stop - start == prod(box[1]):
+        return [box]
+    return [(shifted(at, box[0]), shape) for at, shape in flat_boxes(box[1], start, stop)]
+
+
+def byte_ranges(shape: Shape, box: Box, itemsize: int, gap: int) -> Iterator[tuple[int, int]]:
+    """Ranges of a row-major array's bytes that hold `box`. They skip only gaps of over `gap`."""
+    strides = [prod(shape[dim + 1 :]) * itemsize for dim in range(len(shape))]
+    first = sum(at * stride for at, stride in zip(box[0], strides, strict=True))
+    # From the last dimension outwards, rows join into one range while the gaps stay small.
+    length, dims = itemsize, len(shape)
+    while dims and (box[1][dims - 1] == 1 or strides[dims - 1] - length <= gap):
+        dims -= 1
+        length += (box[1][dims] - 1) * strides[dims]
+    for index in product(*map(range, box[1][:dims])):
+        start = first + sum(i * stride for i, stride in zip(index, strides, strict=False))
+        yield start, start + length
+
+
 def tiling_problem(target: Box, boxes: Sequence[Box]) -> str | None:
-    """ "a hole" or "an overlap" unless `boxes`, all within `target`, cover it exactly once."""
+    """Says "a hole" or "an overlap" unless `boxes`, all within `target`, cover it exactly once."""
     boxes = [box for box in boxes if all(box[1])]
     if _overlap(boxes, 0):
         return "an overlap"

@@ -1,0 +1,67 @@
+"""The reused memory that holds a snapshot. Needs no torch."""
+
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+
+from ckptmgr_aio.buffers import aligned_buffer
+
+_MADV_WIPEONFORK = 18
+
+
+class Arena:
+    """Page-aligned memory that only grows. If `shared`, another process can map `descriptor`."""
+
+    def __init__(self, shared: bool) -> None:
+        self._shared = shared
+        self._descriptor: int | None = None
+        self._view = memoryview(b"")
+        self._unpin: Callable[[], None] | None = None
+
+    @property
+    def descriptor(self) -> int:
+        """A file with no name, so that it is not bound by the size of /dev/shm and never leaks."""
+        if self._descriptor is None:
+            if hasattr(os, "memfd_create"):
+                self._descriptor = os.memfd_create("ckptmgr-snapshot")
+            else:
+                with tempfile.TemporaryFile() as file:
+                    self._descriptor = os.dup(file.fileno())
+        return self._descriptor
+
+    def reserve(self, nbytes: int, pinned: bool) -> memoryview:
+        """At least `nbytes`. Earlier views must no longer be in use."""
+        if nbytes > len(self._view):
+            self._release()
+            # Untouched pages are free, so a state that grows a little costs no new mapping.
+            self._view = self._allocate(nbytes + nbytes // 64 + (1 << 20))
+        if pinned and self._unpin is None:
+            from ckptmgr_aio.device import pin
+
+            self._unpin = pin(self._view)
+        return self._view
+
+    def close(self) -> None:
+        self._release()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _allocate(self, nbytes: int) -> memoryview:
+        if self._shared:
+            os.ftruncate(self.descriptor, nbytes)
+            return memoryview(mmap.mmap(self.descriptor, nbytes))
+        view = aligned_buffer(nbytes)
+        if sys.platform == "linux" and isinstance(view.obj, mmap.mmap):
+            # Or each fork of a data loader's worker would make the next snapshot copy every page.
+            with suppress(OSError):
+                view.obj.madvise(_MADV_WIPEONFORK)
+        return view
+
+    def _release(self) -> None:
+        if self._unpin is not None:
+            self._unpin()
+        self._view, self._unpin = memoryview(b""), None

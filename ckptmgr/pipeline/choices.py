@@ -1,0 +1,42 @@
+"""Which checkpoints a load may choose from. Needs no torch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ckptmgr.errors import CheckpointNotFoundError
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.storage.finding import Found, lone_slot
+from ckptmgr.storage.places import Places
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The checkpoints to try, best first; how any rank finds one; and whom to tell of damage."""
+
+    candidates: Callable[[], Iterator[Found]]
+    find: Callable[[int], Found]
+    mark_damaged: Callable[[int], None]
+    #: False if the caller named one checkpoint: then its damage is raised as it is.
+    steps_back: bool
+
+
+def choices_in(places: Places, number: int | Checkpoint | None) -> Choices:
+    """A run's checkpoints, newest first, or the one of that number."""
+    return Choices(
+        lambda: places.candidates(number), places.find, places.mark_damaged, number is None
+    )
+
+
+def choices_at(places: Places) -> Choices:
+    """The checkpoint whose own folder `places` was opened on, or else the run's."""
+    if not places.primary.catalog.names(run_only=False).is_checkpoint:
+        return choices_in(places, None)
+    slot = lone_slot(places.primary.backend)
+    found = Found(slot.number, [slot])
+    return Choices(lambda: iter([found]), lambda _: found, lambda _: None, steps_back=False)
+
+
+def nothing_there(url: str) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(
+        f"There is no checkpoint in {url}. Check the path and the prefix."
+    )

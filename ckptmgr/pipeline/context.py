@@ -1,0 +1,76 @@
+"""The settings and the long-lived transfer machinery that saves and loads share. Needs no torch."""
+
+import os
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.distributed.session import Session
+from ckptmgr.distributed.world import find_world, global_rank
+from ckptmgr.errors import ConfigError
+from ckptmgr.storage.cache import Cache, open_cache
+from ckptmgr.storage.meter import Meter
+from ckptmgr.storage.reuse import Previous
+from ckptmgr.storage.transfer import Transfer
+
+CacheDir = str | os.PathLike[str] | Literal[False] | None
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where the files of one save go, and which earlier files may stand in for them."""
+
+    folder: str
+    checkpoint_id: str
+    previous: Previous | None
+    meter: Meter
+
+
+@dataclass(kw_only=True)
+class Context:
+    """The group and the cache are looked up at first use: a manager may be older than the group."""
+
+    run_url: str
+    config: CheckpointConfig = field(default_factory=CheckpointConfig)
+    cache_dir: CacheDir = None
+    trainer_id: str | int | None = None
+    process_group: Any = False
+    allow_pickle: bool = False
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        # A string such as "false" is true, and must not switch pickle on.
+        if not isinstance(self.allow_pickle, bool):
+            raise ConfigError(f"allow_pickle must be True or False, not {self.allow_pickle!r}")
+        if not isinstance(self.progress, bool | None):
+            raise ConfigError(f"progress must be True, False or None, not {self.progress!r}")
+        self._open_cache()  # Touches nothing, and raises now for a wrong argument.
+
+    @cached_property
+    def cache(self) -> Cache | None:
+        return self._open_cache()
+
+    @cached_property
+    def transfer(self) -> Transfer:
+        return Transfer(self.config, self.cache)
+
+    @property
+    def shows_bars(self) -> bool:
+        if self.progress is None:
+            return sys.stderr is not None and sys.stderr.isatty() and global_rank() == 0
+        return self.progress
+
+    def session(self, verb: str, step: int | None = None) -> Session:
+        """A collective call among this manager's ranks."""
+        return Session(find_world(self.process_group), verb, self.config.coordination_timeout, step)
+
+    def close(self) -> None:
+        """Release threads and buffers. They come back if they are needed again."""
+        if "transfer" in self.__dict__:
+            self.__dict__.pop("transfer").close()
+
+    def _open_cache(self) -> Cache | None:
+        trainer = global_rank() if self.trainer_id is None else self.trainer_id
+        return open_cache(self.cache_dir, self.run_url, trainer, self.config)
