@@ -1,1 +1,89 @@
-"""A checkpoint manager for PyTorch training."""
+"""Fast, atomic, verified PyTorch checkpoints on a local disk, S3, GCS or Azure.
+
+The names in `__all__` are the public interface. Every module below this one is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ckptmgr.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    CoordinationError,
+    CorruptCheckpointError,
+    StateMismatchError,
+    StorageError,
+    UnsupportedFormatError,
+    UnsupportedTypeError,
+)
+
+if TYPE_CHECKING:
+    from ckptmgr.config import AioConfig, CheckpointConfig, WriterConfig
+    from ckptmgr.distributed.schedule import SaveSchedule
+    from ckptmgr.format.checkpoint import Checkpoint, Stats
+    from ckptmgr.manager import CheckpointManager, load, restore
+    from ckptmgr.retention import keep_best, keep_every, keep_last, keep_numbers, keep_within
+    from ckptmgr.state.markers import PerRank, RNGState, Sharded
+    from ckptmgr.state.registry import register_type
+    from ckptmgr.storage.backends import Backend, Entry, get_backend, register_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AioConfig",
+    "Backend",
+    "Checkpoint",
+    "CheckpointConfig",
+    "CheckpointError",
+    "CheckpointManager",
+    "CheckpointNotFoundError",
+    "ConfigError",
+    "CoordinationError",
+    "CorruptCheckpointError",
+    "Entry",
+    "PerRank",
+    "RNGState",
+    "SaveSchedule",
+    "Sharded",
+    "StateMismatchError",
+    "Stats",
+    "StorageError",
+    "UnsupportedFormatError",
+    "UnsupportedTypeError",
+    "WriterConfig",
+    "get_backend",
+    "keep_best",
+    "keep_every",
+    "keep_last",
+    "keep_numbers",
+    "keep_within",
+    "load",
+    "register_backend",
+    "register_type",
+    "restore",
+]
+
+# Imported at first use, so that the command line starts at once, and without torch.
+_MODULES = {
+    "config": ("AioConfig", "CheckpointConfig", "WriterConfig"),
+    "distributed.schedule": ("SaveSchedule",),
+    "format.checkpoint": ("Checkpoint", "Stats"),
+    "manager": ("CheckpointManager", "load", "restore"),
+    "retention": ("keep_best", "keep_every", "keep_last", "keep_numbers", "keep_within"),
+    "state.markers": ("PerRank", "RNGState", "Sharded"),
+    "state.registry": ("register_type",),
+    "storage.backends": ("Backend", "Entry", "get_backend", "register_backend"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"ckptmgr.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'ckptmgr' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,305 @@
+"""The public verbs."""
+
+from __future__ import annotations
+
+import builtins
+import logging
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from ckptmgr.config import CheckpointConfig, read_config
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.pipeline.background import at_exit
+from ckptmgr.pipeline.choices import choices_at, choices_in, nothing_there
+from ckptmgr.pipeline.context import CacheDir, Context
+from ckptmgr.retention import Rule
+from ckptmgr.storage.meter import Meter
+from ckptmgr.storage.places import Places
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from ckptmgr.pipeline.save import Saver
+
+logger = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+Options = Mapping[str, Any]
+Config = CheckpointConfig | Mapping[str, Any] | Location | None
+Objects = Mapping[str, Any] | Sequence[Any]
+
+
+class CheckpointManager:
+    """Numbered, atomic, verified checkpoints under one folder or URL. Opening one touches nothing.
+
+    Args:
+        path: A local path or any fsspec URL.
+        prefix: Checkpoints are the folders `<prefix>.<number>`.
+        keep: What each save leaves: None for all, an int for the last n, or a rule.
+        storage_options: Handed to fsspec.
+        backend: A registered backend's name. By default it follows from the URL.
+        cache_dir: The local cache of a remote run; False for none. By default
+            `$CKPTMGR_CACHE_DIR`, else the user's cache folder.
+        trainer_id: Names this process's part of the cache. By default the rank, else 0.
+        mirrors: URLs, or (URL, storage_options) pairs, that get a copy of each checkpoint.
+        process_group: The ranks that save together. By default all; False to act alone.
+        config: A `CheckpointConfig`, a dict, or the path of a JSON file.
+        allow_pickle: Lets other types be saved, and loaded, with pickle, which can run code.
+        progress: Whether long work shows a bar. By default, when stderr is a terminal.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        *,
+        prefix: str = "checkpoint",
+        keep: int | Rule | None = None,
+        storage_options: Options | None = None,
+        backend: str | None = None,
+        cache_dir: CacheDir = None,
+        trainer_id: str | int | None = None,
+        mirrors: Sequence[Location | tuple[Location, Options]] = (),
+        process_group: Any = None,
+        config: Config = None,
+        allow_pickle: bool = False,
+        progress: bool | None = None,
+    ) -> None:
+        settings = read_config(config)
+        self._places = Places(
+            path,
+            prefix=prefix,
+            keep=keep,
+            storage_options=storage_options,
+            backend=backend,
+            mirrors=mirrors,
+            config=settings,
+        )
+        self._context = Context(
+            run_url=self._places.primary.backend.url,
+            config=settings,
+            cache_dir=cache_dir,
+            trainer_id=trainer_id,
+            process_group=process_group,
+            allow_pickle=allow_pickle,
+            progress=progress,
+        )
+        self._has_mirrors = bool(mirrors)
+        self._saver: Saver | None = None
+
+    def save(
+        self,
+        objs: Objects,
+        *,
+        step: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Checkpoint:
+        """Save `objs` under the next number. The checkpoint is durable when this returns."""
+        checkpoint = self._saving().save(objs, step, metrics, metadata)
+        self._finish_at_exit(self._has_mirrors)
+        return checkpoint
+
+    def save_async(
+        self,
+        objs: Objects,
+        *,
+        step: int | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        overlap: bool = False,
+    ) -> Future[Checkpoint]:
+        """Snapshot `objs`, and save them in the background. It first waits for the last save.
+
+        With `overlap`, the optimizers' parameters and state are copied in the background too, and
+        until then only `optimizer.step` may change them. A failure is set on the future; if it is
+        not taken there, the next `save`, `save_async`, `wait` or `close` raises it.
+        """
+        future = self._saving().save_async(objs, step, metrics, metadata, overlap)
+        self._finish_at_exit(True)
+        future.add_done_callback(lambda _: self._finish_at_exit(self._has_mirrors))
+        return future
+
+    def resume(
+        self,
+        objs: Objects,
+        number: int | Checkpoint | None = None,
+        *,
+        missing_ok: bool = True,
+        strict: bool | Collection[str] = True,
+    ) -> Checkpoint | None:
+        """Load the newest intact checkpoint, or exactly `number`, into `objs`.
+
+        Gives None only if `missing_ok`, no number was given, and storage answered that the run is
+        empty. `strict` is a bool, or the names of the objects whose keys must all match.
+        """
+        from ckptmgr.pipeline.resume import resume_objects
+
+        self._join()
+        choose = partial(choices_in, self._places, number)
+        resumed = resume_objects(self._context, choose, objs, strict)
+        if resumed is None and not missing_ok:
+            raise nothing_there(self._context.run_url)
+        self._finish_at_exit(self._has_mirrors)
+        return resumed
+
+    def load(
+        self, number: int | Checkpoint | None = None, *, keys: Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        """The saved objects, or those named in `keys`, as plain values and whole CPU tensors."""
+        from ckptmgr.pipeline.resume import load_objects
+
+        self._join()
+        return load_objects(self._context, choices_in(self._places, number), keys)
+
+    def list(self) -> builtins.list[Checkpoint]:
+        """The committed checkpoints, oldest first."""
+        return self._places.list()
+
+    def latest(self) -> Checkpoint | None:
+        """The checkpoint with the highest number, or None if the run is empty."""
+        return self._places.latest()
+
+    def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Checkpoint | None:
+        """The checkpoint with the lowest `metric`, or with `mode="max"` the highest."""
+        return self._places.best(metric, mode)
+
+    def prune(
+        self, keep: int | Rule | None = None, *, dry_run: bool = False, verify: bool = False
+    ) -> builtins.list[Checkpoint]:
+        """Remove what `keep`, by default the manager's rule, does not keep, and return that.
+
+        The newest and the pinned always stay. With `verify`, the newest is read through first.
+        """
+        return self._places.prune(keep, dry_run=dry_run, verify=verify)
+
+    def delete(self, number: int | Checkpoint) -> None:
+        """Remove one checkpoint. Its number is never used again."""
+        self._places.delete(number)
+
+    def pin(self, number: int | Checkpoint) -> None:
+        """Protect a checkpoint from pruning and deletion."""
+        self._places.pin(number)
+
+    def unpin(self, number: int | Checkpoint) -> None:
+        """Undo `pin`."""
+        self._places.unpin(number)
+
+    def verify(self, number: int | Checkpoint | None = None) -> Checkpoint:
+        """Check every byte of the newest checkpoint, or of `number`, in the store itself."""
+        return self._places.verify(number, Meter(self._context.shows_bars))
+
+    def gc(self, older_than: timedelta | None = None) -> builtins.list[str]:
+        """Remove what dead writers left behind, and return the paths.
+
+        A save counts as dead once its claim is `older_than`, by default `claim_timeout`.
+        """
+        return self._places.gc(older_than)
+
+    def wait(self) -> None:
+        """Finish the pending save and the copies to mirrors, and raise if either failed."""
+        self._join()
+        try:
+            self._places.wait()
+        finally:
+            if self._saver is not None:
+                self._saver.wait()
+
+    def close(self) -> None:
+        """`wait`, then release memory, threads and connections. The manager stays usable."""
+        self._join()
+        with ExitStack() as stack:
+            stack.callback(self._finish_at_exit, False)
+            stack.callback(self._places.close)
+            stack.callback(self._context.close)
+            if self._saver is not None:
+                stack.callback(self._saver.close)
+            self.wait()
+
+    def __enter__(self) -> CheckpointManager:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except Exception as failure:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                raise
+            logger.error("While closing after another error: %s", failure)
+
+    def __repr__(self) -> str:
+        return f"CheckpointManager({self._context.run_url!r})"
+
+    def _saving(self) -> Saver:
+        if self._saver is None:
+            from ckptmgr.pipeline.save import Saver
+
+            self._saver = Saver(self._context, self._places)
+        return self._saver
+
+    def _join(self) -> None:
+        if self._saver is not None:
+            self._saver.join()
+
+    def _finish_at_exit(self, needed: bool) -> None:
+        at_exit(self, self.wait if needed else None)
+
+
+class ReadOptions(TypedDict, total=False):
+    """The arguments of `CheckpointManager` that reading has a use for."""
+
+    prefix: str
+    storage_options: Options | None
+    backend: str | None
+    cache_dir: CacheDir
+    trainer_id: str | int | None
+    config: Config
+    allow_pickle: bool
+    progress: bool | None
+
+
+def load(
+    path: Location, *, keys: Iterable[str] | None = None, **options: Unpack[ReadOptions]
+) -> dict[str, Any]:
+    """Load one checkpoint folder under any name, or a run's newest intact checkpoint.
+
+    The result is that of `CheckpointManager.load`. The options are the manager's `prefix`,
+    `storage_options`, `backend`, `cache_dir`, `trainer_id`, `config`, `allow_pickle`, `progress`.
+    """
+    from ckptmgr.pipeline.resume import load_objects
+
+    with _reader_of(path, options, False) as manager:
+        return load_objects(manager._context, choices_at(manager._places), keys)
+
+
+def restore(
+    path: Location,
+    objs: Objects,
+    *,
+    strict: bool | Collection[str] = True,
+    process_group: Any = None,
+    **options: Unpack[ReadOptions],
+) -> Checkpoint:
+    """Like `load`, but into `objs`, as `CheckpointManager.resume` does. Raises if nothing is there.
+
+    Under torch.distributed every rank calls it, unless `process_group` is False.
+    """
+    from ckptmgr.pipeline.resume import resume_objects
+
+    with _reader_of(path, options, process_group) as manager:
+        choose = partial(choices_at, manager._places)
+        restored = resume_objects(manager._context, choose, objs, strict)
+        if restored is None:
+            raise nothing_there(manager._context.run_url)
+        return restored
+
+
+def _reader_of(path: Location, options: Mapping[str, Any], process_group: Any) -> CheckpointManager:
+    if unknown := sorted(options.keys() - ReadOptions.__annotations__.keys()):
+        known = ", ".join(ReadOptions.__annotations__)
+        raise TypeError(f"Unexpected keyword argument {unknown[0]!r}. The options are: {known}")
+    return CheckpointManager(path, process_group=process_group, **options)
