@@ -58,19 +58,24 @@ class _Window(ForkSafe):
         size = self._staging.block_size
         wanted = range(index, min(index + self._reach, -(-self.file.size // size)))
         self._drop([old for old in self._blocks if old not in wanted])
-        for new in wanted:
-            if new not in self._blocks:
-                block, done = self._blocks[new] = self._staging.take(), Future[None]()
-                view = block[: self.file.size - new * size]
-                fetch = partial(self._staging.transfer, self.file, view, new * size, write=False)
-                self._pool.start(done, fetch)
-        block, done = self._blocks[index]
         try:
+            for new in wanted:
+                if new not in self._blocks:
+                    self._fetch(new)
+            block, done = self._blocks[index]
             done.result()
         except BaseException:
-            self._drop([index])  # So that another attempt asks the disk again.
+            self._drop(list(self._blocks))  # So that another attempt asks the disk again.
             raise
         return block[: self.file.size - index * size]
+
+    def _fetch(self, index: int) -> None:
+        offset = index * self._staging.block_size
+        block, done = self._blocks[index] = self._staging.take(), Future[None]()
+        view = block[: self.file.size - offset]
+        self._pool.start(
+            done, partial(self._staging.transfer, self.file, view, offset, write=False)
+        )
 
     def _drop(self, indexes: list[int]) -> None:
         abandon([self._blocks[index][1] for index in indexes])

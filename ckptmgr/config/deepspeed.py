@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -34,28 +35,42 @@ _SIGNS = {
 }
 # How much like one of our keys a foreign one must be to count as misspelt.
 _MISSPELT = 0.8
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_COMMENT = re.compile(_STRING + r"|(?://|#)[^\r\n]*|/\*[\s\S]*?\*/")
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    """The content of a JSON file in UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    """The content of a JSON file in UTF-8, UTF-16 or UTF-32, with or without a BOM.
+
+    Comments and trailing commas pass, because DeepSpeed lets them pass.
+    """
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            return json.loads(file.read(), object_pairs_hook=_without_repeats)
+            data = file.read()
+        text = data.decode(json.detect_encoding(data))
+        text = _TRAILING_COMMA.sub(_blank, _COMMENT.sub(_blank, text))
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except OSError as error:
         raise ConfigError(f"cannot read this config file ({error.strerror})") from error
     except json.JSONDecodeError as error:
         raise ConfigError(
-            f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); JSON "
-            "wants one object, double quotes, no comments and no comma before a closing bracket"
+            f"not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}); "
+            "the file must hold one object, with keys and strings in double quotes"
         ) from None
     except UnicodeDecodeError as error:
         raise ConfigError(f"not text at byte {error.start}; save it as UTF-8") from None
 
 
+def _blank(match: re.Match[str]) -> str:
+    """Keep a string. Turn anything else into spaces, so that errors still name the right place."""
+    return match[0] if match[0].startswith('"') else re.sub(r"[^\n]", " ", match[0])
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     block: dict[str, Any] = {}
     for key, value in pairs:
-        if block.setdefault(key, value) != value:
+        if block.setdefault(key, value) is not value and block[key] != value:
             raise ConfigError(f"{key} is given twice, as {block[key]!r} and {value!r}; keep one")
     return block
 

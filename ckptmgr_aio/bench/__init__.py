@@ -1,0 +1,1 @@
+"""The disk benchmark and tuner behind `python -m ckptmgr_aio`."""
