@@ -1,17 +1,32 @@
-"""Fixtures for every test: stores, and a private cache."""
+"""Fixtures for every test: stores, the servers behind them, and a private cache."""
+
+import os
+from contextlib import ExitStack
 
 import pytest
 
-from tests.support.stores import Store, fresh_name
+from tests.support import outside, servers
+from tests.support.stores import CLOUDS, KINDS, Store, fresh_name
+
+servers.isolate_environment()
 
 
 @pytest.fixture(autouse=True)
 def _private_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("CKPTMGR_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    folder = tmp_path_factory.getbasetemp() / "caches" / fresh_name()
+    folder.mkdir(parents=True)
+    monkeypatch.setenv("CKPTMGR_CACHE_DIR", str(folder))
 
 
-@pytest.fixture(params=["disk", "memory"])
+@pytest.fixture(params=KINDS)
 def store(request):
+    """A fresh place in each kind of store."""
+    return request.getfixturevalue(f"{request.param}_store")
+
+
+@pytest.fixture(params=CLOUDS)
+def cloud_store(request):
+    """A fresh place in each store that can go behind the proxy."""
     return request.getfixturevalue(f"{request.param}_store")
 
 
@@ -22,4 +37,65 @@ def disk_store(tmp_path_factory):
 
 @pytest.fixture
 def memory_store():
-    return Store("memory", f"memory://{fresh_name()}/{fresh_name()}")
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    top = fresh_name()
+    yield Store("memory", f"memory://{top}/{fresh_name()}")
+    for key in tuple(MemoryFileSystem.store):
+        if key.startswith(f"/{top}/"):
+            MemoryFileSystem.store.pop(key, None)
+
+
+@pytest.fixture
+def outside_store(tmp_path_factory):
+    database = tmp_path_factory.mktemp("store") / "files.db"
+    return Store("outside", f"sqlite://{database}/{fresh_name()}", backend=outside.NAME)
+
+
+@pytest.fixture
+def s3_store(s3_server):
+    return s3_server.store()
+
+
+@pytest.fixture
+def gcs_store(gcs_server):
+    return gcs_server.store()
+
+
+@pytest.fixture
+def azure_store(azure_server):
+    return azure_server.store()
+
+
+@pytest.fixture
+def sftp_store(sftp_server):
+    return sftp_server.store()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    yield from _serve(servers.minio())
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    yield from _serve(servers.gcs_emulator())
+
+
+@pytest.fixture(scope="session")
+def azure_server():
+    yield from _serve(servers.azurite())
+
+
+@pytest.fixture(scope="session")
+def sftp_server():
+    yield from _serve(servers.sftp())
+
+
+def _serve(server):
+    with ExitStack() as stack:
+        try:
+            running = stack.enter_context(server)
+        except servers.ServerMissingError as error:
+            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
+        yield running

@@ -1,0 +1,135 @@
+"""The one retry policy of every remote store."""
+
+import errno
+import logging
+import random
+import time
+from collections.abc import Callable
+from enum import Enum
+from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type
+
+from ckptmgr.config import CheckpointConfig
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 20.0
+# Credentials that have never worked are not worth waiting for.
+_TRIES_WITH_UNPROVEN_CREDENTIALS = 3
+# Not the global generator, whose state is the trainer's, and the same on every seeded rank.
+_jitter = random.SystemRandom()
+
+
+class Kind(Enum):
+    """What went wrong, with its errno and what the user can do."""
+
+    TRANSIENT = errno.EIO, "Check the network and the store, or raise retry_deadline"
+    STALLED = errno.ETIMEDOUT, "Check the network and the store, or raise request_timeout"
+    EXPIRED = errno.EACCES, "Renew the credentials"
+    DENIED = errno.EACCES, "Check the credentials, and their permissions for this path"
+    NO_BUCKET = errno.ENXIO, "Check the bucket's name, or create it; ckptmgr never creates one"
+    ABSENT = errno.ENOENT, "Check whether another program deletes there"
+    EXISTS = errno.EEXIST, "Check whether another program writes there"
+    UNSUPPORTED = errno.ENOTSUP, "Check that the server speaks this protocol in full"
+    FATAL = errno.EIO, "Check the URL and storage_options"
+
+    def __init__(self, code: int, advice: str) -> None:
+        self.errno = code
+        self.advice = advice
+
+
+class Failure(Exception):
+    """A driver's error, put in common terms."""
+
+    def __init__(self, kind: Kind, cause: str, code: int | None = None) -> None:
+        super().__init__(cause)
+        self.kind = kind
+        self.cause = cause
+        self.errno = code or kind.errno
+
+
+def kind_of_status(status: int) -> Kind:
+    if status in (408, 429, 499) or (status >= 500 and status not in (501, 505, 507)):
+        return Kind.TRANSIENT
+    return {
+        401: Kind.DENIED,
+        403: Kind.DENIED,
+        404: Kind.ABSENT,
+        412: Kind.EXISTS,
+        501: Kind.UNSUPPORTED,
+    }.get(status, Kind.FATAL)
+
+
+class Retries:
+    """The tries of one request.
+
+    The deadline runs from the first failure, so a long transfer that breaks is still tried again.
+    """
+
+    def __init__(self, what: str, config: CheckpointConfig, proven: bool) -> None:
+        self._what = what
+        self._config = config
+        self._proven = proven
+        self._deadline: float | None = None
+        self._failures: list[Kind] = []
+
+    @property
+    def failures(self) -> int:
+        return len(self._failures)
+
+    def run(self, attempt: Callable[[float], T]) -> T:
+        """Call `attempt(timeout)` until it returns, or raises a Failure that is final."""
+        retrying = Retrying(
+            retry=retry_if_exception_type(Failure),
+            after=self._count,
+            stop=self._is_final,
+            wait=self._pause,
+            before_sleep=self._log,
+            reraise=True,
+        )
+        return retrying(lambda: attempt(self._timeout()))
+
+    def _timeout(self) -> float:
+        """Doubled by each stall, since slow work that shows no progress must end some time."""
+        base = self._config.request_timeout
+        grown = base * 2.0 ** min(self._failures.count(Kind.STALLED), 16)
+        return max(base, min(grown, self._time_left()))
+
+    def _time_left(self) -> float:
+        if self._deadline is None:
+            return self._config.retry_deadline
+        return max(0.0, self._deadline - time.monotonic())
+
+    def _count(self, state: RetryCallState) -> None:
+        self._failures.append(_failure(state).kind)
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._config.retry_deadline
+
+    def _is_final(self, state: RetryCallState) -> bool:
+        kind = self._failures[-1]
+        if kind not in (Kind.TRANSIENT, Kind.STALLED, Kind.EXPIRED) or not self._time_left():
+            return True
+        expired = self._failures.count(Kind.EXPIRED)
+        return not self._proven and expired >= _TRIES_WITH_UNPROVEN_CREDENTIALS
+
+    def _pause(self, state: RetryCallState) -> float:
+        ceiling = min(_FIRST_PAUSE * 2.0 ** min(state.attempt_number - 1, 16), _LONGEST_PAUSE)
+        return min(_jitter.uniform(ceiling / 4, ceiling), self._time_left())
+
+    def _log(self, state: RetryCallState) -> None:
+        logger.warning(
+            "Try %d to %s failed: %s. Trying again in %.1f s",
+            state.attempt_number,
+            self._what,
+            _failure(state).cause,
+            state.next_action.sleep if state.next_action else 0.0,
+        )
+
+
+def _failure(state: RetryCallState) -> Failure:
+    error = state.outcome.exception() if state.outcome else None
+    return error if isinstance(error, Failure) else Failure(Kind.FATAL, repr(error))
