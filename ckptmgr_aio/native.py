@@ -117,7 +117,7 @@ class NativeEngine:
     def transfer(self, fd: int, view: memoryview, offset: int, *, write: bool) -> None:
         """See `Engine`."""
         threads = self._knobs.intra_op_parallelism
-        share = round_up(len(view) // threads + 1, self._knobs.block_size)
+        share = round_up(-(-len(view) // threads) or 1, self._knobs.block_size)
         jobs = (
             partial(self._transfer_share, fd, view[start : start + share], offset + start, write)
             for start in range(0, len(view), share)

@@ -81,9 +81,11 @@ class Writer(io.BufferedIOBase):
 
     def flush(self) -> None:
         """Let other readers see all bytes so far. Only `close` makes them durable."""
+        began = perf_counter()
         self._check_usable()
         with self._noting_failure():
             self._flush()
+        self._tally.add("writes", 0, perf_counter() - began, count=0)
 
     def close(self) -> None:
         """Make the file durable and release all that it holds. A second call does nothing."""
@@ -125,6 +127,7 @@ class Writer(io.BufferedIOBase):
         if self._pid != os.getpid():  # The file is the parent's: a forked child only lets go.
             self._release(inherited=True)
             return
+        began = perf_counter()
         try:
             if self._failure is not None:
                 raise self._failure
@@ -134,6 +137,8 @@ class Writer(io.BufferedIOBase):
             self._flush()
             if complete:
                 self._sync()
+            # Or the rate of writes would be that of the buffer, not of the disk.
+            self._tally.add("writes", 0, perf_counter() - began, count=0)
         finally:
             self._failure = None
             self._release(inherited=False)
