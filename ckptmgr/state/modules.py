@@ -1,0 +1,209 @@
+"""A module's state under the keys that it would have with no wrapper around any part of it."""
+
+import inspect
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+_WRAPPERS = (
+    ("torch.nn.parallel", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel", "DataParallel", "module"),
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    (
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+        "ActivationWrapper",
+        "_checkpoint_wrapped_module",
+    ),
+    ("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
+)
+# These two take their attribute out of the state dict's keys, but not out of its `_metadata`.
+_SELF_HIDING = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_OVERRIDES = (
+    "state_dict",
+    "load_state_dict",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+    "get_extra_state",
+    "set_extra_state",
+)
+
+
+class Part(NamedTuple):
+    """A sub-module, and its three prefixes, each empty or ending in a dot."""
+
+    module: nn.Module
+    #: By attribute names, as `_metadata` has it.
+    path: str
+    #: As the keys of the state dict have it.
+    raw: str
+    #: Without wrappers, as a checkpoint has it.
+    clean: str
+
+
+class ModuleView:
+    """A module's state dict, taken once, and what the keys of a checkpoint mean for it."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._attributes: dict[type, str | None] = {}
+        self._outer = ""
+        while (attribute := self._wrapped(module)) and _only_wraps(module, attribute):
+            module = getattr(module, attribute)
+            self._outer += f"{attribute}." * (attribute not in _SELF_HIDING)
+        self.module = module
+        # Before the survey, because this makes FSDP2 put its sharded parameters back.
+        keep = {"keep_vars": True} if accepts(module.state_dict, "keep_vars") else {}
+        self.raw_state: Any = module.state_dict(**keep)  # type: ignore[call-overload]
+        self.parts: list[Part] = []
+        self.has_wrappers = False
+        self._survey(Part(module, "", "", ""))
+
+    def _wrapped(self, module: nn.Module) -> str | None:
+        """The attribute in which a wrapper keeps its module."""
+        cls = type(module)
+        if cls not in self._attributes:
+            found = (
+                attribute
+                for package, name, attribute in _WRAPPERS
+                if issubclass(cls, getattr(sys.modules.get(package), name, ()))
+            )
+            self._attributes[cls] = next(found, None)
+        return self._attributes[cls]
+
+    def _survey(self, part: Part) -> None:
+        self.parts.append(part)
+        module, path, raw, clean = part
+        if not module._modules:
+            return
+        wrapped = self._wrapped(module)
+        for name, child in module._modules.items():
+            if child is None:
+                continue
+            step = name + "."
+            if name == wrapped:
+                self.has_wrappers = True
+                self._survey(
+                    Part(child, path + step, raw + step * (name not in _SELF_HIDING), clean)
+                )
+            else:
+                self._survey(Part(child, path + step, raw + step, clean + step))
+
+    @cached_property
+    def by_clean(self) -> dict[str, Part]:
+        """The innermost part under each prefix of a checkpoint's keys."""
+        return {part.clean: part for part in self.parts}
+
+    @cached_property
+    def state(self) -> Mapping[Any, Any]:
+        """The state dict under clean keys."""
+        if not self.has_wrappers:
+            return self.raw_state  # type: ignore[no-any-return]
+        return dict(zip(self.raw_keys, self.raw_state.values(), strict=True))
+
+    @cached_property
+    def raw_keys(self) -> dict[Any, Any]:
+        """For each clean key, the key of the state dict."""
+        prefixes = {part.raw: part.clean for part in self.parts}
+        return {_reprefix(key, prefixes): key for key in self.raw_state}
+
+    def without_wrappers(self, state: dict[Any, Any]) -> dict[Any, Any]:
+        """A state dict that the caller took from a module wrapped as this one, with clean keys."""
+        if not self.has_wrappers and not self._outer:
+            return state
+        clean = {f"{self._outer}{raw}": key for key, raw in self.raw_keys.items()}
+        return {key if key in self.state else clean.get(key, key): v for key, v in state.items()}
+
+    def with_wrappers(self, state: Any) -> Any:
+        """A state dict with clean keys, as `self.module` takes it."""
+        if not self.has_wrappers:
+            return state
+        raw: Any = OrderedDict((self.raw_keys.get(key, key), value) for key, value in state.items())
+        raw._metadata = self.raw_metadata(getattr(state, "_metadata", None))
+        return raw
+
+    def clean_metadata(self) -> Any:
+        """The state dict's `_metadata` under clean prefixes, without that of the wrappers."""
+        metadata = getattr(self.raw_state, "_metadata", None)
+        if not self.has_wrappers or metadata is None:
+            return metadata
+        parts = [part for part in self.by_clean.values() if part.path[:-1] in metadata]
+        return type(metadata)((part.clean[:-1], metadata[part.path[:-1]]) for part in parts)
+
+    def raw_metadata(self, metadata: Any) -> Any:
+        """The inverse of `clean_metadata`."""
+        if not self.has_wrappers or not isinstance(metadata, dict):
+            return metadata
+        parts = [part for part in self.by_clean.values() if part.clean[:-1] in metadata]
+        return {part.path[:-1]: metadata[part.clean[:-1]] for part in parts}
+
+    @cached_property
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """By clean key. A tied parameter has several."""
+        return {
+            part.clean + name: parameter
+            for part in self.parts
+            for name, parameter in part.module._parameters.items()
+            if parameter is not None
+        }
+
+    @cached_property
+    def buffer_keys(self) -> set[str]:
+        """The clean keys of the buffers."""
+        return {
+            part.clean + name for part in self.parts for name, _ in part.module._buffers.items()
+        }
+
+    def is_passive(self) -> bool:
+        """Whether `load_state_dict` would only copy into the tensors of the state dict."""
+        modules = [part.module for part in self.parts]
+        if not vars(self.module).keys().isdisjoint(_OVERRIDES) or any(
+            getattr(cls, name) is not getattr(nn.Module, name)
+            for cls in set(map(type, modules))
+            for name in _OVERRIDES
+        ):
+            return False
+        return not any(
+            module._load_state_dict_pre_hooks
+            or module._load_state_dict_post_hooks
+            or module._state_dict_hooks
+            for module in modules
+        )
+
+
+def loads_its_own_way(module: nn.Module) -> bool:
+    """Whether a module may rename or reshape what it is given for its own tensors."""
+    overrides = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return overrides or bool(module._load_state_dict_pre_hooks)
+
+
+def accepts(method: Callable[..., Any], keyword: str) -> bool:
+    """Whether a module's method, which a subclass may have narrowed, takes that keyword."""
+    if getattr(method, "__func__", None) in (nn.Module.state_dict, nn.Module.load_state_dict):
+        return True
+    parameters = inspect.signature(method).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _only_wraps(wrapper: nn.Module, attribute: str) -> bool:
+    """False for a wrapper with state of its own, and for FSDP1, which gathers its state."""
+    own = vars(wrapper)
+    return (
+        attribute != "_fsdp_wrapped_module"
+        and list(own["_modules"]) == [attribute]
+        and not (own["_parameters"] or own["_buffers"])
+    )
+
+
+def _reprefix(key: Any, prefixes: dict[str, str]) -> Any:
+    if not isinstance(key, str):
+        return key
+    end = len(key)
+    while end > 0:
+        end = key.rfind(".", 0, end - 1) + 1
+        if key[:end] in prefixes:
+            return prefixes[key[:end]] + key[end:]
+    return key

@@ -1,0 +1,93 @@
+"""Types that the caller has taught ckptmgr to save without pickle."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from ckptmgr.errors import ConfigError
+from ckptmgr.state.kinds import BUILT_IN, REGISTERED, type_name
+
+T = TypeVar("T")
+
+
+class Codec(NamedTuple):
+    """How to turn instances of one class into plain values, and back."""
+
+    cls: type
+    name: str
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+BY_NAME: dict[str, Codec] = {}
+
+
+def register_type(
+    cls: type[T],
+    encode: Callable[[T], Any] | None = None,
+    decode: Callable[[Any], T] | None = None,
+    *,
+    name: str | None = None,
+) -> type[T]:
+    """Let instances of exactly `cls` be saved and loaded without pickle. Returns `cls`.
+
+    `encode` turns one into plain values and tensors, and `decode` turns those back. A dataclass,
+    an enum or a named tuple needs neither. Checkpoints know the type by `name`, which is by
+    default its module and qualified name.
+    """
+    if not isinstance(cls, type):
+        raise ConfigError(f"register_type takes a class, not {cls!r}.")
+    if cls in BUILT_IN:
+        raise ConfigError(f"{type_name(cls)} is saved as it is, and cannot be registered.")
+    if name is not None and not (isinstance(name, str) and name and name.isprintable()):
+        raise ConfigError(f"The name of a registered type must be printable text, not {name!r}.")
+    if encode is None and decode is None:
+        encode, decode = _default_functions(cls)
+    if not callable(encode) or not callable(decode):
+        raise ConfigError(f"register_type({cls.__name__}) needs both functions, encode and decode.")
+    codec = Codec(cls, name or type_name(cls), encode, decode)
+    REGISTERED[cls] = BY_NAME[codec.name] = codec
+    return cls
+
+
+def _default_functions(cls: Any) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    if issubclass(cls, enum.Enum):
+        return _encode_enum, lambda saved: cls[saved] if isinstance(saved, str) else cls(saved)
+    if dataclasses.is_dataclass(cls):
+        return _encode_dataclass, partial(_decode_dataclass, cls)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return lambda value: value._asdict(), lambda saved: cls(**saved)
+    raise ConfigError(
+        f"{type_name(cls)} is no dataclass, enum or named tuple. Pass encode and decode functions."
+    )
+
+
+def _encode_enum(member: enum.Enum) -> Any:
+    # A combination of flags has no name of its own.
+    return member.name if member.name in type(member).__members__ else member.value
+
+
+def _encode_dataclass(value: Any) -> dict[str, Any]:
+    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    return {name: getattr(value, name) for name in names} | getattr(value, "__dict__", {})
+
+
+def _decode_dataclass(cls: Any, saved: dict[str, Any]) -> Any:
+    # Not through __init__: the saved attributes have been through __post_init__ already.
+    value = cls.__new__(cls)
+    for field in dataclasses.fields(cls):
+        if field.name in saved:
+            continue
+        if field.default is not dataclasses.MISSING:
+            object.__setattr__(value, field.name, field.default)
+        elif field.default_factory is not dataclasses.MISSING:
+            object.__setattr__(value, field.name, field.default_factory())
+        elif field.init:
+            raise ValueError(f"the field {field.name!r} was not saved, and has no default")
+    for name, item in saved.items():
+        if name.startswith("__") and name.endswith("__"):
+            raise ValueError(f"{name!r} is no field")
+        object.__setattr__(value, name, item)
+    return value

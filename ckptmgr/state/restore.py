@@ -1,0 +1,281 @@
+"""A checkpoint into the caller's objects: every check first, and the changes afterwards."""
+
+import logging
+from collections.abc import Mapping, MutableMapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckptmgr.errors import ConfigError, StateMismatchError
+from ckptmgr.format import tree
+from ckptmgr.format.index import Node
+from ckptmgr.state import folders, generators, loaders, optimizers, resize
+from ckptmgr.state.containers import as_mapping, as_sequence, can_refill, refill
+from ckptmgr.state.decode import Decoder, needs_bytes
+from ckptmgr.state.kinds import Kind, kind_of, type_name
+from ckptmgr.state.later import Later, combine, now
+from ckptmgr.state.markers import PerRank, RNGState
+from ckptmgr.state.objects import Objects, live_objects
+from ckptmgr.state.plan import Plan
+from ckptmgr.state.records import Saved, WantedFolder
+from ckptmgr.state.restore_module import plan_module
+from ckptmgr.state.restore_optimizer import OptimizerPlan
+from ckptmgr.state.strict import Strict, judge, strict_names
+from ckptmgr.state.tensors import PLAIN, ordinary_mode
+
+__all__ = ["Restore", "judge", "plan_restore"]
+
+logger = logging.getLogger(__name__)
+
+_OBJECT_TAGS = ("module", "optimizer", "state", "loader", "files", "generator", "rng")
+
+
+class Restore:
+    """Judge the ranks' `report`, fill `targets`, fetch `folders`, and then call `apply`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.targets = plan.tensors.all
+        self.folders = plan.folders
+        self.report = plan.report
+        self._plan = plan
+
+    def apply(self, folders: Mapping[WantedFolder, Path]) -> None:
+        """Hand the objects their state, the random generators last."""
+        plan = self._plan
+        plan.local_folders = folders
+        plan.tensors.log_casts()
+        with ordinary_mode():
+            for actions in (plan.tensors.finishers, plan.actions, plan.last_actions):
+                for action in actions:
+                    action()
+
+
+def plan_restore(
+    objs: Any, saved: Saved, *, rank: int, world_size: int, strict: Strict, allow_pickle: bool
+) -> Restore:
+    """Check `objs` against a checkpoint, and change nothing. `judge` rules on the report."""
+    strict_names(strict)
+    plan = _Resume(saved, Objects(objs), rank, world_size, allow_pickle)
+    with ordinary_mode():
+        plan.add_all(objs)
+    return Restore(plan)
+
+
+class _Resume(Plan):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._refilled: dict[int, Node] = {}
+
+    def add_all(self, objs: Any) -> None:
+        trees, values = self.saved.objects(None), self.objects.values
+        # Modules first: their tensors are surely theirs, while a fresh average may alias them.
+        for name in sorted(values, key=lambda name: not isinstance(values[name], torch.nn.Module)):
+            self.owner, live = tree.object_key(name), values[name]
+            self.report["owners"].append(self.owner)
+            if self.owner not in trees:
+                self._absent(name)
+                continue
+            value = self._top(self.checked(trees[self.owner], name), name, live)
+            if value is live or (type(live) is tuple and _same_items(value, live)):
+                continue
+            if not isinstance(objs, list | MutableMapping):
+                raise ConfigError(
+                    f"{name!r} is a plain value, which a resume replaces in objs, but objs is a "
+                    f"{type_name(type(objs))}. Pass a dict or a list."
+                )
+            self.after(
+                value, partial(objs.__setitem__, int(name) if self.objects.is_list else name)
+            )
+
+    def _absent(self, path: str) -> None:
+        self.problem(f"the checkpoint has no object {path!r}")
+
+    def _top(self, node: Node, path: str, live: Any) -> Any:
+        """Here a replacement may go unseen, as in `resume({"weight": weight})`."""
+        tag = tree.tag_of(node)
+        if kind_of(live) is Kind.TENSOR and tag not in ("tensor", "sparse", "per_rank", "pickle"):
+            raise self.mismatch(path, "is no tensor, but the target is one")
+        return self.owned(node, path, live, is_top=True)
+
+    def owned(self, node: Node, path: str, live: Any = None, *, is_top: bool = False) -> Any:
+        tag = node[0] if type(node) is list else None
+        if tag == "tensor" and type(live) in PLAIN:
+            self.tensors.fill(node[1], live, path, must=True)
+            return live
+        kind = kind_of(live)
+        if tag == "per_rank":
+            return self._own(node, path, live, self._top if is_top else self.owned)
+        if kind is Kind.TENSOR and tag in ("tensor", "sparse"):
+            return self.live_tensor(node, path, live, must=True)
+        if kind is Kind.PLAIN and tag == "state":
+            return self.owned(node[1], path, live, is_top=is_top)
+        if kind is Kind.PLAIN and tag == "optimizer":
+            node, tag = optimizers.positional_node(node, self.where(path)), "dict"
+        if kind is Kind.PLAIN and (tag in tree.MAPPINGS or tag in tree.SEQUENCES):
+            return self._container(node, path, live, is_top)
+        if (
+            kind is Kind.PLAIN
+            and (found := next(live_objects(live, path), None))
+            and tag != "custom"
+        ):
+            raise self.mismatch(path, f"is no container, but the target holds {found[0]!r}")
+        return self.value(node, path, live)
+
+    def _container(self, node: Node, path: str, live: Any, is_top: bool) -> Any:
+        in_place = can_refill(live, node[0], is_top=is_top)
+        if in_place and id(live) in self._refilled:
+            if tree.same(self._refilled[id(live)], node):
+                return live
+            in_place = False
+        if in_place:
+            self._refilled[id(live)] = node
+        decode = self.mapping if node[0] in tree.MAPPINGS else self.sequence
+        value = decode(node, path, live, self.owned)
+        if kept := self._unsaved(node, path, live):
+            value = combine([value], lambda values: _keep(values[0], kept))
+        if not in_place:
+            return value
+        self.after(value, partial(refill, live))
+        return live
+
+    def _unsaved(self, node: Node, path: str, live: Any) -> dict[Any, Any]:
+        """The stateful objects in `live` that were not saved. They count as absent, and stay."""
+        old, is_mapping = as_mapping(live), node[0] in tree.MAPPINGS
+        if is_mapping and old:
+            keys = node[1] if type(node[1]) is dict else {self.key(k, path) for k in node[1][::2]}
+            left = {key: value for key, value in old.items() if key not in keys}
+        else:
+            items = list(old.items() or enumerate(as_sequence(live)))
+            left = dict(items if is_mapping or old else items[len(node[1]) :])
+        kept = {k: v for k, v in left.items() if type(v) is PerRank or any(live_objects(v, ""))}
+        if kept and (is_mapping != bool(old) or node[0] not in (*tree.MAPPINGS, "list", "tuple")):
+            raise self.mismatch(path, f"is a {node[0]}, but the target is a {type(live).__name__}")
+        for key in kept:
+            self._absent(f"{path}/{key}")
+        return kept
+
+    def value(self, node: Node, path: str, live: Any = None) -> Any:
+        tag = node[0] if type(node) is list else None
+        if tag == "per_rank":
+            return self._own(node, path, live, self.value)
+        kind = Kind.PLAIN if live is None else kind_of(live)
+        if kind is Kind.PER_RANK:
+            self.after(self._top(node, path, live.value), partial(setattr, live, "value"))
+        elif kind is Kind.PLAIN and tag == "rng":
+            return self.value(node, path, RNGState())
+        elif kind is Kind.PLAIN or kind is Kind.TENSOR:
+            return super().value(node, path, live)
+        else:
+            self._stateful(node, path, live, kind)
+        return live
+
+    def _stateful(self, node: Node, path: str, live: Any, kind: Kind) -> None:
+        tag = tree.tag_of(node)
+        if kind is Kind.GENERATOR:
+            self.set_generator(node, path, live)
+        elif kind is Kind.RNG and tag == "rng":
+            self.last_actions.append(
+                partial(generators.set_global_states, self._rng(node, path, None))
+            )
+        elif kind is Kind.FILES and tag == "files":
+            self.after(self.folder(node), lambda folder: folders.deserialize(live, folder, node[2]))
+        elif kind in (Kind.RNG, Kind.FILES) or tag in ("rng", "files", "generator"):
+            raise self.mismatch(path, f"was not saved from {kind.value}")
+        elif kind is Kind.MODULE and isinstance(self.objects.view(live).raw_state, Mapping):
+            plan_module(self, node[1] if tag == "state" else node, path, self.objects.view(live))
+        elif loaders.is_loader(live) and tag not in ("module", "optimizer"):
+            self._live_loader(node, path, live)
+        else:
+            self._state_dict(node, path, live)
+
+    def _state_dict(self, node: Node, path: str, live: Any) -> None:
+        tag, groups = tree.tag_of(node), optimizers.live_groups(live)
+        named = node if tag == "optimizer" else optimizers.named_node(node)
+        if groups is not None and named is not None:
+            OptimizerPlan(self, path, live, groups, _present_state(live)).add(named)
+            return
+        if isinstance(live, torch.optim.Optimizer) and tag != "state":
+            raise self.mismatch(path, "is no optimizer's state")
+        if tag == "optimizer" and isinstance(live, torch.optim.lr_scheduler.LRScheduler):
+            raise self.mismatch(path, "is an optimizer's state, but the target is a scheduler")
+        inner = node[1] if tag in ("state", "loader") else node
+        has_use = needs_bytes(inner) or any(each[0] in _OBJECT_TAGS for each in tree.nodes(inner))
+        self.after(
+            self.value(inner, path, _present_state(live) if has_use else None), live.load_state_dict
+        )
+        if not isinstance(live, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+            # A loader within may wait for this to apply its state, and draws random numbers then.
+            self.actions.append(live.state_dict)
+
+    def _live_loader(self, node: Node, path: str, live: Any) -> None:
+        _, state, started, own = node if tree.tag_of(node) == "loader" else (None, node, True, {})
+        self.after(self.value(state, path), live.load_state_dict)
+        self.actions.append(live.state_dict)
+        if not started:
+            self.actions.append(partial(loaders.drop_iterator, live))
+        for name, generator in loaders.generators_of(live).items():
+            if name in own:
+                self.set_generator(own[name], f"{path}/{name}", generator)
+
+    def _own(self, node: Node, path: str, live: Any, restore: Any) -> Any:
+        """Plan a per-rank object. Only on a resize are other ranks' sections opened."""
+        if self.saved.world_size != self.world_size:
+            self._resized(node, path, live)
+            return live
+        found = self.own_tree(node, path, self.rank)
+        if not found:
+            self.problem(f"the checkpoint has no object {path!r} for rank {self.rank}")
+            return live
+        with self.scope(self.rank):
+            value = restore(found[0], path, live)
+        if live is None and tree.tag_of(found[0]) != "rng" and restore != self._top:
+            return combine([value], lambda values: PerRank(values[0]))
+        return value
+
+    def _resized(self, node: Node, path: str, live: Any) -> None:
+        on_resize = live.on_resize if type(live) is PerRank else "raise"
+        sizes = f"was saved by {self.saved.world_size} ranks, and there are {self.world_size} now"
+        if callable(on_resize):
+            states = Decoder._per_rank(self, node, path, None)
+            state = Later(lambda: on_resize(now(states)))
+            if not any(needs_bytes(each) for each in self._all_trees(node, path)):
+                state.get()  # it may raise, and now nothing has changed yet
+            self.after(state, lambda state: resize.put(self, live, state, path))
+        elif on_resize == "keep" or type(getattr(live, "value", live)) is RNGState:
+            message = f"{self.where(path)} {sizes}: it stays as it is"
+            self.actions.append(partial(logger.warning, "%s", message))
+        else:
+            raise StateMismatchError(
+                f"{self.where(path)} has a copy for each rank. It {sizes}. Leave it out, or pass "
+                "PerRank(value, on_resize=...) with 'keep' or a function of all saved states."
+            )
+
+    def _all_trees(self, node: Node, path: str) -> list[Node]:
+        return [self.saved.objects(rank).get(node[1]) for rank in range(self.saved.world_size)]
+
+
+def _present_state(live: Any) -> Any:
+    """A fresh object's state dict, for the tensors in it. Not every fresh object can give one."""
+    before = torch.get_rng_state()
+    try:
+        return live.state_dict()
+    except Exception as error:
+        logger.debug("The state_dict of a %s raised %r", type(live).__name__, error)
+        return None
+    finally:
+        torch.set_rng_state(before)
+
+
+def _same_items(value: Any, live: tuple[Any, ...]) -> bool:
+    return type(value) is tuple and list(map(id, value)) == list(map(id, live))
+
+
+def _keep(value: Any, kept: dict[Any, Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([*value, *kept.values()])
+    entries: Any = value if isinstance(value, Mapping) else vars(value)
+    for key, item in kept.items():
+        entries[key] = item
+    return value

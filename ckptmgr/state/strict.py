@@ -1,0 +1,112 @@
+"""What did not match on each rank, and the verdict on the union."""
+
+import logging
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypedDict
+
+from ckptmgr.errors import ConfigError, StateMismatchError
+from ckptmgr.format.tree import object_key, object_name
+
+logger = logging.getLogger(__name__)
+
+Strict = bool | Iterable[str | int]
+
+
+class Keys(TypedDict):
+    """How the keys of a module, or the parameters of an optimizer, matched on one rank."""
+
+    owner: str
+    path: str
+    noun: str
+    matched: bool
+    #: Here, but not in the checkpoint.
+    missing: list[str]
+    #: In the checkpoint, but not here. Another rank may have them.
+    extra: list[str]
+
+
+class Report(TypedDict):
+    """JSON. Objects are named by their keys in the index."""
+
+    owners: list[str]
+    keys: dict[str, Keys]
+    #: Pairs of an object, and something about it that no other rank can make up for.
+    problems: list[list[str]]
+
+
+def names_in(names: Any) -> list[str] | None:
+    """One name of an object or several, where positions may be integers. None if it is neither."""
+    try:
+        several = [names] if isinstance(names, str) else list(names)
+        if any(isinstance(name, bool) for name in several):
+            return None
+        spelled = [name if isinstance(name, str) else str(operator.index(name)) for name in several]
+    except TypeError:
+        return None
+    return list(dict.fromkeys(spelled))
+
+
+def strict_names(strict: Strict) -> list[str] | None:
+    """The objects that `strict` names, or None for all. Raises `ConfigError`."""
+    if isinstance(strict, bool):
+        return None if strict else []
+    # An iterator is used up by the first checkpoint that a resume tries.
+    names = (
+        names_in(strict) if isinstance(strict, Iterable) and iter(strict) is not strict else None
+    )
+    if names is None:
+        raise ConfigError(f"strict must be a bool or a list of names of objects, not {strict!r}.")
+    return names
+
+
+def listed(names: Sequence[Any], limit: int = 8) -> str:
+    """Names for a message."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(repr(name)[:200] for name in names[:limit]) + more or "none"
+
+
+def judge(reports: Sequence[Report], *, strict: Strict, path: str) -> None:
+    """Raise `StateMismatchError` for what the ranks together do not match, or log what may pass."""
+    owners = {owner for report in reports for owner in report["owners"]}
+    names = strict_names(strict)
+    if unknown := [name for name in names or () if object_key(name) not in owners]:
+        raise ConfigError(
+            f"strict names {listed(unknown)}, but objs has only "
+            f"{listed(sorted(map(object_name, owners)))}."
+        )
+    problems = [(owner, text) for report in reports for owner, text in report["problems"]]
+    by_place: dict[str, list[Keys]] = {}
+    for report in reports:
+        for place, keys in report["keys"].items():
+            by_place.setdefault(place, []).append(keys)
+    for ranks in by_place.values():
+        problems += [(ranks[0]["owner"], text) for text in _key_problems(ranks, path)]
+    problems = list(dict.fromkeys(problems))
+    if fatal := [text for owner, text in problems if names is None or object_name(owner) in names]:
+        raise StateMismatchError(
+            f"The objects do not match {path}: {'; '.join(fatal[:10])}. Nothing was changed. "
+            "Pass strict=False, or the names to be strict about, to load what does match."
+        )
+    for _, text in problems:
+        logger.warning("Resuming from %s, although %s", path, text)
+
+
+def _key_problems(ranks: list[Keys], checkpoint: str) -> list[str]:
+    path, noun = ranks[0]["path"], ranks[0]["noun"]
+    missing = list(dict.fromkeys(key for keys in ranks for key in keys["missing"]))
+    unused = set(ranks[0]["extra"]).intersection(*(keys["extra"] for keys in ranks[1:]))
+    extra = [key for key in ranks[0]["extra"] if key in unused]
+    if (missing or extra) and not any(keys["matched"] for keys in ranks):
+        raise StateMismatchError(
+            f"None of the {noun} of {path!r} is in {checkpoint}: it has {listed(missing, 3)}, and "
+            f"the checkpoint has {listed(extra, 3)}. Check that it is the object that was saved."
+        )
+    problems = []
+    if missing:
+        problems.append(
+            f"{path!r} has {noun} that are missing in the checkpoint: {listed(missing)}"
+        )
+    if extra:
+        problems.append(f"the checkpoint has extra {noun} for {path!r}: {listed(extra)}")
+    return problems

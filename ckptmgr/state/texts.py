@@ -1,0 +1,161 @@
+"""The values that a tree holds as a tag and one string."""
+
+import ast
+import datetime as dt
+import math
+import re
+import zoneinfo
+from collections import UserString
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import torch
+from numpy.lib.format import descr_to_dtype
+
+TORCH_DTYPES = {
+    str(value).removeprefix("torch."): value
+    for value in vars(torch).values()
+    if type(value) is torch.dtype
+}
+NUMPY_TYPES: dict[str, type] = {cls.__name__: cls for cls in np.sctypeDict.values()}
+# NumPy 1 and 2 spell this one differently.
+NUMPY_TYPES |= {"bool": np.bool_, "bool_": np.bool_}
+
+
+class Unsupported(Exception):
+    """A value that a tree cannot hold. The message says why; the encoder adds where."""
+
+
+def dtype_text(dtype: "np.dtype[Any]") -> str:
+    """A NumPy dtype, spelled as in the header of an .npy file."""
+    try:
+        text = dtype.str if dtype.names is None else repr(dtype.descr)
+        if dtype.metadata is None and parse_dtype(text) == dtype:
+            return text
+    except (TypeError, ValueError):
+        pass
+    raise Unsupported(f"the NumPy dtype {dtype} has no portable description")
+
+
+def parse_dtype(text: str) -> "np.dtype[Any]":
+    """The inverse of `dtype_text`."""
+    if not text.startswith("["):
+        if not re.fullmatch(r"[<>|][biufcmMOSUV]\d*(\[\w+\])?", text):
+            raise ValueError("no dtype")
+        return np.dtype(text)
+    dtype: np.dtype[Any] = descr_to_dtype(ast.literal_eval(text))
+    return dtype
+
+
+def _float_text(value: float) -> str:
+    return "-nan" if value != value and math.copysign(1, value) < 0 else repr(value)
+
+
+def _integers(text: str) -> list[int]:
+    return [int(part) for part in text.split()]
+
+
+def _zone_text(zone: dt.tzinfo | None) -> str:
+    if zone is None:
+        return ""
+    if type(zone) is zoneinfo.ZoneInfo and zone.key:
+        return f"@{zone.key}"
+    if type(zone) is not dt.timezone:
+        raise Unsupported("its time zone is neither a datetime.timezone nor a named ZoneInfo")
+    offset, name = zone.utcoffset(None), zone.tzname(None)
+    text = str(offset // dt.timedelta(microseconds=1))
+    return text if name == dt.timezone(offset).tzname(None) else f"{text} {name}"
+
+
+def _zone(text: str) -> dt.tzinfo | None:
+    if not text:
+        return None
+    if text[0] == "@":
+        return zoneinfo.ZoneInfo(text[1:])
+    offset, *name = text.split(" ", 1)
+    return dt.timezone(dt.timedelta(microseconds=int(offset)), *name)
+
+
+def _clock_text(value: dt.time | dt.datetime) -> str:
+    text = value.replace(tzinfo=None).isoformat() + "*" * value.fold
+    return text if value.tzinfo is None else f"{text} {_zone_text(value.tzinfo)}"
+
+
+def _clock(cls: type[dt.time] | type[dt.datetime], text: str) -> dt.time | dt.datetime:
+    clock, _, zone = text.partition(" ")
+    value = cls.fromisoformat(clock.removesuffix("*"))
+    return value.replace(tzinfo=_zone(zone), fold=int(clock.endswith("*")))
+
+
+# Integers that may be huge are hexadecimal: Python limits the length of decimal ones.
+_CODECS: list[tuple[str, tuple[type, ...], Callable[[Any], str], Callable[[str], Any]]] = [
+    ("int", (int,), hex, lambda text: int(text, 16)),
+    ("float", (float,), _float_text, float),
+    (
+        "complex",
+        (complex,),
+        lambda value: f"{_float_text(value.real)} {_float_text(value.imag)}",
+        lambda text: complex(*map(float, text.split())),
+    ),
+    ("decimal", (Decimal,), str, Decimal),
+    (
+        "fraction",
+        (Fraction,),
+        lambda value: f"{value.numerator:#x} {value.denominator:#x}",
+        lambda text: Fraction(*(int(part, 16) for part in text.split())),
+    ),
+    ("uuid", (UUID,), str, UUID),
+    (
+        "range",
+        (range,),
+        lambda value: f"{value.start} {value.stop} {value.step}",
+        lambda text: range(*_integers(text)),
+    ),
+    ("ellipsis", (type(...),), lambda _: "", lambda _: ...),
+    ("user_string", (UserString,), str, UserString),
+    ("date", (dt.date,), dt.date.isoformat, dt.date.fromisoformat),
+    ("time", (dt.time,), _clock_text, lambda text: _clock(dt.time, text)),
+    ("datetime", (dt.datetime,), _clock_text, lambda text: _clock(dt.datetime, text)),
+    (
+        "timedelta",
+        (dt.timedelta,),
+        lambda value: f"{value.days} {value.seconds} {value.microseconds}",
+        lambda text: dt.timedelta(*_integers(text)),
+    ),
+    ("timezone", (dt.timezone, zoneinfo.ZoneInfo), _zone_text, _zone),
+    ("path", (PosixPath, WindowsPath), lambda value: value.as_posix(), Path),
+    ("pure_posix_path", (PurePosixPath,), str, PurePosixPath),
+    ("pure_windows_path", (PureWindowsPath,), str, PureWindowsPath),
+    ("numpy_dtype", (), dtype_text, parse_dtype),
+    ("numpy_type", (), lambda cls: cls.__name__, NUMPY_TYPES.__getitem__),
+    (
+        "torch_dtype",
+        (torch.dtype,),
+        lambda value: str(value).removeprefix("torch."),
+        TORCH_DTYPES.__getitem__,
+    ),
+    ("torch_device", (torch.device,), str, torch.device),
+    (
+        "torch_size",
+        (torch.Size,),
+        lambda value: " ".join(map(str, value)),
+        lambda text: torch.Size(_integers(text)),
+    ),
+]
+TEXT_TAGS = {cls: tag for tag, classes, _, _ in _CODECS for cls in classes}
+TO_TEXT = {tag: to_text for tag, _, to_text, _ in _CODECS}
+FROM_TEXT = {tag: from_text for tag, _, _, from_text in _CODECS}
+
+
+def text_tag(value: Any) -> str | None:
+    """The tag of a value that is held as text."""
+    if isinstance(value, np.dtype):
+        return "numpy_dtype"
+    if isinstance(value, type) and NUMPY_TYPES.get(value.__name__) is value:
+        return "numpy_type"
+    return TEXT_TAGS.get(type(value))
