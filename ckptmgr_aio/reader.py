@@ -57,8 +57,8 @@ class _Window(ForkSafe):
         self._index = index
         size = self._staging.block_size
         wanted = range(index, min(index + self._reach, -(-self.file.size // size)))
-        self._drop([old for old in self._blocks if old not in wanted])
         try:
+            self._drop([old for old in self._blocks if old not in wanted])
             for new in wanted:
                 if new not in self._blocks:
                     self._fetch(new)
@@ -66,6 +66,7 @@ class _Window(ForkSafe):
             done.result()
         except BaseException:
             self._drop(list(self._blocks))  # So that another attempt asks the disk again.
+            self._staging._reset()  # A Ctrl-C may have struck while a block changed hands.
             raise
         return block[: self.file.size - index * size]
 

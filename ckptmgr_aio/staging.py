@@ -1,9 +1,9 @@
 """The aligned blocks through which all unaligned memory passes on its way to or from a disk."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from queue import SimpleQueue
 from time import perf_counter
 
 from ckptmgr_aio.buffers import PAGE, aligned_buffer, round_down
@@ -14,6 +14,20 @@ from ckptmgr_aio.pool import Pool, run_all
 
 # Called with a block and its position within the range being moved.
 BlockCall = Callable[[memoryview, int], object]
+
+
+def _semaphore(count: int) -> "AbstractContextManager[object, None]":
+    """Lets `count` threads in at once, and like a lock loses no permit to a Ctrl-C.
+
+    `threading.Semaphore` can, since it is written in Python, and a lost permit ends in a hang.
+    Here both ends of the `with` statement are single C calls; `put` ignores its last two arguments.
+    """
+    permits: SimpleQueue[object] = SimpleQueue()
+    for _ in range(count):
+        permits.put(None)
+    kind = type("Semaphore", (), {"__enter__": permits.get, "__exit__": permits.put})
+    semaphore: AbstractContextManager[object, None] = kind()
+    return semaphore
 
 
 class Staging(ForkSafe):
@@ -45,8 +59,8 @@ class Staging(ForkSafe):
         super().__init__()
 
     def _reset(self) -> None:
-        self._loans = threading.Semaphore(self.count)
-        self._queue = threading.Semaphore(self._in_flight)
+        self._loans = _semaphore(self.count)
+        self._queue = _semaphore(self._in_flight)
         # Last in, first out: a light load keeps to the same few blocks.
         self._free: list[memoryview] = []
         if self._memory is not None:
@@ -55,28 +69,19 @@ class Staging(ForkSafe):
 
     def take(self) -> memoryview:
         """Borrow a block, waiting until one is free."""
-        self._loans.acquire()
-        try:
-            with suppress(IndexError):
-                return self._free.pop()
-            return aligned_buffer(self.block_size)
-        except BaseException:
-            self._loans.release()
-            raise
+        self._loans.__enter__()
+        return self._free_block()
 
     def give_back(self, block: memoryview) -> None:
         """Return a block that the kernel is done with."""
         self._free.append(block)
-        self._loans.release()
+        self._loans.__exit__(None, None, None)
 
-    @contextmanager
-    def borrowed(self) -> Iterator[memoryview]:
-        """A block for the length of the `with` statement."""
-        block = self.take()
+    def _free_block(self) -> memoryview:
         try:
-            yield block
-        finally:
-            self.give_back(block)
+            return self._free.pop()
+        except IndexError:
+            return aligned_buffer(self.block_size)
 
     def release(self) -> None:
         """Free the idle blocks that were allocated here."""
@@ -116,8 +121,12 @@ class Staging(ForkSafe):
 
         def run(start: int) -> None:
             first, stop = max(start, offset), min(start + self.block_size, end)
-            with self.borrowed() as block:
-                call(block[first - start : stop - start], first)
+            with self._loans:
+                block = self._free_block()
+                try:
+                    call(block[first - start : stop - start], first)
+                finally:
+                    self._free.append(block)
 
         # Blocks start at aligned places in the file, so that memory and file line up.
         starts = range(round_down(offset, file.alignment), end, self.block_size) if size else ()

@@ -32,7 +32,13 @@ def save(
             if old:
                 with suppress(OSError):  # Some file systems have no modes.
                     os.chmod(temporary, stat.S_IMODE(old.st_mode))
-            torch.save(obj, cast(IO[bytes], writer), *args, **options)
+            try:
+                torch.save(obj, cast(IO[bytes], writer), *args, **options)
+            except BaseException:
+                # A Ctrl-C can leave torch's archive open. It then writes its end from a C++
+                # destructor, where the error of a closed file would abort the process.
+                writer.write = len  # type: ignore[method-assign,assignment]
+                raise
         os.replace(temporary, target)
     except BaseException as error:
         with suppress(OSError):

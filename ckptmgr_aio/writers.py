@@ -96,7 +96,9 @@ class Writer(io.BufferedIOBase):
             self.close()
             return
         failure = self._failure
-        with suppress(Exception if failure is None else type(failure)):
+        if isinstance(error, RuntimeError) and isinstance(error.__context__, KeyboardInterrupt):
+            failure = error.__context__
+        with suppress(Exception, type(failure or error)):
             self._end(complete=False)
         if failure is not None and failure is not error:
             # torch.save turns a failed write into a RuntimeError that names no path and no cause.

@@ -1,5 +1,7 @@
 import errno
+import itertools
 import os
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -148,3 +150,29 @@ def test_a_file_cut_under_the_reader_reads_short(tmp_path, blocks):
         os.truncate(tmp_path / "file", 5000)
         assert bytes(reader.read(aligned_buffer(BLOCK), 10, 20_000)) == DATA[10:5000]
         assert not reader.read(aligned_buffer(BLOCK), 6000, 20_000)
+
+
+def test_ctrl_c_at_any_call_costs_no_permit(tmp_path):
+    """With one permit of each kind, a lost one would hang the next write."""
+    blocks = BlockIO(AioHandle(BLOCK, 1, engine="threads"), buffer_size=BLOCK, double_buffer=False)
+
+    def write_until(stop, file):
+        calls = itertools.count()
+
+        def interrupt(frame, event, arg):
+            if event == "call" and next(calls) == stop:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            blocks._staging.write(file, 0, BLOCK, filler(DATA))
+        except KeyboardInterrupt:
+            return False
+        finally:
+            sys.setprofile(None)
+        return True
+
+    with blocks.handle._open(tmp_path / "file", os.O_WRONLY | os.O_CREAT) as file:
+        interruptions = next(stop for stop in itertools.count() if write_until(stop, file))
+    assert interruptions > 10
+    assert (tmp_path / "file").read_bytes() == DATA[:BLOCK]

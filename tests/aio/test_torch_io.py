@@ -99,3 +99,17 @@ def test_parallel_writers_each_save_a_part_and_load_joins_them(tmp_path):
     for rank, path in enumerate(paths):
         save(STATE, path, config=FastFileWriterConfig(num_parallel_writers=3, writer_rank=rank))
     torch.testing.assert_close(load(paths), STATE, rtol=0, atol=0)
+
+
+def test_an_archive_that_ctrl_c_left_open_can_still_end_itself(path, monkeypatch):
+    files = []
+
+    def interrupted_save(obj, file):
+        files.append(file)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch, "save", interrupted_save)
+    with pytest.raises(KeyboardInterrupt):
+        save(STATE, path)
+    assert files[0].write(b"end") == 3
+    assert_untouched(path)
