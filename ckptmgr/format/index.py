@@ -105,6 +105,9 @@ def decode_index(data: bytes, manifest: Manifest, where: str) -> Index:
     for entry in index.ranks:
         if entry.file is not None:
             check_index_record(entry.file, path)
+            _check_name(entry.file, path)
+            if entry.section is not None:
+                raise _bad(path, "a rank's section stands both in place and in a file")
         if entry.section is not None:
             _check_section(entry.section, index, path)
     return index
@@ -117,11 +120,16 @@ def decode_section(data: bytes, index: Index, path: str) -> Section:
     return section
 
 
+def _check_name(record: FileRecord, path: str) -> None:
+    # A copy would store such a file, and so publish, pin or remove the checkpoint.
+    if record.name.partition("/")[0] in (MANIFEST, INDEX, "pinned", "remove", "claim.json"):
+        raise _bad(path, f"it lists a file under the reserved name {record.name!r}")
+
+
 def _check_section(section: Section, index: Index, path: str) -> None:
     for record in section.files:
         check_record(record, path)
-        if record.name in (MANIFEST, INDEX, "pinned", "remove", "claim.json"):
-            raise _bad(path, f"it lists a file under the reserved name {record.name!r}")
+        _check_name(record, path)
     if len({record.name for record in section.files}) != len(section.files):
         raise _bad(path, "it lists a file twice")
     sizes = [record.size for record in section.files]
@@ -132,6 +140,8 @@ def _check_section(section: Section, index: Index, path: str) -> None:
     for name, pieces in section.pieces.items():
         if name not in index.shared.tensors:
             raise _bad(path, f"it has pieces of the unknown tensor {name!r}")
+        if index.shared.tensors[name].tiling is None:
+            raise _bad(path, f"a rank has pieces of tensor {name!r}, which has no tiling")
         stored += _check_pieces(name, index.shared.tensors[name], pieces, sizes, path)
     # With this, no tensor can ask for more memory than the files have bytes.
     if stored > sum(sizes):
@@ -182,6 +192,8 @@ def _check_tilings(index: Index, path: str) -> None:
                 (tile.offset, tile.shape), entry.shape
             ):
                 raise _bad(path, f"a tile of tensor {name!r} lies outside it, or names no rank")
+        if sum(prod(tile.shape) for tile in index.tilings[entry.tiling]) < prod(entry.shape):
+            raise _bad(path, f"the tiles of tensor {name!r} do not add up to its shape")
         checked.add((entry.tiling, entry.shape))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from datetime import datetime
+from datetime import MAXYEAR, MINYEAR, datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -32,7 +32,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     metadata: dict[str, Any]
     created: Annotated[datetime, msgspec.Meta(tz=True)]
     world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORLD)]
-    nbytes: Annotated[int, msgspec.Meta(ge=0)]
+    nbytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
     index: FileRecord
 
 
@@ -69,6 +69,9 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
     if version != FORMAT:
         raise CorruptCheckpointError(f"{path} names the format {version}, which does not exist")
     manifest: Manifest = parse_json(data, Manifest, path)
+    # In the first and the last year, a change of time zone can overflow.
+    if not MINYEAR < manifest.created.year < MAXYEAR:
+        raise CorruptCheckpointError(f"{path} has the impossible time {manifest.created}")
     check_index_record(manifest.index, path)
     return manifest
 
