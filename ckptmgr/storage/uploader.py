@@ -15,6 +15,9 @@ from ckptmgr.storage.workshop import DRIVER_COPIES, Crew, whole_blocks
 from ckptmgr.storage.writer import Writer
 from ckptmgr_aio.pool import settle
 
+# A bucket's driver sends parts of this size as they are, and gathers smaller ones into one.
+_PART = 16 * MIB
+
 
 class Uploader(Writer):
     """Each file is one job: fill, hash, then upload while the cache is written."""
@@ -27,7 +30,7 @@ class Uploader(Writer):
         fits = shop.uploads.total // (2 + DRIVER_COPIES)
         # One request carries any shard that the budget has room for.
         self._largest = min(fits, max(128 * MIB, 2 * (shop.config.shard_size or 0)), GIB)
-        self._part = whole_blocks(min(fits, 32 * MIB))
+        self._part = whole_blocks(min(fits, _PART))
 
     def can_copy(self, old: str, size: int) -> bool:
         # Of the last byte and the one after it, a file of the right size has exactly one.
@@ -74,8 +77,9 @@ class Uploader(Writer):
                 self.meter.advance(stop - start)
 
         own = self._part if source.memory is None else 0
+        extra = max(DRIVER_COPIES * self._part, min(source.size, _PART))
         with (
-            self.shop.uploads.take(own, extra=DRIVER_COPIES * self._part) as buffer,
+            self.shop.uploads.take(own, extra=extra) as buffer,
             closing(parts(buffer)) as each,
         ):
             path = self.path(source.name)
