@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.run import Run
@@ -44,8 +44,8 @@ class Panel:
     def __init__(self, runs: Sequence[Run]) -> None:
         self.runs = tuple(runs)
         self._pools: dict[Run, Pool] = {}
+        self._open: dict[Run, set[futures.Future[Any]]] = {run: set() for run in runs}
         self._down: set[Run] = set()
-        self.has_asked = False
 
     def ask(
         self,
@@ -59,7 +59,6 @@ class Panel:
             return Answers({primary: question(primary)}, {})
         runs = self.runs if among is None else among
         began = time.monotonic()
-        self.has_asked = True
         pending = {run: self._submit(run, question) for run in runs if run is not primary}
         answers = Answers[T]({}, {})
         if primary in runs:
@@ -79,8 +78,14 @@ class Panel:
 
     def glance(self, question: Callable[[Run], object], seconds: float) -> None:
         """Ask the mirrors, for the sake of what their catalogs remember."""
-        self.has_asked = True
         futures.wait([self._submit(run, question) for run in self.runs[1:]], seconds)
+
+    def close(self) -> None:
+        """End the idle threads. One that still waits for a mirror ends by itself."""
+        pools, self._pools = self._pools, {}
+        for run, pool in pools.items():
+            if not self._open[run]:
+                pool.close()
 
     def _submit(self, run: Run, question: Callable[[Run], T]) -> "futures.Future[T]":
         from ckptmgr_aio.pool import Pool
@@ -92,7 +97,10 @@ class Panel:
 
         if run not in self._pools:
             self._pools[run] = Pool(4, "ckptmgr-ask")
-        return self._pools[run].submit(answer)
+        future = self._pools[run].submit(answer)
+        self._open[run].add(future)
+        future.add_done_callback(self._open[run].discard)
+        return future
 
     def _patience(self, run: Run, hurry: bool) -> float:
         longest = run.config.retry_deadline + run.config.request_timeout

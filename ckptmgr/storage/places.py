@@ -62,6 +62,7 @@ class Places:
         self.primary = Run(opened, prefix, config)
         self._panel = Panel([self.primary, *_open_mirrors(mirrors, self.primary)])
         self._pid = os.getpid()
+        self._has_listed = False
         self._origin: Origin | None = None
         self._mirrors: tuple[Mirror, ...] = ()
         if self.runs[1:]:
@@ -77,7 +78,8 @@ class Places:
 
     def claim(self, checkpoint_id: str) -> Claim:
         """Begin a save, numbered after all that is known of the mirrors too."""
-        if self._mirrors and not self._panel.has_asked:
+        if self._mirrors and not self._has_listed:
+            self._has_listed = True
             # On a new node that did not resume, 0 would sort before all that the mirrors hold.
             is_empty = not self.primary.catalog.names().finals
             self._panel.glance(lambda run: run.catalog.names(), _FIRST_GLANCE if is_empty else 0)
@@ -244,14 +246,20 @@ class Places:
             if any(problems):
                 raise StorageError("; ".join(filter(None, problems)))
 
-    def close(self) -> None:
-        """Stop copying, and release threads and connections. It does not `wait`."""
-        for mirror in self._mirrors:
-            mirror.close(_CLOSE_TIMEOUT)
-        self.primary.close()
+    def close(self, *, wait: bool = True) -> None:
+        """`wait`, unless told not to. Then stop copying, and release threads and connections."""
+        try:
+            if wait:
+                self.wait()
+        finally:
+            for mirror in self._mirrors:
+                mirror.close(_CLOSE_TIMEOUT)
+            self._panel.close()
+            self.primary.close()
 
     def _list_all(self, failed: Answers[Any]) -> Listings:
         """A place that has failed is not asked again within one search."""
+        self._has_listed = True
         among = [run for run in self.runs if run not in failed.errors]
         answers = self._panel.ask(lambda run: run.catalog.names(), lambda n: n.finals, among)
         answers.warn()

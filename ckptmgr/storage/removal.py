@@ -43,6 +43,9 @@ def collect(catalog: Catalog, number: int, *, highest: bool) -> bool:
     # A folder that was never published holds nothing of the user's.
     unpublished = CLAIM in markers and not catalog.backend.renames
     _empty_final(catalog, number, [name for name in files if unpublished or is_ours(name)])
+    if unpublished and INDEX in files:
+        # Its writer may have published since the look, and found the files still there.
+        catalog.backend.remove(f"{catalog.layout.final(number)}/{MANIFEST}")
     _finish(catalog, number, None, highest=highest)
     return True
 
@@ -141,8 +144,8 @@ def _owned(catalog: Catalog, slot: Slot, files: list[str]) -> list[str]:
 def _empty_final(catalog: Catalog, number: int, files: Collection[str]) -> None:
     folder = catalog.layout.final(number)
     catalog.known.pop(number, None)
-    # Without the manifest it is no checkpoint. Without one, the index goes first: then a manifest
-    # that a late writer publishes is known for what it is, at the cost of no further request.
+    # The manifest goes first. Where there is none yet, the index does: should a stalled writer
+    # publish after all, a listing then shows that the checkpoint is not whole.
     first = MANIFEST if MANIFEST in files else INDEX
     if first in files:
         catalog.backend.remove(f"{folder}/{first}")
