@@ -96,6 +96,7 @@ class Proxy:
 
     `kind` is "s3", "gcs" or "azure", and words the errors. `rate` is in bytes a second for each
     connection, `latency` in seconds for each request. `down = True` resets every connection.
+    `on_request` is called with each Request before it goes on, and may hold it back.
     """
 
     def __init__(
@@ -119,6 +120,7 @@ class Proxy:
         self.latency, self.rate, self.stall = latency, rate, stall
         self.guard_gcs_emulator = guard_gcs_emulator
         self.down = False
+        self.on_request = None
         self.log = []
         self.most_in_flight = 0
         self._keep_log = keep_log
@@ -232,6 +234,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.entry = Request(self.command, unquote(self.path), headers, self.client_address[1])
         self.proxy._begin(self.entry)
         try:
+            if self.proxy.on_request:
+                self.proxy.on_request(self.entry)
             time.sleep(self.proxy.latency)
             self._respond(self.entry.fault)
         finally:

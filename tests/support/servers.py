@@ -62,6 +62,7 @@ def isolate_environment():
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         NO_GCE_CHECK="true",
+        FETCH_RAW_TOKEN_EXPIRY="false",  # Else gcsfs asks Google about a made-up token.
         AZURE_TOKEN_CREDENTIALS="EnvironmentCredential",
         no_proxy=unproxied,
         NO_PROXY=unproxied,
@@ -69,7 +70,8 @@ def isolate_environment():
 
 
 @contextmanager
-def minio(folder=None):
+def minio(folder=None, certificates=None):
+    """With `certificates`, a folder that holds public.crt and private.key, it speaks HTTPS."""
     program = _installed("minio/bin/minio", "MinIO", "micromamba")
     environment = {
         "MINIO_ROOT_USER": USER,
@@ -80,8 +82,10 @@ def minio(folder=None):
     with _data_folder(folder) as data:
         (data / "drive" / BUCKET).mkdir(parents=True)
         command = [program, "server", data / "drive", "--address", "127.0.0.1:{port}"]
-        command += ["--quiet", "--certs-dir", data / "certs"]
-        with _serving(command, environment, "/minio/health/cluster") as endpoint:
+        command += ["--quiet", "--certs-dir", certificates or data / "certs"]
+        health_path = None if certificates else "/minio/health/cluster"
+        with _serving(command, environment, health_path) as address:
+            endpoint = address.replace("http", "https") if certificates else address
             options = {"endpoint_url": endpoint, "key": USER, "secret": SECRET}
             yield Server("s3", endpoint, f"s3://{BUCKET}", options, data / "drive")
 

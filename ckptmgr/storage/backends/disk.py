@@ -201,9 +201,9 @@ class DiskBackend(Backend):
         """Turn all but the `expected` errors into a StorageError with the same errno."""
         try:
             yield
-        except (CheckpointError, *expected):
-            raise
         except OSError as error:
+            if isinstance(error, (CheckpointError, *expected)):
+                raise
             if FileNotFoundError in expected and (
                 error.errno in _GONE
                 or (verb in ("read", "delete") and error.errno == errno.ENOTDIR)

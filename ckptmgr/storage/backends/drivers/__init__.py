@@ -10,22 +10,23 @@ from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.paths import scheme_of
 
 # The module, its class, and what to install for it.
-_S3 = ("s3", "S3Driver", '"ckptmgr[s3]", or in its source folder pip install ".[s3]"')
-_GCS = ("gcs", "GCSDriver", '"ckptmgr[gcs]", or in its source folder pip install ".[gcs]"')
-_AZURE = (
-    "azure",
-    "AzureDriver",
-    '"ckptmgr[azure]", or in its source folder pip install ".[azure]"',
-)
+_S3 = ("s3", "S3Driver", '".[s3]"')
+_GCS = ("gcs", "GCSDriver", '".[gcs]"')
+_AZURE = ("azure", "AzureDriver", '".[azure]"')
 _SFTP = ("sftp", "SFTPDriver", "paramiko")
 _GENERIC = ("generic", "GenericDriver", "fsspec")
-_DRIVERS = {
+_DRIVERS: dict[str | None, tuple[str, str, str]] = {
     None: ("mount", "MountDriver", "ckptmgr"),
     "memory": ("memory", "MemoryDriver", "fsspec"),
-    **dict.fromkeys(("s3", "s3a"), _S3),
-    **dict.fromkeys(("gs", "gcs"), _GCS),
-    **dict.fromkeys(("az", "abfs", "abfss"), _AZURE),
-    **dict.fromkeys(("sftp", "ssh"), _SFTP),
+    "s3": _S3,
+    "s3a": _S3,
+    "gs": _GCS,
+    "gcs": _GCS,
+    "az": _AZURE,
+    "abfs": _AZURE,
+    "abfss": _AZURE,
+    "sftp": _SFTP,
+    "ssh": _SFTP,
 }
 
 
@@ -37,9 +38,10 @@ def open_driver(
     try:
         cls = getattr(import_module(f"{__name__}.{module}"), name)
     except ImportError as error:
+        where = " in ckptmgr's source folder" if "[" in requirement else ""
         raise ConfigError(
             f"{scheme}:// needs a driver that cannot be imported ({error}). "
-            f"Run pip install {requirement}"
+            f"Run pip install {requirement}{where}"
         ) from error
     driver: Backend = cls(url, storage_options, config)
     if must_rename and not driver.renames:

@@ -79,7 +79,8 @@ class _Client:
             all_headers["Content-Length"] = str(len(view))
             all_headers["Content-Type"] = "application/octet-stream"
         with body_of(view, watch) as body:
-            request = HttpRequest(method, url, headers=all_headers, data=body if view else None)
+            request = HttpRequest(method, url, headers=all_headers)
+            request.data = body if view else None
             # No timeouts of the SDK's: the watch does the timing.
             result = await self._container._pipeline.run(
                 request, stream=True, retry_total=0, connection_timeout=None, read_timeout=None
@@ -207,7 +208,7 @@ class AzureDriver(BucketDriver[_Client]):
         self._ask("write", "PUT", path, *expected, headers=headers, view=view)
 
     def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None:
-        blocks = []
+        blocks: list[str] = []
         with self._undone_on_failure(path, lambda: self._discard_blocks(path)):
             for part in parts:
                 blocks.append(base64.b64encode(os.urandom(24)).decode())
@@ -219,9 +220,10 @@ class AzureDriver(BucketDriver[_Client]):
             self._ask("write", "PUT", path, headers=_FILE, view=view, query={"comp": "blocklist"})
 
     def _discard_blocks(self, path: str) -> None:
-        """Azure has no abort, but drops staged blocks when the blob is written in one request."""
-        with suppress(FileExistsError):  # An older blob stays, and the blocks expire in a week.
-            self._put(path, _NO_BODY, only_if_absent=True)
+        """Azure has no abort. Beside an older blob the staged blocks stay, for a week."""
+        try:
+            self._ask("read", "HEAD", path, Kind.ABSENT)
+        except FileNotFoundError:
             self._delete(path)
 
     def _delete(self, path: str) -> None:

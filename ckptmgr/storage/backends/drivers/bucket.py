@@ -14,7 +14,7 @@ from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.backends.drivers.connection import C
-from ckptmgr.storage.backends.drivers.loop import Body, Watch
+from ckptmgr.storage.backends.drivers.loop import Body, Watch, get_loop
 from ckptmgr.storage.backends.drivers.remote import RemoteDriver, check_url
 from ckptmgr.storage.backends.drivers.retry import Failure, Kind
 from ckptmgr.storage.backends.paths import exactly, flat
@@ -53,12 +53,13 @@ class BucketDriver(RemoteDriver[C]):
         scheme, _, rest = url.partition("://")
         check_url(url, rest, self._mangled_in_url + self._mangled)
         self._bucket, self._root = self._split(rest.rstrip("/"))
-        if not self._bucket or (":" in self._bucket and "@" in self._bucket):
+        if not self._bucket or (":" in self._bucket and "@" in rest):
             raise ConfigError(
                 f"The URL must have the form {scheme}://bucket/folder, with any credentials in "
                 "storage_options"
             )
         self.url = f"{scheme}://{rest.rstrip('/')}"
+        get_loop()  # Now, since Python 3.12 may start no thread once it is exiting.
 
     def _split(self, location: str) -> tuple[str, str]:
         bucket, _, root = location.partition("/")
@@ -155,7 +156,8 @@ class BucketDriver(RemoteDriver[C]):
             except FileNotFoundError:
                 pass
             except StorageError as error:
-                logger.warning("An unfinished upload of %s remains. %s", self.url_of(path), error)
+                if error.errno != Kind.NO_BUCKET.errno:
+                    logger.warning("An upload to %s may be left over. %s", self.url_of(path), error)
             raise
 
 

@@ -1,4 +1,4 @@
-"""The life of a driver's client: made on first use, shared by threads, never shared by processes."""
+"""A driver's client: made on first use, shared by threads, never shared by processes."""
 
 import ctypes
 import logging

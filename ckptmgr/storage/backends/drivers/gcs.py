@@ -1,111 +1,36 @@
 """Google Cloud Storage, through gcsfs's credentials and session."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
-from urllib.parse import quote, urlencode
 
 import aiohttp
 from gcsfs.checkers import get_consistency_checker
 from gcsfs.core import GCSFileSystem
 from gcsfs.retry import ChecksumError, HttpError, is_retriable
 from google.auth import exceptions as auth
-from yarl import URL
 
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.backends.drivers.bucket import (
     BucketDriver,
     Page,
-    body_of,
     range_header,
-    read_range,
 )
 from ckptmgr.storage.backends.drivers.connection import detach_finalizers
-from ckptmgr.storage.backends.drivers.loop import Watch, close_on_loop
-from ckptmgr.storage.backends.drivers.retry import Failure, Kind, kind_of_status
+from ckptmgr.storage.backends.drivers.gcs_client import Answer, Client, Upload, quoted
+from ckptmgr.storage.backends.drivers.loop import Watch
+from ckptmgr.storage.backends.drivers.retry import Failure, Kind
 
-_NO_BODY = memoryview(b"")
 _FIELDS = "kind,nextPageToken,prefixes,items(name,size,updated)"
-_INCOMPLETE = 308
 
 
-@dataclass(frozen=True)
-class _Answer:
-    status: int
-    headers: Mapping[str, str]
-    body: bytes
-
-    def json(self) -> Any:
-        try:
-            return json.loads(self.body)
-        except ValueError:
-            raise Failure(Kind.TRANSIENT, "the answer is not JSON") from None
-
-
-class _Client:
-    def __init__(self, fs: Any, bucket: str) -> None:
-        self.fs = fs
-        self._bucket = bucket
-
-    def url(self, tail: str, api: str = "", **query: str | None) -> str:
-        parameters = urlencode(self.fs._get_params(query), quote_via=quote)
-        base = f"{self.fs._location.rstrip('/')}{api}/storage/v1/b/{_quoted(self._bucket)}"
-        return f"{base}/{tail}?{parameters}".removesuffix("?")
-
-    def send(
-        self,
-        method: str,
-        url: str,
-        timeout: float,
-        view: memoryview = _NO_BODY,
-        headers: Mapping[str, str] | None = None,
-        wanted: range | None = None,
-    ) -> _Answer:
-        """One request. `wanted` is the range to read, of an object's content."""
-        # Here and not on the loop, since it may block to refresh the token.
-        signed = self.fs._get_headers(
-            {"Content-Type": "application/octet-stream", **(headers or {})}
-        )
-        watch = Watch(timeout)
-
-        async def exchange() -> _Answer:
-            with body_of(view, watch) as body:
-                async with self.fs.session.request(
-                    method,
-                    URL(url, encoded=True),
-                    headers=signed,
-                    data=body if view else None,
-                    timeout=aiohttp.ClientTimeout(),
-                    allow_redirects=method == "GET",
-                ) as response:
-                    chunks, status = response.content.iter_any(), response.status
-                    if wanted is None or status >= 300:
-                        content = await watch.gather(chunks, None)
-                    else:
-                        encoded = "Content-Encoding" in response.headers
-                        length = None if encoded else response.content_length
-                        content = await read_range(watch, chunks, status, length, wanted)
-                    return _Answer(status, response.headers, content)
-
-        answer = watch.run(exchange)
-        if wanted is not None and answer.status == 416:
-            return _Answer(416, answer.headers, b"")
-        if answer.status >= 300 and (answer.status, method) != (_INCOMPLETE, "PUT"):
-            raise _failure(answer, "authorization" in map(str.lower, signed))
-        return answer
-
-    def close(self) -> None:
-        close_on_loop(self.fs.session.close)
-
-
-class GCSDriver(BucketDriver[_Client]):
+class GCSDriver(BucketDriver[Client]):
     _is_checked = False
 
-    def _connect(self, timeout: float) -> _Client:
+    def _connect(self, timeout: float) -> Client:
         # The plain class: the one that gcsfs registers would add gRPC, for zonal buckets.
         fs = GCSFileSystem(**{**self._options, "asynchronous": True, "skip_instance_cache": True})
 
@@ -119,7 +44,7 @@ class GCSDriver(BucketDriver[_Client]):
 
         Watch(timeout).run(open_session)
         detach_finalizers(fs)
-        client = _Client(fs, self._bucket)
+        client = Client(fs, self._bucket)
         try:
             self._refuse_zonal(client, timeout)
         except BaseException:
@@ -127,7 +52,7 @@ class GCSDriver(BucketDriver[_Client]):
             raise
         return client
 
-    def _refuse_zonal(self, client: _Client, timeout: float) -> None:
+    def _refuse_zonal(self, client: Client, timeout: float) -> None:
         if self._is_checked:
             return
         # With a prefix, this takes no more than the permission to list it.
@@ -156,6 +81,8 @@ class GCSDriver(BucketDriver[_Client]):
             return Failure(Kind.EXPIRED, failure.cause)
         if isinstance(error.__cause__, auth.RefreshError):
             return Failure(Kind.EXPIRED, failure.cause)
+        if "Network error" in failure.cause:  # gcsfs could not ask when a raw token expires.
+            return Failure(Kind.TRANSIENT, failure.cause)
         if isinstance(error, auth.TransportError | ChecksumError) or (
             not isinstance(error, aiohttp.ClientError) and is_retriable(error)
         ):
@@ -166,7 +93,7 @@ class GCSDriver(BucketDriver[_Client]):
         query = {"prefix": prefix or None, "pageToken": token, "fields": _FIELDS}
         query["delimiter"] = None if recursive else "/"
 
-        def ask(client: _Client, timeout: float) -> Any:
+        def ask(client: Client, timeout: float) -> Any:
             answer = _in_bucket(client, "GET", client.url("o", "", **query), timeout).json()
             if answer.get("kind") != "storage#objects":
                 raise Failure(Kind.TRANSIENT, "the answer is not a listing")
@@ -181,10 +108,10 @@ class GCSDriver(BucketDriver[_Client]):
         return Page(entries, answer.get("nextPageToken"))
 
     def read(self, path: str, start: int, stop: int) -> bytes:
-        tail = f"o/{_quoted(self._key(path))}"
+        tail = f"o/{quoted(self._key(path))}"
         headers = {"Range": range_header(start, stop), "Accept-Encoding": "identity"}
 
-        def get(client: _Client, timeout: float) -> bytes:
+        def get(client: Client, timeout: float) -> bytes:
             url = client.url(tail, "/download", alt="media")
             return client.send("GET", url, timeout, headers=headers, wanted=range(start, stop)).body
 
@@ -195,7 +122,7 @@ class GCSDriver(BucketDriver[_Client]):
             raise
 
     def _delete(self, path: str) -> None:
-        tail = f"o/{_quoted(self._key(path))}"
+        tail = f"o/{quoted(self._key(path))}"
         try:
             self._request(
                 "delete",
@@ -215,7 +142,7 @@ class GCSDriver(BucketDriver[_Client]):
         key = self._key(path)
         query = {"name": key, "ifGenerationMatch": "0" if only_if_absent else None}
 
-        def put(client: _Client, timeout: float) -> None:
+        def put(client: Client, timeout: float) -> None:
             # An empty body goes in the multipart form, the only one that emulators accept for it.
             body, headers = (view, {}) if view else _empty_multipart(key)
             url = client.url("o", "/upload", uploadType="media" if view else "multipart", **query)
@@ -230,12 +157,12 @@ class GCSDriver(BucketDriver[_Client]):
     def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None:
         key = self._key(path)
 
-        def begin(client: _Client, timeout: float) -> _Upload:
+        def begin(client: Client, timeout: float) -> Upload:
             url = client.url("o", "/upload", uploadType="resumable", name=key)
             headers = {"Content-Type": "application/json", "X-Upload-Content-Length": str(size)}
             body = memoryview(json.dumps({"name": key}).encode())
             answer = _in_bucket(client, "POST", url, timeout, body, headers)
-            return _Upload(answer.headers["Location"], size, client.fs.consistency)
+            return Upload(answer.headers["Location"], size, client.fs.consistency)
 
         upload = self._request("write", path, begin)
 
@@ -256,11 +183,11 @@ class GCSDriver(BucketDriver[_Client]):
             ) from None
 
     def copy(self, source: str, target: str) -> bool:
-        old, new = _quoted(self._key(source)), _quoted(self._key(target))
-        tail = f"o/{old}/rewriteTo/b/{_quoted(self._bucket)}/o/{new}"
+        old, new = quoted(self._key(source)), quoted(self._key(target))
+        tail = f"o/{old}/rewriteTo/b/{quoted(self._bucket)}/o/{new}"
         progress: dict[str, Any] = {}
 
-        def rewrite(client: _Client, timeout: float) -> Any:
+        def rewrite(client: Client, timeout: float) -> Any:
             url = client.url(tail, rewriteToken=progress.get("rewriteToken"))
             headers = {"Content-Type": "application/json"}
             return client.send("POST", url, timeout, headers=headers).json()
@@ -270,53 +197,7 @@ class GCSDriver(BucketDriver[_Client]):
         return True
 
 
-class _Upload:
-    """A resumable upload. After a failure it asks how much arrived, and sends the rest."""
-
-    def __init__(self, url: str, size: int, consistency: str | None) -> None:
-        self.checker = get_consistency_checker(consistency)
-        self.result: Any = None
-        self._is_checked = consistency not in (None, "none")
-        self._url = url
-        self._size = size
-        self._part = _NO_BODY
-        self._end = 0
-        self._stored: int | None = 0
-
-    def take(self, part: memoryview) -> None:
-        self._part, self._end = part, self._end + len(part)
-        if self._is_checked:
-            self.checker.update(part.tobytes())
-
-    def send(self, client: _Client, timeout: float) -> None:
-        if self._stored is None:
-            self._stored = self._put(client, timeout, _NO_BODY, "*")
-        while (start := self._stored) < self._end:
-            if self._end - start > len(self._part):
-                raise Failure(Kind.FATAL, "the server lost a part that it had acknowledged")
-            rest, self._stored = self._part[start - self._end :], None
-            self._stored = self._put(client, timeout, rest, f"{start}-{self._end - 1}")
-            if self._stored <= start:
-                raise Failure(Kind.TRANSIENT, "the server kept nothing of a part")
-        if self._end == self._size and self.result is None:
-            self._stored = None
-            raise Failure(Kind.TRANSIENT, "the server has not finished the upload")
-
-    def cancel(self, client: _Client, timeout: float) -> None:
-        client.send("DELETE", self._url, timeout)
-
-    def _put(self, client: _Client, timeout: float, view: memoryview, span: str) -> int:
-        headers = {"Content-Range": f"bytes {span}/{self._size}"}
-        answer = client.send("PUT", self._url, timeout, view, headers)
-        if answer.status != _INCOMPLETE:
-            self.result = answer.json()
-            return self._size
-        return (
-            int(answer.headers["Range"].rpartition("-")[2]) + 1 if "Range" in answer.headers else 0
-        )
-
-
-def _in_bucket(client: _Client, *request: Any) -> _Answer:
+def _in_bucket(client: Client, *request: Any) -> Answer:
     """A request that names no existing object, so that a 404 is about the bucket."""
     try:
         return client.send(*request)
@@ -326,28 +207,12 @@ def _in_bucket(client: _Client, *request: Any) -> _Answer:
         raise Failure(Kind.NO_BUCKET, f"the bucket does not exist ({failure.cause})") from None
 
 
-def _failure(answer: _Answer, has_token: bool) -> Failure:
-    message = answer.body.decode(errors="replace")
-    with suppress(ValueError, KeyError, TypeError):
-        message = str(json.loads(message)["error"]["message"])
-    kind = kind_of_status(answer.status)
-    if answer.status == 401 and (has_token or "Invalid Credentials" in message):
-        kind = Kind.EXPIRED
-    elif answer.status == 404 and "bucket does not exist" in message:
-        kind = Kind.NO_BUCKET
-    return Failure(kind, f"HTTP {answer.status}: {message}".removesuffix(": "))
-
-
 def _empty_multipart(key: str) -> tuple[memoryview, dict[str, str]]:
     text = (
         f"--=part=\r\nContent-Type: application/json\r\n\r\n{json.dumps({'name': key})}\r\n"
         "--=part=\r\nContent-Type: application/octet-stream\r\n\r\n\r\n--=part=--"
     )
     return memoryview(text.encode()), {"Content-Type": 'multipart/related; boundary="=part="'}
-
-
-def _quoted(name: str) -> str:
-    return quote(name, safe="")
 
 
 def _seconds(timestamp: str) -> float:

@@ -13,17 +13,19 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ckptmgr.storage.backends.drivers.retry import Failure, Kind
+from ckptmgr.storage.backends.stopping import GLANCE, should_give_up
 
 T = TypeVar("T")
 
 _CLOSE_TIMEOUT = 2.0
 _CANCEL_TIMEOUT = 10.0
+_LAST_WAIT = 2.0
 
 
 class _Loop(asyncio.SelectorEventLoop):
     """Ours and not fsspec's: other code cannot block it, and it works while Python exits."""
 
-    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> "asyncio.Future[Any]":
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
         # Name look-ups and certificate loading come here. At exit a pool would refuse them.
         if executor is not None:
             return super().run_in_executor(executor, func, *args)
@@ -98,9 +100,10 @@ class Watch:
 
         try:
             loop.call_soon_threadsafe(start)
-            while not ended.wait(min(max(self._time_left(), 0.0), 3600.0)):
-                if self._time_left() <= 0:
-                    raise Failure(Kind.STALLED, f"nothing moved for {self._timeout:.3g} s")
+            while not ended.wait(min(self._timeout / 4, GLANCE)):
+                still = time.monotonic() - self._moved
+                if still > self._timeout or (still > _LAST_WAIT and should_give_up()):
+                    raise Failure(Kind.STALLED, f"nothing moved for {still:.1f} s")
         finally:
             if not ended.is_set():
                 loop.call_soon_threadsafe(lambda: tasks[0].cancel() if tasks else ended.set())
@@ -108,9 +111,6 @@ class Watch:
         if tasks[0].cancelled():
             raise Failure(Kind.TRANSIENT, "the driver cancelled the request")
         return tasks.pop().result()
-
-    def _time_left(self) -> float:
-        return self._moved + self._timeout - time.monotonic()
 
     async def gather(self, chunks: AsyncIterator[bytes], size: int | None, skip: int = 0) -> bytes:
         """The `size` bytes after `skip`, copied once; with no size, all. A short body raises."""

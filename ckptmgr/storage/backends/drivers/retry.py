@@ -11,6 +11,7 @@ from typing import TypeVar
 from tenacity import RetryCallState, Retrying, retry_if_exception_type
 
 from ckptmgr.config import CheckpointConfig
+from ckptmgr.storage.backends.stopping import GLANCE, should_give_up
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +90,7 @@ class Retries:
             stop=self._is_final,
             wait=self._pause,
             before_sleep=self._log,
+            sleep=_sleep,
             reraise=True,
         )
         return retrying(lambda: attempt(self._timeout()))
@@ -113,6 +115,8 @@ class Retries:
         kind = self._failures[-1]
         if kind not in (Kind.TRANSIENT, Kind.STALLED, Kind.EXPIRED) or not self._time_left():
             return True
+        if should_give_up():
+            return True
         expired = self._failures.count(Kind.EXPIRED)
         return not self._proven and expired >= _TRIES_WITH_UNPROVEN_CREDENTIALS
 
@@ -128,6 +132,12 @@ class Retries:
             _failure(state).cause,
             state.next_action.sleep if state.next_action else 0.0,
         )
+
+
+def _sleep(seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0 and not should_give_up():
+        time.sleep(min(left, GLANCE))
 
 
 def _failure(state: RetryCallState) -> Failure:

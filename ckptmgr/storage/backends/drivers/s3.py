@@ -202,7 +202,7 @@ class S3Driver(BucketDriver[_Client]):
             return self._call("read", path, get, Kind.ABSENT)
         except StorageError as error:
             # S3 may answer 403 for an absent key to those who can list only a prefix.
-            if "AccessDenied" not in str(error) or not self._is_known_absent(path):
+            if "HTTP 403 AccessDenied" not in str(error) or not self._is_known_absent(path):
                 raise
         raise FileNotFoundError(errno.ENOENT, "No such file or directory", self.url_of(path))
 

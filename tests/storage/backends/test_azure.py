@@ -1,0 +1,97 @@
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from azure.storage.blob import generate_container_sas
+
+from ckptmgr.errors import StorageError
+from tests.support.proxy import Reply
+from tests.support.servers import BUCKET, USER
+
+
+def copy_state(status, code=200):
+    return Reply(code, headers={"x-ms-copy-status": status, "x-ms-copy-id": "1"})
+
+
+def with_signature(store, permission):
+    fields = dict(
+        f.split("=", 1) for f in store.storage_options["connection_string"].split(";") if f
+    )
+    expiry = datetime.now(timezone.utc) + timedelta(hours=1)
+    signature = generate_container_sas(
+        USER, BUCKET, fields["AccountKey"], permission=permission, expiry=expiry
+    )
+    connection = f"BlobEndpoint={fields['BlobEndpoint']};SharedAccessSignature={signature}"
+    return replace(store, storage_options={"connection_string": connection})
+
+
+@pytest.fixture
+def copying(azure_store, opened):
+    """A backend whose next copy is answered as pending, and its proxy."""
+    with azure_store.behind_proxy() as (store, proxy):
+        opened(azure_store).write("file", b"content")
+        proxy.inject(copy_state("pending", 202), method="PUT")
+        yield opened(store, request_timeout=1), proxy
+
+
+def test_a_copy_is_waited_for(copying):
+    backend, proxy = copying
+    proxy.inject(copy_state("pending"), times=2, method="HEAD")
+    proxy.inject(copy_state("success"), method="HEAD")
+    assert backend.copy("file", "twin")
+    assert len(proxy.requests("HEAD")) == 3
+
+
+def test_a_copy_that_fails_on_the_server_raises(copying):
+    backend, proxy = copying
+    proxy.inject(copy_state("failed"), method="HEAD")
+    with pytest.raises(StorageError, match="'failed'"):
+        backend.copy("file", "twin")
+
+
+def test_a_copy_that_stands_still_is_aborted(copying):
+    backend, proxy = copying
+    proxy.inject(copy_state("pending"), times=None, method="HEAD")
+    with pytest.raises(StorageError, match="has not moved"):
+        backend.copy("file", "twin")
+    assert proxy.log[-1].headers["x-ms-copy-action"] == "abort"
+
+
+def test_signatures_with_the_documented_permissions_are_enough(azure_store, opened):
+    writer, reader = (opened(with_signature(azure_store, p)) for p in ("rwdl", "rl"))
+    writer.create("a/file", b"1")
+    writer.copy("a/file", "a/twin")
+    writer.remove("a/file")
+    assert [entry.name for entry in reader.list("a")] == ["twin"]
+    assert reader.read("a/twin", 0, 9) == b"1"
+    with pytest.raises(StorageError, match="403"):
+        reader.write("a/file", b"1")
+
+
+def test_a_url_may_name_the_account(azure_store, opened):
+    opened(azure_store).write("file", b"1")
+    host, name = f"{USER}.dfs.core.windows.net", azure_store.url.rpartition("/")[2]
+    # The connection string's endpoint is the one that is used.
+    for url in (f"abfss://{BUCKET}@{host}/{name}", f"abfs://{host}/{BUCKET}/{name}"):
+        assert opened(replace(azure_store, url=url)).read("file", 0, 9) == b"1"
+
+
+@pytest.mark.parametrize(("name", "character"), [("a\\b", r"'\\\\'"), ("a./b", r"'\.'")])
+def test_a_name_that_azure_would_change_is_refused(azure_store, opened, name, character):
+    with pytest.raises(StorageError, match=f"character {character}"):
+        opened(azure_store).write(name, b"1")
+
+
+def test_the_empty_folders_of_a_hierarchical_account_are_removed(azure_store, opened):
+    name = azure_store.url.rpartition("/")[2]
+    listing = (
+        f"<EnumerationResults><Blobs><Blob><Name>{name}/a/b</Name><Properties>"
+        "<ResourceType>directory</ResourceType></Properties>"
+        "<Metadata><hdi_isfolder>true</hdi_isfolder></Metadata></Blob></Blobs></EnumerationResults>"
+    )
+    with azure_store.behind_proxy() as (store, proxy):
+        proxy.inject(Reply(200, listing.encode()), times=2, method="GET")
+        backend = opened(store)
+        assert backend.list("a", recursive=True) == ()
+        backend.remove_folder("a")
+    assert [r.target.partition(name)[2] for r in proxy.requests("DELETE")] == ["/a/b", "/a"]

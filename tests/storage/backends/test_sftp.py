@@ -1,0 +1,85 @@
+import random
+import select
+import socket
+import socketserver
+import threading
+from contextlib import suppress
+from dataclasses import replace
+
+import pytest
+
+from ckptmgr.errors import StorageError
+from tests.support.servers import SECRET, USER
+
+DATA = random.Random(0).randbytes(1 << 20)
+
+
+class Relay(socketserver.BaseRequestHandler):
+    """Passes bytes on. After the server's `budget` of them it hangs up or goes silent, once."""
+
+    def handle(self):
+        relay = self.server
+        with suppress(OSError), socket.create_connection(relay.upstream) as upstream:
+            other = {self.request: upstream, upstream: self.request}
+            for side in other:
+                side.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := (side := select.select(other, [], [])[0][0]).recv(1 << 16):
+                relay.budget -= len(data)
+                if relay.budget < 0:
+                    relay.budget = float("inf")
+                    while relay.stalls and self.request.recv(1 << 16):
+                        pass
+                    return
+                other[side].sendall(data)
+
+
+@pytest.fixture
+def relayed(sftp_store):
+    port = sftp_store.endpoint.rpartition(":")[2]
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as relay:
+        relay.daemon_threads = True
+        relay.upstream, relay.budget, relay.stalls = ("127.0.0.1", int(port)), float("inf"), False
+        threading.Thread(target=relay.serve_forever, args=(0.02,), daemon=True).start()
+        url = sftp_store.url.replace(f":{port}/", f":{relay.server_address[1]}/")
+        yield replace(sftp_store, url=url), relay
+        relay.shutdown()
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("stalls", [False, True])
+def test_every_verb_outlives_a_broken_connection(relayed, opened, stalls):
+    store, relay = relayed
+    relay.stalls = stalls
+    backend = opened(store, request_timeout=0.3 if stalls else 30)
+    halves = [memoryview(DATA)[:500_000], memoryview(DATA)[500_000:]]
+    for budget, verb, expected in [
+        (10, lambda: backend.list(""), ()),
+        (300_000, lambda: backend.write("a/file", DATA), None),
+        (300_000, lambda: backend.read("a/file", 1, 1 << 30), DATA[1:]),
+        (700_000, lambda: backend.write_parts("a/parts", len(DATA), halves), None),
+        (10, lambda: backend.rename("a", "b"), None),
+        (10, lambda: [entry.name for entry in backend.list("b")], ["file", "parts"]),
+        (10, lambda: backend.read("b/parts", 0, 1 << 30), DATA),
+    ]:
+        relay.budget = budget
+        assert verb() == expected
+        assert relay.budget == float("inf")
+
+
+def test_a_wrong_password_fails_at_once(sftp_store, opened):
+    sftp_store.storage_options["password"] = "a wrong one"
+    with pytest.raises(StorageError, match=r"list \S+: Authentication.*credentials"):
+        opened(sftp_store).list("")
+
+
+def test_a_missing_key_file_is_not_a_missing_checkpoint(sftp_store, opened, tmp_path):
+    sftp_store.storage_options["key_filename"] = str(tmp_path / "absent")
+    with pytest.raises(StorageError):
+        opened(sftp_store).read("file", 0, 1)
+
+
+def test_a_password_in_the_url_works_and_is_not_shown(sftp_store, opened):
+    del sftp_store.storage_options["username"], sftp_store.storage_options["password"]
+    backend = opened(replace(sftp_store, url=sftp_store.url.replace("//", f"//{USER}:{SECRET}@")))
+    assert backend.renames and backend.list("") == ()
+    assert backend.url == sftp_store.url.replace("//", f"//{USER}@")
