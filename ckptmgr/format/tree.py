@@ -123,6 +123,10 @@ def _is_pair(arg: Any, tag: str) -> bool:
     return type(arg) is list and len(arg) == 2 and arg[0] == tag and type(arg[1]) is str
 
 
+def _is_flat_dict(arg: Any) -> bool:
+    return type(arg) is list and len(arg) == 2 and arg[0] == "dict" and type(arg[1]) is dict
+
+
 def _is_list(arg: Any) -> bool:
     return type(arg) is list
 
@@ -152,14 +156,22 @@ def _is_prefix(arg: Any) -> bool:
 
 
 def _is_group(arg: Any) -> bool:
-    return _fits(arg, (_is_dict, _is_dict)) and all(
-        _fits(record, (_is_str, lambda shape: shape is None or _is_shape(shape), _is_label))
-        for record in arg[0].values()
+    return _fits(arg, (_is_dict, _is_dict)) and all(map(_is_parameter, arg[0].values()))
+
+
+def _names_agree(groups: list[Any], state: dict[str, Node]) -> bool:
+    names = [name for records, _ in groups for name in records]
+    return len(set(names)) == len(names) and state.keys() <= set(names)
+
+
+def _is_parameter(arg: Any) -> bool:
+    return (
+        type(arg) is list
+        and len(arg) == 3
+        and type(arg[0]) is str
+        and (arg[1] is None or _is_shape(arg[1]))
+        and (arg[2] is None or _is_text(arg[2]))
     )
-
-
-def _is_label(arg: Any) -> bool:
-    return arg is None or _is_text(arg)
 
 
 def _is_node(arg: Any) -> bool:
@@ -230,7 +242,10 @@ def check(tree: Node, where: str) -> None:
     for depth in range(MAX_DEPTH + 1):
         deeper: list[Node] = []
         for node in level:
-            if type(node) in SCALARS or _is_pair(node, "tensor"):
+            if _is_pair(node, "tensor") or type(node) in SCALARS:
+                continue
+            if _is_flat_dict(node) and depth < MAX_DEPTH:  # one for each module and parameter
+                deeper += node[1].values()
                 continue
             if type(node) is not list or not node or type(node[0]) is not str:
                 raise malformed(where, "a node is neither a scalar nor a tagged array")
@@ -238,6 +253,8 @@ def check(tree: Node, where: str) -> None:
                 raise malformed(where, f"it has the unknown tag {node[0][:50]!r}")
             if not _fits(node[1:], _ARGUMENTS[node[0]]):
                 raise malformed(where, f"a {node[0]!r} node has the wrong arguments")
+            if node[0] == "optimizer" and not _names_agree(node[1], node[2]):
+                raise malformed(where, "an optimizer has a parameter in no group, or in two")
             below = _below(node)
             if below is not None and depth == MAX_DEPTH:
                 raise malformed(where, f"it is nested more than {MAX_DEPTH} deep")

@@ -12,9 +12,10 @@ from ckptmgr.state import folders, generators, loaders, optimizers
 from ckptmgr.state.capture_tensors import TensorList
 from ckptmgr.state.encode import Encoder, is_spelled_plainly
 from ckptmgr.state.kinds import Kind, kind_of
-from ckptmgr.state.modules import ModuleView
+from ckptmgr.state.modules import ModuleView, is_extra_state
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.records import Captured
+from ckptmgr.state.tensors import no_collection
 
 
 def capture(objs: Any, *, allow_pickle: bool, rank: int, scratch: Callable[[], Path]) -> Captured:
@@ -22,8 +23,10 @@ def capture(objs: Any, *, allow_pickle: bool, rank: int, scratch: Callable[[], P
 
     Raises `UnsupportedTypeError` with the key path of a value that cannot be saved.
     """
-    with torch.no_grad():
-        return _Capture(Objects(objs), allow_pickle, rank, scratch).run()
+    walk = _Capture(Objects(objs), allow_pickle, rank, scratch)
+    with torch.no_grad(), no_collection():
+        walk.take_trees()
+    return walk.finish()
 
 
 class _Capture(Encoder):
@@ -44,10 +47,12 @@ class _Capture(Encoder):
         self._serializers: list[Callable[[], None]] = []
         self._rng_nodes: list[Node] = []
 
-    def run(self) -> Captured:
+    def take_trees(self) -> None:
         for name, value in self._objects.values.items():
             self.owner = tree.object_key(name)
             self._result.shared[self.owner] = self.node(value, tree.escape(name))
+
+    def finish(self) -> Captured:
         for serialize in self._serializers:
             serialize()
         for node in self._rng_nodes:
@@ -59,7 +64,7 @@ class _Capture(Encoder):
             return self._per_rank(value, path)
         if kind is Kind.FILES:
             return self._files(value, path)
-        return self.within(value, path, lambda: self._state(value, kind, path))
+        return self.within(value, path, lambda: self._state(value, kind, path), room=5)
 
     def _state(self, value: Any, kind: Kind, path: str) -> Node:
         if kind is Kind.PER_RANK:
@@ -80,8 +85,8 @@ class _Capture(Encoder):
             state, started, own = loaders.read_loader(value)
             return ["loader", self.node(state, path), started, self.entries(own, path)]
         state = value.state_dict()
-        if isinstance(value, torch.optim.Optimizer) and value not in self._result.optimizers:
-            self._result.optimizers.append(value)
+        if (stepper := optimizers.stepper(value)) and stepper not in self._result.optimizers:
+            self._result.optimizers.append(stepper)
         parameters = optimizers.live_groups(value)
         if parameters is not None and optimizers.is_standard(state, parameters):
             names = self._objects.parameter_names
@@ -100,19 +105,21 @@ class _Capture(Encoder):
     def _module(self, view: ModuleView, path: str) -> Node:
         if not isinstance(view.raw_state, Mapping):
             return ["state", self.node(view.raw_state, path)]
-        state, entries = view.state, []
-        keys = state if is_spelled_plainly(state) else [self.key(key, path) for key in state]
+        state, nodes = view.state, []
+        is_plain = is_spelled_plainly(state)
+        keys = state if is_plain else [self.key(key, path) for key in state]
         for key, value in zip(keys, state.values(), strict=True):
             at = f"{path}/{key if type(key) is str else tree.escape(tree.label(key))}"
             if type(value) is torch.nn.Parameter:
-                node = self.values_of(value, at, False, not value.requires_grad)
-            elif kind_of(value) is Kind.TENSOR and type(key) is str and "_extra_state" not in key:
+                nodes.append(self.values_of(value, at, False, not value.requires_grad))
+            elif kind_of(value) is Kind.TENSOR and type(key) is str and not is_extra_state(key):
                 frozen = key in view.parameters and not view.parameters[key].requires_grad
-                node = self.values_of(value, at, key in view.buffer_keys, frozen)
+                nodes.append(self.values_of(value, at, key in view.buffer_keys, frozen))
             else:
-                node = self.node(value, at)
-            entries.append((key, node))
-        return ["module", tree.entries_of(entries), self._metadata(view.clean_metadata(), path)]
+                nodes.append(self.node(value, at))
+        items = zip(keys, nodes, strict=True)
+        entries = dict(items) if is_plain else tree.entries_of(list(items))
+        return ["module", entries, self._metadata(view.clean_metadata(), path)]
 
     def _metadata(self, metadata: Any, path: str) -> Node:
         """Nearly always a version for each of many modules, which is worth a short cut."""

@@ -78,12 +78,10 @@ class TensorList:
         return tensor.name
 
     def _list(self, tensor: LocalTensor) -> str:
-        name = tensor.name
-        if "/" not in name:
-            name += "/"
-        while name in self._names:  # keys such as 0 and "0" spell the same path
-            name += "%"
-        self._names.add(name)
+        if "/" not in tensor.name:
+            tensor.name += "/"
+        while tensor.name in self._names:  # keys such as 0 and "0" spell the same path
+            tensor.name += "%"
+        self._names.add(tensor.name)
         self._tensors.append(tensor)
-        tensor.name = name
-        return name
+        return tensor.name

@@ -64,10 +64,10 @@ def build_mapping(tag: str, items: dict[Any, Any], extra: Any) -> Any:
     if tag == "default_dict":
         return defaultdict(None if extra is None else FACTORIES[extra], items)
     if tag in ("namespace", "simple_namespace"):
-        namespace = TYPES[tag]()
+        namespace: Any = TYPES[tag]()
         vars(namespace).update(items)
         return namespace
-    mapping = TYPES[tag](items)
+    mapping: Any = TYPES[tag](items)
     if extra is not None:
         mapping._metadata = extra
     return mapping

@@ -7,9 +7,10 @@ and a value that needs its bytes in order to exist is a `Later`.
 import pickle
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfoNotFoundError
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ from ckptmgr.state.optimizers import positional_node
 from ckptmgr.state.records import Saved, WantedFolder
 from ckptmgr.state.registry import BY_NAME
 from ckptmgr.state.targets import Targets
+from ckptmgr.state.tensors import role_of, with_role
 from ckptmgr.state.texts import FROM_TEXT
 
 
@@ -42,7 +44,7 @@ class Decoder:
         self.folders: list[WantedFolder] = []
         self.local_folders: Mapping[WantedFolder, Path] = {}
         self._allow_pickle = allow_pickle
-        self._roles: dict[tuple[int, str], torch.Tensor] = {}
+        self._aliases: dict[tuple[int, str | None], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def where(self, path: str) -> str:
         """A key path and its checkpoint, for a message."""
@@ -60,6 +62,8 @@ class Decoder:
             yield
         except (CheckpointError, MemoryError):
             raise
+        except ZoneInfoNotFoundError as error:
+            raise UnsupportedTypeError(f"{self.where(path)}: {error}. Install tzdata.") from None
         except Exception as error:
             raise tree.malformed(self.where(path), f"{type(error).__name__}: {error}") from None
 
@@ -91,17 +95,14 @@ class Decoder:
     def tensor(self, node: Node, path: str, tensor: torch.Tensor | None = None) -> torch.Tensor:
         """A new tensor, or `tensor`, as what the node says it was to autograd."""
         tensor = self.tensors.new(node[1]) if tensor is None else tensor
-        if len(node) == 2:
+        role = node[2] if len(node) > 2 else None
+        if role == role_of(tensor):
             return tensor
-        key = id(tensor), node[2]
-        if key not in self._roles:
+        key = id(tensor), role
+        if key not in self._aliases:
             with self.parsing(path):
-                self._roles[key] = (
-                    tensor.detach().requires_grad_()
-                    if node[2] == "grad"
-                    else torch.nn.Parameter(tensor.detach(), node[2] == "parameter")
-                )
-        return self._roles[key]
+                self._aliases[key] = tensor, with_role(tensor, role)
+        return self._aliases[key][1]
 
     def key(self, node: Node, path: str) -> Any:
         """A key, or a member of a set."""
@@ -212,8 +213,11 @@ class Decoder:
         codec = BY_NAME.get(node[1])
         if codec is None:
             return self.value(node[2], path)
-        fits = type(live) is codec.cls and needs_bytes(node)
-        encoded = self.value(node[2], path, codec.encode(live) if fits else None)
+        present = None
+        if type(live) is codec.cls:
+            with suppress(Exception):  # a fresh one may have nothing to encode yet
+                present = codec.encode(live)
+        encoded = self.value(node[2], path, present)
 
         def build() -> Any:
             plain = now(encoded)

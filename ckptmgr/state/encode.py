@@ -20,9 +20,10 @@ from ckptmgr.state.containers import FACTORIES, MAPPING_TAGS, SEQUENCE_TAGS, as_
 from ckptmgr.state.dtensors import is_dtensor
 from ckptmgr.state.kinds import REGISTERED, Kind, kind_of, type_name
 from ckptmgr.state.markers import Sharded
-from ckptmgr.state.tensors import PLAIN, STRIDED
+from ckptmgr.state.tensors import PLAIN, role_of
 from ckptmgr.state.texts import TO_TEXT, Unsupported, dtype_text, text_tag
 
+_ONLY_STRINGS = frozenset({str})
 _INT64 = range(-(1 << 63), 1 << 63)
 
 
@@ -38,10 +39,10 @@ def is_json(value: Any) -> bool:
 
 def is_spelled_plainly(keys: Iterable[Any]) -> bool:
     """Whether all keys are strings that stand as they are in JSON and in a key path."""
-    if set(map(type, keys)) - {str}:
+    if not _ONLY_STRINGS.issuperset(map(type, keys)):
         return False
     joined = "".join(keys)
-    return "/" not in joined and "%" not in joined and tree.is_text(joined)
+    return "/" not in joined and "%" not in joined and (joined.isascii() or tree.is_text(joined))
 
 
 class Encoder:
@@ -60,8 +61,8 @@ class Encoder:
 
     def node(self, value: Any, path: str) -> Node:
         """The node of any value at that key path."""
-        if type(value) in PLAIN and not self._in_key:
-            return self.tensor(value, path)
+        if type(value) is torch.Tensor and not (self._in_key or value.requires_grad):
+            return self.values_of(value, path, False, False)
         if is_json(value):
             return value
         kind = kind_of(value)
@@ -79,13 +80,10 @@ class Encoder:
 
     def tensor(self, value: Any, path: str) -> Node:
         """The node of a tensor, with what it is to autograd."""
-        if type(value) is Sharded:
-            return self.values_of(value, path, False, False)
-        is_parameter = type(value) is not torch.Tensor and isinstance(value, torch.nn.Parameter)
-        needs_grad = value.requires_grad
-        node = self.values_of(value, path, False, is_parameter and not needs_grad)
-        if (is_parameter or needs_grad) and node[0] == "tensor":
-            node.append(tree.TENSOR_ROLES[is_parameter + (not needs_grad)])
+        role = None if type(value) is Sharded else role_of(value)
+        node = self.values_of(value, path, False, role == "frozen_parameter")
+        if role and node[0] == "tensor":
+            node.append(role)
         return node
 
     def values_of(self, value: Any, path: str, is_buffer: bool, frozen: bool) -> Node:
@@ -93,24 +91,22 @@ class Encoder:
         try:
             return ["tensor", self.tensors.add(value, self.owner, path, is_buffer, frozen)]
         except Unsupported as problem:
-            if is_dtensor(value) or "ShardedTensor" in type(value).__name__:
+            if is_dtensor(value) or "Sharded" in type(value).__name__:
                 # A pickle of one rank's part would pass for the whole.
                 raise UnsupportedTypeError(f"Cannot save {path!r}: {problem}.") from None
-            if type(value) not in PLAIN or value.layout is STRIDED:
-                return self._pickled(value, path, problem)
-            if value.layout not in sparse.LAYOUT_NAMES:
+            if type(value) not in PLAIN or value.layout not in sparse.LAYOUT_NAMES:
                 return self._pickled(value, path, problem)
         parts = self.within(value, path, lambda: self.entries(sparse.take_apart(value), path))
         return ["sparse", sparse.LAYOUT_NAMES[value.layout], list(value.shape), parts]
 
-    def within(self, value: Any, path: str, encode: Callable[[], Any]) -> Any:
-        """Run `encode` one level deeper, inside `value`."""
+    def within(self, value: Any, path: str, encode: Callable[[], Any], room: int = 1) -> Any:
+        """Run `encode` one level deeper, inside `value`, whose node takes `room` levels."""
         if id(value) in self._open:
             raise UnsupportedTypeError(
                 f"Cannot save {path!r}: it is {self._open[id(value)]!r}, which holds it. "
                 "Break the cycle."
             )
-        if len(self._open) == MAX_DEPTH:
+        if len(self._open) + room > MAX_DEPTH:
             raise UnsupportedTypeError(
                 f"Cannot save {path!r}: it is nested more than {MAX_DEPTH} deep. Flatten it."
             )

@@ -10,7 +10,7 @@ from ckptmgr.state.decode import Decoder
 from ckptmgr.state.later import now
 from ckptmgr.state.records import Saved, WantedFolder
 from ckptmgr.state.strict import listed, names_in
-from ckptmgr.state.tensors import ordinary_mode
+from ckptmgr.state.tensors import no_collection, ordinary_mode
 
 
 class Load:
@@ -40,6 +40,6 @@ def plan_load(saved: Saved, *, keys: Iterable[str | int] | None, allow_pickle: b
             f"{saved.path} has no object named {listed(absent)}. It has {listed(list(trees))}."
         )
     decoder = Decoder(saved, allow_pickle=allow_pickle)
-    with ordinary_mode():
+    with ordinary_mode(), no_collection():
         values = {name: decoder.value(decoder.checked(trees[name], name), name) for name in names}
     return Load(decoder, values)

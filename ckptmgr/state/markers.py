@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable, Iterable
-from math import prod
 from typing import Any, Generic, Literal, TypeVar
 
 import torch
@@ -84,7 +83,7 @@ class Sharded:
             if len(local) != 1:
                 raise ConfigError(f"Sharded.flat takes a 1-D tensor, not one of shape {local}.")
         elif len(self.offset) != len(self.shape) or (
-            prod(local) and not inside((self.offset, local), self.shape)
+            0 not in local and not inside((self.offset, local), self.shape)
         ):
             raise ConfigError(
                 f"A tensor of shape {local} at offset {self.offset} does not lie within the shape "

@@ -5,8 +5,9 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
@@ -33,7 +34,7 @@ _OVERRIDES = (
 )
 
 
-class Part(NamedTuple):
+class Part(msgspec.Struct):
     """A sub-module, and its three prefixes, each empty or ending in a dot."""
 
     module: nn.Module
@@ -58,9 +59,9 @@ class ModuleView:
         # Before the survey, because this makes FSDP2 put its sharded parameters back.
         keep = {"keep_vars": True} if accepts(module.state_dict, "keep_vars") else {}
         self.raw_state: Any = module.state_dict(**keep)  # type: ignore[call-overload]
-        self.parts: list[Part] = []
+        self.parts = [Part(module, "", "", "")]
         self.has_wrappers = False
-        self._survey(Part(module, "", "", ""))
+        self._survey(module, "", "", "")
 
     def _wrapped(self, module: nn.Module) -> str | None:
         """The attribute in which a wrapper keeps its module."""
@@ -74,23 +75,23 @@ class ModuleView:
             self._attributes[cls] = next(found, None)
         return self._attributes[cls]
 
-    def _survey(self, part: Part) -> None:
-        self.parts.append(part)
-        module, path, raw, clean = part
-        if not module._modules:
-            return
+    def _survey(self, module: nn.Module, path: str, raw: str, clean: str) -> None:
         wrapped = self._wrapped(module)
         for name, child in module._modules.items():
             if child is None:
                 continue
-            step = name + "."
             if name == wrapped:
                 self.has_wrappers = True
-                self._survey(
-                    Part(child, path + step, raw + step * (name not in _SELF_HIDING), clean)
-                )
+                shown = "" if name in _SELF_HIDING else f"{name}."
+                part = Part(child, f"{path}{name}.", raw + shown, clean)
+            elif self.has_wrappers:
+                part = Part(child, f"{path}{name}.", f"{raw}{name}.", f"{clean}{name}.")
             else:
-                self._survey(Part(child, path + step, raw + step, clean + step))
+                prefix = f"{path}{name}."
+                part = Part(child, prefix, prefix, prefix)
+            self.parts.append(part)
+            if child._modules:
+                self._survey(child, part.path, part.raw, part.clean)
 
     @cached_property
     def by_clean(self) -> dict[str, Part]:
@@ -172,6 +173,11 @@ class ModuleView:
             or module._state_dict_hooks
             for module in modules
         )
+
+
+def is_extra_state(key: Any) -> bool:
+    """Whether a key holds what `get_extra_state` gave, which may be anything."""
+    return str(key).rpartition(".")[2] == "_extra_state"
 
 
 def loads_its_own_way(module: nn.Module) -> bool:

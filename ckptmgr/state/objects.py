@@ -1,6 +1,7 @@
 """The caller's `objs`: its names, and the modules and parameters within it."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from functools import cached_property
 from typing import Any
 
@@ -27,14 +28,13 @@ class Objects:
                 f"objs is a {type_name(type(objs))}, but must be a mapping from names to objects, "
                 'or a list. Pass, for example, {"model": model}.'
             )
-        self.values: dict[str, Any] = (
-            {str(at): value for at, value in enumerate(objs)} if self.is_list else dict(objs)
-        )
-        for name in self.values:
-            if type(name) is not str:
+        self.values: dict[str, Any] = {}
+        for name, value in enumerate(objs) if self.is_list else objs.items():
+            if not (self.is_list or isinstance(name, str)):
                 raise ConfigError(
                     f"The names in objs must be strings, and {name!r} is a {type_name(type(name))}."
                 )
+            self.values[str(name) if self.is_list else str.__str__(name)] = value
         self._views: dict[int, tuple[nn.Module, ModuleView]] = {}
 
     def view(self, module: nn.Module) -> ModuleView:
@@ -74,8 +74,11 @@ def live_objects(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator
         yield from live_objects(value.value, path, above)
     elif kind is not Kind.PLAIN:
         yield path, value
-    elif type(value) in REGISTERED:
-        yield from live_objects(REGISTERED[type(value)].encode(value), path, above)
+    elif type(value) in REGISTERED and is_dataclass(value):
+        found = {field.name: getattr(value, field.name, None) for field in fields(value)}
+        yield from live_objects(found, path, above)
+    elif type(value) in REGISTERED and hasattr(value, "_asdict"):
+        yield from live_objects(value._asdict(), path, above)
     else:
         for key, item in as_mapping(value).items() or enumerate(as_sequence(value)):
             if type(item) not in _LEAVES:

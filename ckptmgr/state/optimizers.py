@@ -12,11 +12,24 @@ from ckptmgr.state.markers import Sharded
 from ckptmgr.state.tensors import DTYPE_NAMES
 
 UNNAMED = "#"
+_ONLY_TENSORS = frozenset({torch.Tensor})
 
 
 def is_unnamed(name: str) -> bool:
     """Whether a parameter is known by position alone. A name has its module's path in it."""
     return "/" not in name
+
+
+def stepper(value: Any) -> torch.optim.Optimizer | None:
+    """The optimizer that runs step hooks. Accelerate's and Lightning's wrappers keep it inside."""
+    for _ in range(8):
+        if not isinstance(value, torch.optim.Optimizer):
+            break
+        own = vars(value)
+        if "_optimizer_step_pre_hooks" in own:
+            return value
+        value = own.get("optimizer", own.get("_optimizer"))
+    return None
 
 
 def live_groups(optimizer: Any) -> list[list[torch.Tensor]] | None:
@@ -60,18 +73,19 @@ def optimizer_node(
 ) -> Node:
     """The node of a standard state dict. `known` has the names of parameters, by their id."""
     flat = [parameter for group in parameters for parameter in group]
-    names = [known.get(id(p), [f"{UNNAMED}{at}"])[0] for at, p in enumerate(flat)]
-    state, others = {}, {}
+    names = [known[id(p)][0] if id(p) in known else f"{UNNAMED}{at}" for at, p in enumerate(flat)]
+    state, others, by_hand = {}, {}, False
     for key, value in state_dict["state"].items():
-        if type(key) is int and 0 <= key < len(names):
-            state[names[key]] = encoder.node(value, f"{path}/state/{names[key]}")
-        else:
+        if type(key) is not int or not 0 <= key < len(names):
             others[key] = value
-    # The parameters of an optimizer that shards by hand have other shapes on each rank.
-    by_hand = any(
-        type(value) is dict and Sharded in map(type, value.values())
-        for value in state_dict["state"].values()
-    )
+            continue
+        at = f"{path}/state/{names[key]}"
+        if type(value) is dict and _ONLY_TENSORS.issuperset(map(type, value.values())):
+            state[names[key]] = ["dict", encoder.entries(value, at)]
+            continue
+        state[names[key]] = encoder.node(value, at)
+        # The parameters of an optimizer that shards by hand have other shapes on each rank.
+        by_hand |= type(value) is dict and Sharded in map(type, value.values())
     groups = []
     for index, group in enumerate(state_dict["param_groups"]):
         options = dict(group)
@@ -88,7 +102,8 @@ def optimizer_node(
 
 
 def _shape(parameter: torch.Tensor, by_hand: bool) -> list[int] | None:
-    return None if by_hand or torch.nn.parameter.is_lazy(parameter) else list(parameter.shape)
+    is_lazy = type(parameter) is torch.nn.UninitializedParameter
+    return None if by_hand or is_lazy else [*parameter.shape]
 
 
 def _take_labels(options: dict[str, Any], count: int) -> list[Node]:
@@ -112,8 +127,8 @@ def positional_node(node: Node, where: str) -> Node:
             group["param_names"] = ["list", labels]
         packed.append(["dict", group])
     others = rest.get("state", ["dict", []])
-    if not state.keys() <= numbers.keys() or tree.tag_of(others) != "dict":
-        raise tree.malformed(where, "an optimizer has state for a parameter that is in no group")
+    if tree.tag_of(others) != "dict":
+        raise tree.malformed(where, "an optimizer's state is no dict")
     items = [(numbers[name], value) for name, value in state.items()]
     entries = {
         "state": ["dict", tree.entries_of([*items, *tree.pairs(others[1])])],
@@ -129,7 +144,8 @@ def named_node(node: Node) -> Node | None:
         return None
     if tree.tag_of(top.get("param_groups")) != "list":
         return None
-    groups, names = [], {}
+    groups = []
+    names: dict[str, str] = {}
     for group in map(_fields, top.pop("param_groups")[1]):
         if group is None or tree.tag_of(group.get("params")) != "list":
             return None

@@ -23,7 +23,7 @@ from ckptmgr.state.records import Saved, WantedFolder
 from ckptmgr.state.restore_module import plan_module
 from ckptmgr.state.restore_optimizer import OptimizerPlan
 from ckptmgr.state.strict import Strict, judge, strict_names
-from ckptmgr.state.tensors import PLAIN, ordinary_mode
+from ckptmgr.state.tensors import PLAIN, no_collection, ordinary_mode
 
 __all__ = ["Restore", "judge", "plan_restore"]
 
@@ -58,7 +58,7 @@ def plan_restore(
     """Check `objs` against a checkpoint, and change nothing. `judge` rules on the report."""
     strict_names(strict)
     plan = _Resume(saved, Objects(objs), rank, world_size, allow_pickle)
-    with ordinary_mode():
+    with ordinary_mode(), no_collection():
         plan.add_all(objs)
     return Restore(plan)
 
@@ -200,6 +200,8 @@ class _Resume(Plan):
             raise self.mismatch(path, "is no optimizer's state")
         if tag == "optimizer" and isinstance(live, torch.optim.lr_scheduler.LRScheduler):
             raise self.mismatch(path, "is an optimizer's state, but the target is a scheduler")
+        if tag not in (*_OBJECT_TAGS, *tree.MAPPINGS, "custom", "pickle"):
+            raise self.mismatch(path, f"is no state dict, but the target is {Kind.STATEFUL.value}")
         inner = node[1] if tag in ("state", "loader") else node
         has_use = needs_bytes(inner) or any(each[0] in _OBJECT_TAGS for each in tree.nodes(inner))
         self.after(
@@ -210,7 +212,9 @@ class _Resume(Plan):
             self.actions.append(live.state_dict)
 
     def _live_loader(self, node: Node, path: str, live: Any) -> None:
-        _, state, started, own = node if tree.tag_of(node) == "loader" else (None, node, True, {})
+        if tree.tag_of(node) != "loader":
+            node = ["loader", node, True, {}]
+        _, state, started, own = node
         self.after(self.value(state, path), live.load_state_dict)
         self.actions.append(live.state_dict)
         if not started:

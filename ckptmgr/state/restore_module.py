@@ -12,7 +12,7 @@ from ckptmgr.format.index import Node
 from ckptmgr.state.kinds import Kind, kind_of
 from ckptmgr.state.later import now
 from ckptmgr.state.markers import Sharded
-from ckptmgr.state.modules import ModuleView, accepts, loads_its_own_way
+from ckptmgr.state.modules import ModuleView, accepts, is_extra_state, loads_its_own_way
 from ckptmgr.state.plan import Plan
 from ckptmgr.state.strict import listed
 from ckptmgr.state.tensors import local_part
@@ -62,7 +62,7 @@ def plan_module(plan: Plan, node: Node, path: str, view: ModuleView) -> None:
 
 def _entry(plan: Plan, node: Node, path: str, view: ModuleView, key: Any) -> Any:
     target = view.state[key]
-    if kind_of(target) is not Kind.TENSOR or str(key).endswith("_extra_state"):
+    if kind_of(target) is not Kind.TENSOR or is_extra_state(key):
         return plan.value(node, path, target)
     if tree.tag_of(node) not in ("tensor", "sparse"):
         if tree.tag_of(node) == "pickle":

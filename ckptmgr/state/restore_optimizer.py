@@ -1,5 +1,6 @@
 """Saved optimizer state into a live optimizer, parameter by parameter."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,8 @@ from ckptmgr.state.plan import Plan
 from ckptmgr.state.strict import listed
 from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, local_part
 
+logger = logging.getLogger(__name__)
+
 # torch's own optimizers give these the shape of their parameter.
 _LIKE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 _FROM_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
@@ -35,6 +38,7 @@ class OptimizerPlan:
         if not is_standard(old, groups):
             old = {"state": {}, "param_groups": optimizer.param_groups}
         self._old = old
+        self._moved = False
 
     def add(self, node: Node) -> None:
         """Plan to load an optimizer node."""
@@ -49,6 +53,8 @@ class OptimizerPlan:
             own = sorted({homes[name] for at in members if (name := names[at]) is not None})
             if not group and len(saved_groups) == len(self._groups):
                 own = [index]
+            if own not in ([], [index]) and len(saved_groups) == len(self._groups):
+                self._moved = True
             options.append(self._options(index, [saved_groups[at][1] for at in own]))
             for at in members:
                 if (name := names[at]) is None:
@@ -116,8 +122,9 @@ class OptimizerPlan:
                 f"{self._path}/state/{name}", "is for a parameter that is on the meta device"
             )
         if not record[0] and tree.tag_of(state) == "dict" and type(state[1]) is dict:
-            nodes = filter(lambda n: tree.tag_of(n) == "tensor", map(state[1].get, _LIKE_PARAMETER))
-            shape = next((self._plan.tensors.entry(node[1]).shape for node in nodes), None)
+            nodes = [state[1][key] for key in _LIKE_PARAMETER if key in state[1]]
+            names = (node[1] for node in nodes if tree.tag_of(node) == "tensor")
+            shape = next((self._plan.tensors.entry(name).shape for name in names), None)
         if shape is None or torch.nn.parameter.is_lazy(parameter):
             return
         if parameter.shape != tuple(shape):
@@ -133,7 +140,7 @@ class OptimizerPlan:
         step_on_device = options.get("fused") is True or options.get("capturable") is True
 
         def child(node: Node, path: str, live: Any = None) -> Any:
-            tag = tree.tag_of(node)
+            tag = node[0] if type(node) is list else None
             if tag == "tensor":
                 is_step = path.endswith("/step")
                 return self._tensor(node, path, live, parameter, record[0], is_step, step_on_device)
@@ -161,7 +168,7 @@ class OptimizerPlan:
         """State that is there is filled. New state is laid out as its parameter is."""
         tensors, name = self._plan.tensors, node[1]
         on_cpu = is_step and not step_on_device
-        if live is not None and kind_of(live) is Kind.TENSOR:
+        if type(live) in PLAIN or (live is not None and kind_of(live) is Kind.TENSOR):
             is_misplaced = (
                 is_step and step_on_device and local_part(live).device != parameter.device
             )
@@ -191,13 +198,19 @@ class OptimizerPlan:
 
     def _load(self, state: dict[int, Any], options: list[Any], rest: dict[str, Any]) -> None:
         optimizer, state = self._optimizer, {at: now(value) for at, value in state.items()}
+        if self._moved:
+            logger.warning(
+                "The parameter groups of %r are not in their saved order. Each has its own options "
+                "back, but a scheduler knows them by position.",
+                self._path,
+            )
         groups, start = [], 0
         for live, saved in zip(optimizer.param_groups, map(now, options), strict=True):
             labels = {key: live[key] for key in ("param_names",) if key in live}
             numbers = list(range(start, start + len(live["params"])))
             groups.append(dict(live if saved is None else saved) | labels | {"params": numbers})
             start += len(numbers)
-        others = rest.get("state") if isinstance(rest.get("state"), dict) else {}
+        others = rest["state"] if isinstance(rest.get("state"), dict) else {}
         if getattr(type(optimizer), "load_state_dict", None) is Optimizer.load_state_dict:
             for holder, key, value in list(_entries(state, lambda v: type(v) is Sharded)):
                 state[holder][key] = value.tensor

@@ -62,15 +62,18 @@ class Targets:
 
     def private(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
         """As `new`, but tied to nothing."""
-        entry = self.entry(name)
-        tensor = torch.empty(entry.shape, dtype=self.dtype(name, entry), device=device)
+        entry = self.saved.tensor(name, self.rank)
+        dtype = TORCH_DTYPES.get(entry.dtype) or self.dtype(name, entry)
+        tensor = torch.empty(entry.shape, dtype=dtype, device=device)
         if 0 not in entry.shape:
             self.all.append(Target(name, self.rank, [((0,) * len(entry.shape), tensor)], False))
         return tensor
 
     def adopt(self, name: str, value: Any) -> None:
         """Fill a tensor of the saved shape that was made for this load, and may be sharded."""
-        if blocks := held(value, per_rank=self.rank is not None).blocks:
+        if type(value) is torch.Tensor and value.numel():
+            self.all.append(Target(name, self.rank, [((0,) * value.dim(), value)], False))
+        elif blocks := held(value, per_rank=self.rank is not None).blocks:
             self.all.append(Target(name, self.rank, blocks, False))
 
     def fill(self, name: str, live: Any, path: str, *, must: bool) -> bool:
@@ -118,7 +121,7 @@ class Targets:
         for offset, block in blocks:
             if not self._fill_block(name, offset, block, path, must):
                 return False
-        if local is live:
+        if local is live and local.dtype == dtype:
             self._wholes[name, self.rank] = live
         return True
 

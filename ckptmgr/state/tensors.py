@@ -1,5 +1,6 @@
 """What this rank holds of a tensor, as plain blocks; and which tensors have no such form."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
@@ -35,11 +36,37 @@ def ordinary_mode() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """A plan makes several records for each tensor, and no garbage to search them for."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether a tensor of a `PLAIN` type is dense memory that means what its bytes say."""
     return tensor.layout is STRIDED and not (
         tensor.is_meta or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     )
+
+
+def role_of(tensor: torch.Tensor) -> str | None:
+    """What a tensor is to autograd, in the words of a tree."""
+    if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
+        return "parameter" if tensor.requires_grad else "frozen_parameter"
+    return "grad" if tensor.requires_grad else None
+
+
+def with_role(tensor: torch.Tensor, role: str | None) -> torch.Tensor:
+    """Another tensor over the same memory."""
+    if role in ("parameter", "frozen_parameter"):
+        return torch.nn.Parameter(tensor.detach(), role == "parameter")
+    return tensor.detach().requires_grad_(role == "grad")
 
 
 def local_part(value: Any) -> Any:
