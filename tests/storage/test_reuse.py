@@ -29,10 +29,12 @@ def backend(request):
 
 
 class Counted(MemorySource):
-    filled = 0
+    def __init__(self, name, data):
+        super().__init__(name, data)
+        self.memory, self.filled = None, []
 
     def fill(self, view, offset):
-        self.filled += len(view)
+        self.filled.append(len(view))
         super().fill(view, offset)
 
 
@@ -85,11 +87,10 @@ def test_a_changed_file_is_given_up_early(backend, changed, most):
     for block in changed:
         new[block * BLOCK] = 1
     transfer, source = make_transfer(), Counted("f", new)
-    source.memory = None
     first = save(transfer, backend, "1", {"f": old})
     claim(backend, "2")
     transfer.write(backend, "2", ID, [source], Meter(), first.as_previous)
-    assert 0 < source.filled - len(new) <= most
+    assert 0 < sum(source.filled) - len(new) <= most
     assert not backend.of("copy")
 
 
