@@ -172,8 +172,8 @@ def test_a_listing_follows_its_pages(proxied, connected):
         "<NextContinuationToken>more</NextContinuationToken>"
         f"<CommonPrefixes><Prefix>{first}/</Prefix></CommonPrefixes></ListBucketResult>",
         "gcs": f'{{"kind": "storage#objects", "nextPageToken": "more", "prefixes": ["{first}/"]}}',
-        "azure": f"<EnumerationResults><Blobs><BlobPrefix><Name>{first}/</Name></BlobPrefix></Blobs>"
-        "<NextMarker>more</NextMarker></EnumerationResults>",
+        "azure": f"<EnumerationResults><Blobs><BlobPrefix><Name>{first}/</Name></BlobPrefix>"
+        "</Blobs><NextMarker>more</NextMarker></EnumerationResults>",
     }[proxy.kind]
     last = page.replace("true", "false").replace("more", "").replace(first, f"{first}b")
     proxy.inject(Reply(200, page.encode()))

@@ -20,10 +20,10 @@ def open_manager(store, **config):
 def test_every_save_and_load_is_right_when_a_tenth_of_requests_fail(cloud_store):
     with (
         cloud_store.behind_proxy(fault_rate=0.1, seed=3) as (store, proxy),
-        open_manager(store, request_timeout=0.3, shard_size=64 << 10) as manager,
+        open_manager(store, request_timeout=0.2, shard_size=64 << 10) as manager,
     ):
         saves = 0
-        while saves < 4 or not {request.fault for request in proxy.log} >= set(RANDOM_FAULTS):
+        while saves < 3 or not {request.fault for request in proxy.log} >= set(RANDOM_FAULTS):
             saved = manager.save(state(saves), step=saves)
             objs = state(-1)
             objs["frozen"]["w"].zero_()

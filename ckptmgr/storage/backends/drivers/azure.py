@@ -80,7 +80,8 @@ class _Client:
             all_headers["Content-Type"] = "application/octet-stream"
         with body_of(view, watch) as body:
             request = HttpRequest(method, url, headers=all_headers)
-            request.data = body if view else None
+            if view:
+                request.set_streamed_data_body(body)
             # No timeouts of the SDK's: the watch does the timing.
             result = await self._container._pipeline.run(
                 request, stream=True, retry_total=0, connection_timeout=None, read_timeout=None
