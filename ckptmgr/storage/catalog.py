@@ -53,6 +53,14 @@ class Slot:
     def exists(self) -> bool:
         return self.status not in ("absent", "unfinished")
 
+    def check_is(self, asked: object) -> None:
+        """A record from another run must not stand for whatever has its number here."""
+        if isinstance(asked, Checkpoint) and self.checkpoint and self.checkpoint.id != asked.id:
+            raise CheckpointNotFoundError(
+                f"{self.path} is another checkpoint than {asked.path}. "
+                "Open the run that it belongs to, or pass a plain number"
+            )
+
     def error(self) -> CheckpointError:
         """What to raise at someone who wants to load this, if its status is not "ok"."""
         if self.status == "damaged":

@@ -1,5 +1,6 @@
 """The store's clock, by which claims grow stale. This machine's may be hours off."""
 
+import math
 import time
 
 from ckptmgr.storage.catalog import Catalog
@@ -21,11 +22,14 @@ class StoreClock:
         self._offset = None
 
     def now(self, *, may_write: bool = True) -> float:
-        """Unix seconds. With nothing to go by, it writes a file; failing that, it is local time."""
-        if self._offset is None and may_write:
+        """Unix seconds. With nothing to go by it writes a file or, if it may not, guesses."""
+        if self._offset is None:
+            if not may_write:
+                return time.time()
             self._probe()
         offset = self._offset
-        return time.time() if offset is None else offset + time.monotonic()
+        # If the store would not tell, no claim counts as old.
+        return -math.inf if offset is None else offset + time.monotonic()
 
     def remove_probe(self) -> None:
         backend, folder = self._catalog.backend, self._catalog.layout.clock

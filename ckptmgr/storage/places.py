@@ -105,6 +105,7 @@ class Places:
             if not found.exists:
                 self._panel.ask(lambda run: run.catalog.names(), lambda _: True, [self.primary])
                 raise found.best.error()
+            found.best.check_is(number)
             yield found
             return
         failed = Answers[Any]({}, {})
@@ -191,12 +192,13 @@ class Places:
 
     def delete(self, number: int | Checkpoint) -> None:
         """Remove it from every place, or a resume would find it again."""
-        number = as_number(number)
         if self._origin is None:
             self.primary.delete(number)
             return
+        asked, number = number, as_number(number)
         holders, answers = self._holders(number)
         for slot in holders.values():
+            slot.check_is(asked)
             if slot.pinned:
                 raise ConfigError(f"{slot.path} is pinned. Unpin it first")
         if self.primary in holders:
@@ -230,10 +232,12 @@ class Places:
         holders, answers = self._holders(number)
         for run in holders:
             run.unpin(number)
+        for mirror in self._mirrors:
+            mirror.compare_again(number)
         answers.require_all(f"Checkpoint {number} may stay pinned in a mirror; unpin it again")
 
     def wait(self) -> None:
-        """Finish the copies. Raises if a mirror lacks the newest checkpoint."""
+        """Finish the copies, which is rank 0's job. Raises if a mirror lacks the newest."""
         # A forked child that saved nothing has no part in its parent's copies.
         if self._origin is None or not (os.getpid() == self._pid or self._origin.has_committed):
             return
@@ -246,16 +250,12 @@ class Places:
             if any(problems):
                 raise StorageError("; ".join(filter(None, problems)))
 
-    def close(self, *, wait: bool = True) -> None:
-        """`wait`, unless told not to. Then stop copying, and release threads and connections."""
-        try:
-            if wait:
-                self.wait()
-        finally:
-            for mirror in self._mirrors:
-                mirror.close(_CLOSE_TIMEOUT)
-            self._panel.close()
-            self.primary.close()
+    def close(self) -> None:
+        """Stop copying, and release threads and connections. It does not `wait`."""
+        for mirror in self._mirrors:
+            mirror.close(_CLOSE_TIMEOUT)
+        self._panel.close()
+        self.primary.close()
 
     def _list_all(self, failed: Answers[Any]) -> Listings:
         """A place that has failed is not asked again within one search."""

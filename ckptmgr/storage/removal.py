@@ -13,7 +13,7 @@ from ckptmgr.format.index import INDEX
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.catalog import Catalog, Slot
 from ckptmgr.storage.contents import reading
-from ckptmgr.storage.layout import CLAIM, PINNED, REMOVE, Names, is_marker, is_ours
+from ckptmgr.storage.layout import CLAIM, PINNED, REMOVE, Names, has_marker, is_marker, is_ours
 
 _TRASH = "removing."
 
@@ -27,8 +27,10 @@ def remove_checkpoint(catalog: Catalog, slot: Slot, names: Names) -> bool:
         _withdraw(catalog, number, marker)
         return False
     _empty_final(catalog, number, _owned(catalog, slot, files))
-    alone = number not in names.tmps and marker.endswith(f"/{REMOVE}")
-    _finish(catalog, number, {REMOVE} if alone else None, highest=number >= names.top)
+    if number < names.top and number not in names.tmps and marker.endswith(f"/{REMOVE}"):
+        _withdraw(catalog, number, marker)
+    else:
+        _finish(catalog, number, highest=number >= names.top)
     return True
 
 
@@ -46,7 +48,7 @@ def collect(catalog: Catalog, number: int, *, highest: bool) -> bool:
     if unpublished and INDEX in files:
         # Its writer may have published since the look, and found the files still there.
         catalog.backend.remove(f"{catalog.layout.final(number)}/{MANIFEST}")
-    _finish(catalog, number, None, highest=highest)
+    _finish(catalog, number, highest=highest)
     return True
 
 
@@ -153,10 +155,14 @@ def _empty_final(catalog: Catalog, number: int, files: Collection[str]) -> None:
     catalog.backend.remove_folder(folder)
 
 
-def _finish(catalog: Catalog, number: int, markers: set[str] | None, *, highest: bool) -> None:
+def _finish(catalog: Catalog, number: int, *, highest: bool) -> None:
     """The highest name stays, emptied of data, so that its number is not used again."""
-    markers = catalog.markers(number) if markers is None else markers
+    markers = catalog.markers(number)
     if not highest:
         remove_tmp(catalog, number, markers)
-    elif not only_markers(markers):
+        return
+    if not has_marker(markers):
+        # A hasty gc took the marker for a dead remover's.
+        _mark(catalog, number)
+    if not only_markers(markers):
         remove_staged(catalog, number)

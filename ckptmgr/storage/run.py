@@ -134,9 +134,10 @@ class Run:
 
     def delete(self, number: int | Checkpoint) -> None:
         """Remove one checkpoint, even the newest or a damaged one, but not a pinned one."""
-        number = as_number(number)
+        asked, number = number, as_number(number)
         names = self.catalog.names()
         slot = self.catalog.look(number)
+        slot.check_is(asked)
         if not slot.exists:
             resumes = slot.status == "unfinished" and slot.condemned
             if resumes and collect(self.catalog, number, highest=number >= names.top):

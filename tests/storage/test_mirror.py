@@ -84,7 +84,7 @@ def manage(disk_store, one, two, monkeypatch):
     for remote in remotes.values():
         remote.released.set()
     for places in opened:
-        places.close(wait=False)
+        places.close()
 
 
 def eventually(condition):
@@ -103,7 +103,7 @@ def mirrored(places, count):
 
 
 def wipe(places):
-    places.close(wait=False)
+    places.close()
     shutil.rmtree(places.primary.backend.url)
 
 
@@ -153,13 +153,12 @@ def test_a_copy_in_flight_is_pruned_only_once_it_has_landed(manage, one, two):
     assert [numbers(run) for run in places.runs] == [[2], [2], [2]]
 
 
-def test_a_mirror_that_is_down_fails_no_save_but_wait_and_close_say_so(manage, one, two, caplog):
+def test_a_mirror_that_is_down_fails_no_save_but_wait_says_so(manage, one, two, caplog):
     one.is_down = True
     places = manage(one, two)
     saved = save_to(places)
-    for call in (places.wait, places.close):
-        with pytest.raises(StorageError, match=f"{one.url} lacks checkpoint 0.*unreachable"):
-            call()
+    with pytest.raises(StorageError, match=f"{one.url} lacks checkpoint 0.*unreachable"):
+        places.wait()
     assert "will catch up later" in caplog.text
     assert [c.id for c in whole_checkpoints(two.backend)] == [saved.id]
     one.is_down = False
@@ -180,7 +179,7 @@ def test_an_outage_after_the_newest_was_copied_is_no_error(manage, one):
     places = manage(one)
     mirrored(places, 1)
     one.is_down = True
-    places.close()
+    places.wait()
     assert numbers(one.run) == [0]
 
 

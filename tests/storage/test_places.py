@@ -54,6 +54,14 @@ def test_a_number_gives_that_one_or_raises(places):
             call()
 
 
+def test_a_record_of_another_run_is_not_taken_for_its_number(places, disk_store):
+    own, foreign = save_to(places), save_to(Places(disk_store.sibling().url, config=SERIAL))
+    for call in (places.delete, lambda record: list(places.candidates(record))):
+        with pytest.raises(CheckpointNotFoundError, match="another checkpoint"):
+            call(foreign)
+    assert places.list() == [own]
+
+
 def test_a_checkpoints_own_folder_is_refused_as_a_run(places):
     inside = Places(save_to(places).path, config=SERIAL)
     for call in (inside.latest, inside.list, lambda: list(inside.candidates(0))):

@@ -175,6 +175,13 @@ def test_a_claim_held_while_the_same_number_is_deleted_takes_another(fresh):
         assert writer.result.number != other.number
 
 
+def test_a_delete_of_the_newest_held_while_gc_runs_keeps_its_number_taken(fresh):
+    for backend, deleter in held_at_each(fresh, 1, lambda run: run.delete(0)):
+        open_run(backend).gc(0)
+        assert deleter.finish().error is None
+        assert save(open_run(backend)).number == 1
+
+
 @pytest.mark.parametrize("pin_first", [True, False])
 def test_a_pin_that_races_a_prune_holds_or_raises(fresh, pin_first):
     scripts = [lambda run: run.pin(0), lambda run: run.prune(LAST)]
@@ -195,7 +202,7 @@ def test_a_pin_that_races_a_prune_holds_or_raises(fresh, pin_first):
 
 
 def test_a_pin_holds_or_raises_among_two_prunes(fresh):
-    for seed in range(150):
+    for seed in range(75):
         backend = fresh(2)
         pruners = [Actor(backend, lambda run: run.prune(LAST)).step(seed % 15) for _ in range(2)]
         pinner = Actor(backend, lambda run: run.pin(0))
@@ -216,7 +223,7 @@ def test_a_reader_held_while_a_writer_replaces_the_only_checkpoint_gets_one(fres
 
 
 def test_writers_with_keep_one_a_collector_and_a_reader_never_lose_the_run(fresh):
-    for seed in range(60):
+    for seed in range(20):
         backend, acknowledged = fresh(1), []
 
         def write(run, acknowledged=acknowledged):

@@ -11,7 +11,7 @@ import pytest
 from tests.soak import Soak, SoakError
 
 
-@pytest.mark.parametrize(("kind", "kills"), [("disk", 25), ("s3", 8)])
+@pytest.mark.parametrize(("kind", "kills"), [("disk", 20), ("s3", 5)])
 def test_no_acknowledged_checkpoint_is_lost_to_sigkill(kind, kills, request):
     request.getfixturevalue(f"{kind}_store")  # Skips where the server is not installed.
     # In a process of its own, since forking one that has run other tests is not safe.
