@@ -1,1 +1,1 @@
-"""Adapters for training frameworks. Provisional."""
+"""Adapters for training frameworks: the modules `lightning` and `transformers`. Provisional."""

@@ -1,0 +1,310 @@
+"""Checkpoints of a Lightning `Trainer` in a `CheckpointManager`. Provisional."""
+
+import math
+import os
+import time
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from ckptmgr.errors import ConfigError, StateMismatchError
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.integrations._common import Saves, needs_extra, numbers_in
+from ckptmgr.integrations._lightning_state import OBJECTS, to_checkpoint, to_objects
+from ckptmgr.manager import CheckpointManager
+
+with needs_extra("lightning"):
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.plugins.io import TorchCheckpointIO
+    from lightning.pytorch.strategies import Strategy
+
+__all__ = ["ManagedCheckpoint", "load_checkpoint"]
+
+_NAMING = "The manager names its checkpoints: give it the path and the prefix."
+_REFUSED = {
+    "save_top_k": "The manager owns retention: pass it keep=keep_best(metric, n).",
+    "save_weights_only": "Training could not resume from that. Use trainer.save_checkpoint.",
+    "dirpath": _NAMING,
+    "filename": _NAMING,
+    "auto_insert_metric_name": _NAMING,
+    "enable_version_counter": _NAMING,
+    "verbose": "Set the logger 'ckptmgr' to INFO.",
+}
+
+
+class ManagedCheckpoint(ModelCheckpoint):
+    """In place of `ModelCheckpoint`: saves in the background, and resumes `fit` by itself.
+
+    The manager's `keep` alone decides which checkpoints stay.
+
+    Args:
+        manager: Where the checkpoints go. It may be older than the process group.
+        monitor: The metric that `ckpt_path="best"` goes by. A validation that improves it is saved
+            whatever the schedule says.
+        mode: Whether the lowest or the highest `monitor` is best.
+        every_n_train_steps, train_time_interval, every_n_epochs, save_on_train_epoch_end: When to
+            save, as in `ModelCheckpoint`. By default after each epoch.
+        save_last: Also save the step at which training ends, unless it is saved already.
+        save_on_exception: Also save when training raises. For one process only.
+        resume: Whether a `fit` without `ckpt_path` goes on from the newest intact checkpoint.
+    """
+
+    def __init__(
+        self,
+        manager: CheckpointManager,
+        *,
+        monitor: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | None = None,
+        every_n_epochs: int | None = None,
+        save_on_train_epoch_end: bool | None = None,
+        save_last: bool | None = False,
+        save_on_exception: bool = False,
+        resume: bool = True,
+        **refused: Any,
+    ) -> None:
+        for name in refused:
+            if name not in _REFUSED:
+                raise TypeError(f"ManagedCheckpoint got an unexpected keyword argument {name!r}")
+            raise ConfigError(f"ManagedCheckpoint takes no {name}. {_REFUSED[name]}")
+        if not isinstance(save_last, bool | None):
+            raise ConfigError(f"save_last must be True or False, not {save_last!r}.")
+        self._saves = Saves(manager)
+        super().__init__(
+            monitor=monitor,
+            mode=mode,
+            every_n_train_steps=every_n_train_steps,
+            train_time_interval=train_time_interval,
+            every_n_epochs=every_n_epochs,
+            save_on_train_epoch_end=save_on_train_epoch_end,
+            save_last=save_last,
+            save_on_exception=save_on_exception,
+        )
+        self._resume = resume
+        self._wants_last = self._due = self._validated = self._training = False
+        self._step_seen = 0
+        self._best: tuple[int, float] | None = None
+        self._logged_at: dict[str, tuple[Any, int]] = {}
+        self._loaded: dict[str, Any] | None = None
+
+    @property
+    def best_model_path(self) -> str:
+        """The path of the best stored checkpoint, or without `monitor` the newest; else ""."""
+        manager, mode = self._saves.manager, self.mode
+        best = manager.best(self.monitor, mode) if self.monitor else manager.latest()  # type: ignore[arg-type]
+        return best.path if best else ""
+
+    @best_model_path.setter
+    def best_model_path(self, path: str) -> None:
+        """Lightning assigns to this, but only the store knows which checkpoints exist."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._set_best(state_dict["best"])
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._check(trainer)
+        # No hook can give a run its checkpoint, so this stands in for the one call that loads it.
+        connector = trainer._checkpoint_connector
+        vars(connector)["resume_start"] = partial(self._resume_start, trainer)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A learning rate finder has just restored its own file, and dropped the resumed optimizer.
+        if self._loaded is not None:
+            trainer._checkpoint_connector._loaded_checkpoint, self._loaded = self._loaded, None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._last_time_checked = time.monotonic()
+        self._step_seen = self._last_global_step_saved = trainer.global_step
+        self._due, self._validated, self._training = False, False, True
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        before, self._step_seen = self._step_seen, trainer.global_step
+        if before == trainer.global_step:
+            return
+        # With several optimizers the global step can jump over a multiple.
+        every = self._every_n_train_steps
+        self._due |= every > 0 and trainer.global_step // every > before // every
+        if self._train_time_interval is not None:
+            waited = time.monotonic() - (self._last_time_checked or 0.0)
+            self._due |= trainer.strategy.broadcast(
+                waited >= self._train_time_interval.total_seconds()
+            )
+        if self._due and not _validates_next(trainer):
+            self._save(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            return
+        self._validated = True
+        at_epoch_end = self._should_save_on_train_epoch_end(trainer)
+        if not (self._every_n_epochs and at_epoch_end):
+            self._after_metrics(trainer, counts_epochs=not at_epoch_end)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._after_metrics(trainer, counts_epochs=self._should_save_on_train_epoch_end(trainer))
+        if self.monitor and self._validated and self.monitor not in trainer.callback_metrics:
+            raise ConfigError(
+                f"monitor is {self.monitor!r}, but only {sorted(trainer.callback_metrics)} were "
+                f"logged. Call self.log({self.monitor!r}, value) in the module."
+            )
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._training = False
+        if self.save_last or self._due:
+            self._save(trainer)
+        self._saves.finish()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        vars(trainer._checkpoint_connector).pop("resume_start", None)
+        training, self._training, self._loaded = self._training, False, None
+        # A save that only waited for the validation's metrics is still owed.
+        saves = training and (self.save_on_exception or self._due) and trainer.world_size == 1
+        self._saves.finish_after_error(partial(self._save, trainer) if saves else None)
+
+    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+        # Lightning asks this for ckpt_path="last" alone, and wants a file that exists. Nothing
+        # opens this one: `_resume_start` sees the flag and turns to the manager.
+        self._wants_last = True
+        return {__file__}
+
+    def _check(self, trainer: Trainer) -> None:
+        strategy = type(trainer.strategy)
+        if (strategy.save_checkpoint, strategy.load_checkpoint) != _PLAIN_STRATEGY:
+            raise ConfigError(
+                f"ManagedCheckpoint does not support {strategy.__name__}, which writes checkpoints "
+                "in its own way. Use a single device or DDP, or Lightning's ModelCheckpoint."
+            )
+        if self.save_on_exception and trainer.world_size > 1:
+            raise ConfigError(
+                "save_on_exception works on one process only: a save needs every rank, and an "
+                "exception may reach just one. Use train_time_interval."
+            )
+        if sum(isinstance(each, ManagedCheckpoint) for each in trainer.callbacks) > 1:
+            raise ConfigError(
+                "A Trainer takes one ManagedCheckpoint. Join retention rules with |, and use the "
+                "manager's mirrors for a second place."
+            )
+
+    def _resume_start(self, trainer: Trainer, path: Any = None, weights_only: Any = None) -> None:
+        connector, strategy = trainer._checkpoint_connector, trainer.strategy
+        del vars(connector)["resume_start"]
+        objs: dict[str, Any] = dict.fromkeys(OBJECTS)
+        resumed = self._read(trainer, path, objs)
+        if resumed is None:
+            connector.resume_start(None if path == __file__ else path, weights_only)
+            return
+        checkpoint = to_checkpoint(objs, (trainer.lightning_module, trainer.datamodule))  # type: ignore[attr-defined]
+        own_io, strategy.checkpoint_io = strategy.checkpoint_io, _Loaded(checkpoint)
+        try:
+            connector.resume_start(resumed.path)
+        finally:
+            strategy.checkpoint_io = own_io
+        self._loaded = connector._loaded_checkpoint if trainer.state.fn == "fit" else None
+
+    def _read(self, trainer: Trainer, path: Any, objs: dict[str, Any]) -> Checkpoint | None:
+        """Fill `objs` if `path` means one of the manager's checkpoints."""
+        manager, fitting = self._saves.manager, trainer.state.fn == "fit"
+        wants_last, self._wants_last = self._wants_last, False
+        # A trainer that has made steps goes on from those.
+        is_fresh = fitting and trainer.global_step == 0 and not trainer.fast_dev_run
+        if wants_last or (not path and self._resume and is_fresh):
+            return manager.resume(objs, missing_ok=fitting)
+        text = os.fspath(path or "").rstrip("/")
+        if text.rpartition(".")[2].isdigit():
+            for checkpoint in manager.list():
+                if checkpoint.path in (text, os.path.abspath(text)):
+                    return manager.resume(objs, checkpoint)
+        return None
+
+    def _after_metrics(self, trainer: Trainer, *, counts_epochs: bool) -> None:
+        every = self._every_n_epochs
+        self._due |= counts_epochs and every > 0 and (trainer.current_epoch + 1) % every == 0
+        metrics = self._metrics(trainer)
+        if self.monitor and not self._due:
+            self._due = trainer.strategy.broadcast(self._improves(metrics))
+        if self._due:
+            self._save(trainer)
+
+    def _metrics(self, trainer: Trainer) -> dict[str, float]:
+        """Those logged in this step. Lightning goes on showing the last validation's for good."""
+        step, current = trainer.global_step, trainer.callback_metrics
+        for name, value in current.items():
+            if name not in self._logged_at or self._logged_at[name][0] is not value:
+                self._logged_at[name] = value, step
+        return numbers_in({k: v for k, v in current.items() if self._logged_at[k][1] == step})
+
+    def _improves(self, metrics: dict[str, float]) -> bool:
+        value = metrics.get(self.monitor or "", math.nan)
+        if self._best is None:
+            return not math.isnan(value)
+        return value < self._best[1] if self.mode == "min" else value > self._best[1]
+
+    def _set_best(self, best: tuple[int, float] | None) -> None:
+        self._best = best
+        self.best_model_score = None if best is None else torch.tensor(best[1])
+
+    def _save(self, trainer: Trainer) -> None:
+        step, self._due = trainer.global_step, False
+        if trainer.fast_dev_run or step == self._last_global_step_saved:
+            return
+        metrics = self._metrics(trainer)
+        if self.monitor and self._improves(metrics):
+            self._set_best((step, metrics[self.monitor]))
+        # As in Lightning, every rank builds its checkpoint, which may be collective, and rank 0's
+        # is stored. The others differ from it in their metrics, buffers and timers.
+        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        self._saves.start(
+            to_objects(checkpoint) if trainer.is_global_zero else {},
+            step=step,
+            metrics=metrics,
+            metadata={"epoch": trainer.current_epoch},
+            world_size=trainer.world_size,
+        )
+        self._last_global_step_saved, self._last_time_checked = step, time.monotonic()
+        if self.monitor and self._best is not None and trainer.is_global_zero:
+            self._saves.watch_best(self._best[0], self.monitor, self.mode)
+
+
+def load_checkpoint(
+    manager: CheckpointManager, number: int | Checkpoint | None = None
+) -> dict[str, Any]:
+    """The newest intact checkpoint, or `number`, as the dictionary in a Lightning `.ckpt` file.
+
+    After `torch.save`, `LightningModule.load_from_checkpoint` reads it.
+    """
+    objs = manager.load(number)
+    if not objs.keys() >= set(OBJECTS):
+        raise StateMismatchError(
+            f"That checkpoint of {manager!r} holds {sorted(objs)}, so ManagedCheckpoint did not "
+            "save it. Read it with the manager's load."
+        )
+    return to_checkpoint(objs, None)
+
+
+_PLAIN_STRATEGY = (Strategy.save_checkpoint, Strategy.load_checkpoint)
+
+
+class _Loaded(TorchCheckpointIO):
+    """Hands Lightning a checkpoint that has been read already."""
+
+    def __init__(self, checkpoint: dict[str, Any]) -> None:
+        self._checkpoint = checkpoint
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self._checkpoint
+
+
+def _validates_next(trainer: Trainer) -> bool:
+    loop = trainer.fit_loop
+    return loop._data_fetcher is not None and loop.epoch_loop._should_check_val_fx(
+        loop._data_fetcher
+    )
