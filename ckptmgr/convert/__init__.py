@@ -1,1 +1,28 @@
-"""To and from other formats."""
+"""Ways in and out: copies between stores, and conversions to and from other formats."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ckptmgr.convert.exporting import export_checkpoint
+    from ckptmgr.convert.importing import import_checkpoint
+    from ckptmgr.storage.copy import copy_checkpoints
+
+__all__ = ["copy_checkpoints", "export_checkpoint", "import_checkpoint"]
+
+# Imported at first use, so that a copy never imports torch.
+_MODULES = {
+    "copy_checkpoints": "ckptmgr.storage.copy",
+    "export_checkpoint": "ckptmgr.convert.exporting",
+    "import_checkpoint": "ckptmgr.convert.importing",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

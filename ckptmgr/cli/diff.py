@@ -1,0 +1,182 @@
+"""diff: which tensors and values changed between two checkpoints."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from ckptmgr.cli import options as opt
+from ckptmgr.cli import output as out
+from ckptmgr.cli.describe import as_record, in_words
+
+if TYPE_CHECKING:
+    from ckptmgr.cli.compare import Change
+    from ckptmgr.convert.contents import Item, KeyPath
+    from ckptmgr.format.checkpoint import Checkpoint
+    from ckptmgr.pipeline.saved import SavedCheckpoint
+
+_MARKS = {
+    "changed": out.Styled("~", "yellow"),
+    "added": out.Styled("+", "green"),
+    "removed": out.Styled("-", "red"),
+}
+_COLUMNS = (out.Column(""), out.Column("", wraps=True), out.Column("", wraps=True))
+_NUMBER_COLUMNS = (
+    out.Column(""),
+    out.Column("tensor", wraps=True),
+    out.Column("changed", right=True),
+    out.Column("max diff", right=True),
+    out.Column("relative", right=True),
+)
+
+
+def diff(
+    path: opt.RunPath,
+    a: Annotated[int, Argument(metavar="A", min=0, help="The number of one checkpoint.")],
+    b: Annotated[int, Argument(metavar="B", min=0, help="The number of the other.")],
+    stats: Annotated[
+        bool, Option("--stats", help="Also by how much, and where NaN or inf appeared.")
+    ] = False,
+    key: Annotated[
+        str | None,
+        Option("--key", metavar="KEY", help="Only this object, or a path such as optimizer/state."),
+    ] = None,
+    as_json: opt.Json = False,
+    prefix: opt.Prefix = opt.PREFIX,
+    storage: opt.Storage = None,
+    backend: opt.BackendName = None,
+    config: opt.Config = None,
+) -> None:
+    """Show which tensors and values changed from A to B.
+
+    Tensors are compared whole and bit by bit, however many ranks saved them. A difference is no
+    failure: the exit status is 0.
+
+    \b
+    Examples:
+      ckptmgr diff runs/a 6 7
+      ckptmgr diff runs/a 6 7 --stats --key model
+    """
+    from ckptmgr.convert import contents
+    from ckptmgr.convert.opening import choose
+    from ckptmgr.storage.finding import Found
+    from ckptmgr.storage.meter import Meter
+    from ckptmgr.storage.transfer import Transfer
+
+    with opt.opened(path, prefix, storage, backend, config) as run:
+        slots = [choose(run, number) for number in (a, b)]
+        first, second = (Found(slot.number, [slot]).open()[0] for slot in slots)
+        budget = run.config.memory_budget
+        with closing(Transfer(replace(run.config, memory_budget=budget // 2 or 1))) as transfer:
+            from ckptmgr.cli.compare import Comparison
+
+            old, new = (contents.open_saved(slot, transfer) for slot in slots)
+            under = () if key is None else _path_in(old, new, key)
+            items = [contents.items_of(saved, under) for saved in (old, new)]
+            if under and not any(items):
+                raise contents.nothing_under(new, under)
+            changes = Comparison(old, new, budget, stats, Meter(out.shows_bars())).changes(*items)
+    same = len(items[1]) - sum(change.b is not None for change in changes)
+    if as_json:
+        records = [_record(change) for change in changes]
+        out.say_json({"a": first, "b": second, "changes": records, "unchanged": same})
+    else:
+        _print(first, second, changes, same)
+
+
+def _path_in(old: "SavedCheckpoint", new: "SavedCheckpoint", key: str) -> "KeyPath":
+    from ckptmgr.convert.contents import objects_of
+
+    return (key,) if key in objects_of(old) | objects_of(new) else tuple(key.split("/"))
+
+
+def _print(a: "Checkpoint", b: "Checkpoint", changes: list["Change"], same: int) -> None:
+    out.table((out.Column(""), out.Column("", wraps=True)), _labels(a, b))
+    measured = [(change, stats) for change in changes if (stats := _stats(change))]
+    compared = [(change, stats) for change, stats in measured if "changed" in stats]
+    # A tensor with a row of numbers needs no other, unless its dtype changed too.
+    told = {id(c) for c, _ in compared if c.a and in_words(c.a) == in_words(c.item)}
+    if rest := [change for change in changes if id(change) not in told]:
+        out.say()
+        out.table(_COLUMNS, [[_MARKS[c.kind], c.item.key, _in_words(c)] for c in rest])
+    if compared:
+        out.say()
+        out.table(_NUMBER_COLUMNS, [_number_row(change, stats) for change, stats in compared])
+    if odd := [(change, stats) for change, stats in measured if stats["first_new"] is not None]:
+        out.say()
+        alarm = out.Styled("!", "bold red")
+        out.table(_COLUMNS, [[alarm, change.item.key, _odd_text(stats)] for change, stats in odd])
+    counts = [f"{sum(c.kind == kind for c in changes)} {kind}" for kind in _MARKS]
+    out.say()
+    out.say(f"{', '.join(counts)}, {same} the same")
+
+
+def _labels(a: "Checkpoint", b: "Checkpoint") -> list[list[out.Cell]]:
+    def labels(checkpoint: "Checkpoint") -> dict[str, str]:
+        found = {"checkpoint": checkpoint.number, "step": checkpoint.step}
+        texts = {name: str(value) for name, value in found.items() if value is not None}
+        texts["ranks"] = str(checkpoint.world_size)
+        texts |= {f"metrics/{name}": repr(value) for name, value in checkpoint.metrics.items()}
+        for name, value in checkpoint.metadata.items():
+            texts[f"metadata/{name}"] = json.dumps(value, ensure_ascii=False)
+        return texts
+
+    old, new = labels(a), labels(b)
+    return [
+        [
+            out.Styled(out.short(name, 40), "bold"),
+            " -> ".join(out.short(side.get(name, "none"), 60) for side in (old, new)),
+        ]
+        for name in old | new
+        if name == "checkpoint" or old.get(name) != new.get(name)
+    ]
+
+
+def _in_words(change: "Change") -> str:
+    words = [in_words(item) for item in (change.a, change.b) if item]
+    return " -> ".join(dict.fromkeys(words))
+
+
+def _number_row(change: "Change", stats: dict[str, Any]) -> list[out.Cell]:
+    share = stats["changed"] / max(stats["elements"], 1)
+    percent = "<0.1%" if 0 < share < 0.001 else f"{100 * share:.1f}%"
+    relative = "-" if stats["relative"] is None else f"{stats['relative']:.3g}"
+    return [_MARKS["changed"], change.item.key, percent, f"{stats['max_abs']:.3g}", relative]
+
+
+def _odd_text(stats: dict[str, Any]) -> out.Styled:
+    counts = [(name, stats[name.lower()]) for name in ("NaN", "inf")]
+    found = ", ".join(f"{name} {n['a']} -> {n['b']}" for name, n in counts if n["a"] or n["b"])
+    return out.Styled(f"{found}, first at {stats['first_new']}", "red")
+
+
+def _record(change: "Change") -> dict[str, Any]:
+    record = {"path": change.item.path, "change": change.kind}
+    sides = {"a": change.a and as_record(change.a), "b": change.b and as_record(change.b)}
+    stats = _stats(change)
+    return record | sides | ({"stats": stats} if stats else {})
+
+
+def _stats(change: "Change") -> dict[str, Any]:
+    if change.pair is None or (numbers := change.pair.numbers) is None:
+        return {}
+    stats: dict[str, Any] = {"elements": numbers.count}
+    if change.pair.a is not None:
+        relative = numbers.norm_of_change / numbers.norm_of_a if numbers.norm_of_a else None
+        stats |= {"changed": numbers.changed, "max_abs": numbers.max_abs, "relative": relative}
+    first = numbers.first_new
+    return stats | {
+        "nan": dict(zip("ab", numbers.nan, strict=True)),
+        "inf": dict(zip("ab", numbers.inf, strict=True)),
+        "first_new": None if first is None else _index(first, change.item),
+    }
+
+
+def _index(position: int, item: "Item") -> list[int]:
+    index: list[int] = []
+    for size in reversed(as_record(item)["shape"]):
+        position, within = divmod(position, size or 1)
+        index.insert(0, within)
+    return index

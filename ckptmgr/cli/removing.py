@@ -1,0 +1,309 @@
+"""prune, rm and gc; and pin and unpin, which say what those may not take."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from ckptmgr.cli import options as opt
+from ckptmgr.cli import output as out
+from ckptmgr.cli.tables import list_checkpoints, list_slots
+from ckptmgr.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ckptmgr.format.checkpoint import Checkpoint
+    from ckptmgr.retention import Rule
+    from ckptmgr.storage.catalog import Slot
+    from ckptmgr.storage.run import Run
+
+_BEST = re.compile(r"(.*?)(?::(\d{1,18}))?(?::(min|max))?", re.DOTALL)
+
+
+def prune(
+    path: opt.RunPath,
+    last: Annotated[
+        int | None, Option("--keep-last", metavar="N", min=1, help="Keep the N newest.")
+    ] = None,
+    best: Annotated[
+        list[str] | None,
+        Option(
+            "--keep-best",
+            metavar="METRIC[:N][:max]",
+            help="Keep the N with the lowest METRIC, or the highest; repeatable.",
+        ),
+    ] = None,
+    every: Annotated[
+        int | None,
+        Option("--keep-every", metavar="STEPS", min=1, help="Keep one for each multiple of STEPS."),
+    ] = None,
+    interval: Annotated[
+        str | None,
+        Option("--keep-interval", metavar="TIME", help="Keep one for each TIME, such as 12h."),
+    ] = None,
+    within: Annotated[
+        str | None, Option("--keep-within", metavar="TIME", help="Keep those younger than TIME.")
+    ] = None,
+    numbers: Annotated[
+        list[int] | None,
+        Option("--keep-number", metavar="N", min=0, help="Keep checkpoint N; repeatable."),
+    ] = None,
+    verify: Annotated[bool, Option("--verify", help="Read the newest through first.")] = False,
+    dry_run: opt.DryRun = False,
+    yes: opt.Yes = False,
+    as_json: opt.Json = False,
+    prefix: opt.Prefix = opt.PREFIX,
+    storage: opt.Storage = None,
+    backend: opt.BackendName = None,
+    config: opt.Config = None,
+) -> None:
+    """Remove the checkpoints that no --keep option keeps.
+
+    The newest, the pinned and the unreadable always stay.
+
+    \b
+    Examples:
+      ckptmgr prune runs/a --keep-last 3 --keep-best loss --dry-run
+      ckptmgr prune runs/a --keep-best accuracy:2:max --keep-within 2d
+      ckptmgr prune s3://bucket/run --keep-every 10000 --yes
+    """
+    from ckptmgr.storage.meter import Meter
+
+    rule, metrics = _rule(last, best or [], every, interval, within, numbers or [])
+    with opt.opened(path, prefix, storage, backend, config) as run:
+        _check_labels(run, metrics, needs_steps=every is not None)
+        asks = not (yes or dry_run)
+        doomed = run.prune(rule, dry_run or asks, verify, meter=Meter(out.shows_bars()))
+        if asks and doomed:
+            list_checkpoints(doomed, stderr=True)
+            out.confirm(f"Remove {_amount(doomed)} from {run.backend.url}?")
+            doomed = run.prune(rule | _all_but(doomed))
+    if as_json:
+        out.say_json(doomed)
+        return
+    if doomed and not asks:
+        list_checkpoints(doomed)
+    out.say(f"{_verb(dry_run)} {_amount(doomed)}" if doomed else "Nothing to remove")
+
+
+def rm(
+    path: opt.RunPath,
+    numbers: opt.Numbers,
+    dry_run: opt.DryRun = False,
+    yes: opt.Yes = False,
+    as_json: opt.Json = False,
+    prefix: opt.Prefix = opt.PREFIX,
+    storage: opt.Storage = None,
+    backend: opt.BackendName = None,
+    config: opt.Config = None,
+) -> None:
+    """Remove checkpoints by number.
+
+    It takes the newest or a damaged one too, but never a pinned one.
+
+    \b
+    Examples:
+      ckptmgr rm runs/a 3 4
+      ckptmgr rm runs/a 7 --yes
+    """
+    asks = not (yes or dry_run)
+    with opt.opened(path, prefix, storage, backend, config) as run:
+        slots = _slots(run, numbers, half_removed_too=True)
+        for slot in slots:
+            if slot.pinned:
+                raise out.Failure(f"{slot.path} is pinned. Unpin it first")
+            if run.catalog.is_link(slot.number):
+                raise out.Failure(f"{slot.path} is a symbolic link. Remove the link by hand")
+        amount = out.counted(len(slots), "checkpoint")
+        if asks:
+            list_slots(slots, stderr=True)
+            out.confirm(f"Remove {amount} from {run.backend.url}?")
+        for slot in () if dry_run else slots:
+            run.delete(slot.number)
+    if as_json:
+        out.say_json([s.checkpoint or {"number": s.number, "path": s.path} for s in slots])
+        return
+    if not asks:
+        list_slots(slots)
+    out.say(f"{_verb(dry_run)} {amount}")
+
+
+def gc(
+    path: opt.RunPath,
+    older_than: Annotated[
+        str | None,
+        Option(
+            "--older-than",
+            metavar="TIME",
+            help="A save counts as dead after this long with no sign of life. By default 15m. "
+            "0 ends live saves too.",
+        ),
+    ] = None,
+    dry_run: opt.DryRun = False,
+    yes: opt.Yes = False,
+    as_json: opt.Json = False,
+    prefix: opt.Prefix = opt.PREFIX,
+    storage: opt.Storage = None,
+    backend: opt.BackendName = None,
+    config: opt.Config = None,
+) -> None:
+    """Remove what killed saves and removals left behind.
+
+    \b
+    Examples:
+      ckptmgr gc s3://bucket/run --dry-run
+      ckptmgr gc runs/a --older-than 2h --yes
+    """
+    age = None if older_than is None else opt.duration(older_than, "--older-than")
+    asks = not (yes or dry_run)
+    with opt.opened(path, prefix, storage, backend, config) as run:
+        paths = run.gc(age, dry_run or asks)
+        if asks and paths:
+            for each in paths:
+                out.note(each)
+            out.confirm(f"Remove {out.counted(len(paths), 'leftover')}?")
+            paths = run.gc(age)
+    if as_json:
+        out.say_json(paths)
+        return
+    for each in () if asks else paths:
+        out.say(each)
+    amount = out.counted(len(paths), "leftover")
+    out.say(f"{_verb(dry_run)} {amount}" if paths else "Nothing to remove")
+
+
+def pin(
+    path: opt.RunPath,
+    numbers: opt.Numbers,
+    as_json: opt.Json = False,
+    prefix: opt.Prefix = opt.PREFIX,
+    storage: opt.Storage = None,
+    backend: opt.BackendName = None,
+    config: opt.Config = None,
+) -> None:
+    """Protect checkpoints from prune, rm and retention rules.
+
+    \b
+    Examples:
+      ckptmgr pin runs/a 7
+    """
+    with opt.opened(path, prefix, storage, backend, config) as run:
+        _set_pins(run, numbers, True, as_json)
+
+
+def unpin(
+    path: opt.RunPath,
+    numbers: opt.Numbers,
+    as_json: opt.Json = False,
+    prefix: opt.Prefix = opt.PREFIX,
+    storage: opt.Storage = None,
+    backend: opt.BackendName = None,
+    config: opt.Config = None,
+) -> None:
+    """Undo pin.
+
+    \b
+    Examples:
+      ckptmgr unpin runs/a 7
+    """
+    with opt.opened(path, prefix, storage, backend, config) as run:
+        _set_pins(run, numbers, False, as_json)
+
+
+def _set_pins(run: "Run", numbers: Sequence[int], pinned: bool, as_json: bool) -> None:
+    slots = _slots(run, numbers)
+    for slot in slots:
+        (run.pin if pinned else run.unpin)(slot.number)
+    if as_json:
+        out.say_json(
+            [
+                replace(s.checkpoint, pinned=pinned)
+                if s.checkpoint
+                else {"number": s.number, "path": s.path, "pinned": pinned}
+                for s in slots
+            ]
+        )
+        return
+    for slot in slots:
+        out.say(f"{'Pinned' if pinned else 'Unpinned'} {slot.path}")
+
+
+def _slots(run: "Run", numbers: Sequence[int], half_removed_too: bool = False) -> list["Slot"]:
+    """Raises for any wrong number, before anything has changed."""
+    slots = run.catalog.look_all(dict.fromkeys(numbers), run.catalog.names())
+    for slot in slots:
+        is_half_removed = slot.status == "unfinished" and slot.condemned
+        if not (slot.exists or (half_removed_too and is_half_removed)):
+            raise slot.error()
+    return slots
+
+
+def _rule(
+    last: int | None,
+    best: list[str],
+    every: int | None,
+    interval: str | None,
+    within: str | None,
+    numbers: list[int],
+) -> tuple["Rule", list[str]]:
+    """The union of the rules, and the metrics that it goes by."""
+    from functools import reduce
+    from operator import or_
+
+    from ckptmgr import retention
+
+    ranked = [match.groups() for text in best if (match := _BEST.fullmatch(text))]
+    rules = [
+        retention.keep_best(metric, int(n or 1), "max" if mode == "max" else "min")
+        for metric, n, mode in ranked
+    ]
+    if last is not None:
+        rules.append(retention.keep_last(last))
+    if every is not None:
+        rules.append(retention.keep_every(every))
+    if interval is not None:
+        rules.append(retention.keep_every(interval=opt.duration(interval, "--keep-interval")))
+    if within is not None:
+        rules.append(retention.keep_within(opt.duration(within, "--keep-within")))
+    if numbers:
+        rules.append(retention.keep_numbers(numbers))
+    if not rules:
+        raise ConfigError("Say what to keep, as in --keep-last 3. See 'ckptmgr prune --help'")
+    return reduce(or_, rules), [metric for metric, _, _ in ranked]
+
+
+def _check_labels(run: "Run", metrics: list[str], needs_steps: bool) -> None:
+    """A rule that finds nothing to go by keeps nothing, so a typo would cost the best one."""
+    if not (metrics or needs_steps):
+        return
+    checkpoints = [slot.checkpoint for slot in run.survey() if slot.checkpoint]
+    known = sorted({name for checkpoint in checkpoints for name in checkpoint.metrics})
+    for metric in metrics if checkpoints else ():
+        if metric not in known:
+            have = out.short(", ".join(map(repr, known)) or "none", 200)
+            raise ConfigError(f"No checkpoint has the metric {metric!r}. They have: {have}")
+    if needs_steps and checkpoints and all(c.step is None for c in checkpoints):
+        raise ConfigError("No checkpoint has a step for --keep-every to go by")
+
+
+def _all_but(doomed: Sequence["Checkpoint"]) -> "Rule":
+    """The run may have moved on while the question stood. Only what was shown may go."""
+    from ckptmgr.retention import Rule
+
+    shown = {(checkpoint.number, checkpoint.id) for checkpoint in doomed}
+
+    class AllBut(Rule):
+        def select(self, checkpoints: Sequence["Checkpoint"], now: object) -> set[int]:
+            return {c.number for c in checkpoints if (c.number, c.id) not in shown}
+
+    return AllBut()
+
+
+def _amount(checkpoints: Sequence["Checkpoint"]) -> str:
+    size = out.size_text(sum(checkpoint.nbytes for checkpoint in checkpoints))
+    return f"{out.counted(len(checkpoints), 'checkpoint')} ({size})"
+
+
+def _verb(dry_run: bool) -> str:
+    return "Would remove" if dry_run else "Removed"

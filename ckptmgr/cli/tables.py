@@ -1,0 +1,43 @@
+"""The table of checkpoints that several commands show."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from ckptmgr.cli.output import Cell, Column, Styled, age_text, metrics_text, size_text, table
+
+if TYPE_CHECKING:
+    from ckptmgr.format.checkpoint import Checkpoint
+    from ckptmgr.storage.catalog import Slot
+
+STYLES = {"ok": "green", "pinned": "cyan", "unfinished": "yellow", "newer format": "yellow"}
+_COLUMNS = (
+    Column("N", right=True),
+    Column("step", right=True),
+    Column("age", right=True),
+    Column("size", right=True),
+    Column("state"),
+    Column("metrics", wraps=True),
+)
+
+
+def list_checkpoints(checkpoints: Iterable["Checkpoint"], stderr: bool = False) -> None:
+    table(_COLUMNS, [_row(c.number, c, "ok", c.pinned) for c in checkpoints], stderr)
+
+
+def list_slots(slots: Iterable["Slot"], stderr: bool = False) -> None:
+    table(_COLUMNS, [_row(s.number, s.checkpoint, s.status, s.pinned) for s in slots], stderr)
+
+
+def _row(number: int, checkpoint: "Checkpoint | None", status: str, pinned: bool) -> list[Cell]:
+    marks = [status] * (status != "ok") + ["pinned"] * pinned
+    state = Styled(", ".join(marks), STYLES.get(marks[0], "red") if marks else "")
+    if checkpoint is None:
+        return [str(number), "", "", "", state, ""]
+    return [
+        str(number),
+        "" if checkpoint.step is None else str(checkpoint.step),
+        age_text(checkpoint.created),
+        size_text(checkpoint.nbytes),
+        state,
+        metrics_text(checkpoint.metrics),
+    ]

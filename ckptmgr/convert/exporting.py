@@ -1,0 +1,251 @@
+"""A checkpoint as a safetensors file, a folder for `from_pretrained`, or a `torch.save` file."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from typing import IO, Any, Literal, cast
+
+import torch
+
+from ckptmgr.config import CheckpointConfig, read_config
+from ckptmgr.config.values import size
+from ckptmgr.convert import contents
+from ckptmgr.convert.contents import KeyPath, SavedTensor, listed
+from ckptmgr.convert.opening import Location, Options, check_flags, choose, open_run, split
+from ckptmgr.convert.outputs import Output, Stream
+from ckptmgr.convert.safetensors_file import CODES, METADATA, encode_header
+from ckptmgr.convert.slabs import SlabReader, batches, buffer_size
+from ckptmgr.errors import ConfigError, UnsupportedTypeError
+from ckptmgr.format import tree
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.pipeline.choices import Choices
+from ckptmgr.pipeline.context import Context
+from ckptmgr.pipeline.resume import load_objects
+from ckptmgr.pipeline.saved import SavedCheckpoint
+from ckptmgr.state.containers import as_mapping, as_sequence
+from ckptmgr.storage.backends import open_backend
+from ckptmgr.storage.finding import Found
+from ckptmgr.storage.meter import Meter
+from ckptmgr_aio.writers import Writer
+
+logger = logging.getLogger(__name__)
+
+Form = Literal["safetensors", "torch", "folder"]
+Tensors = dict[str, SavedTensor]
+
+_TORCH = (".pt", ".pth", ".bin", ".ckpt")
+# Whoever writes one of these expects a file, and would be puzzled by a folder.
+_FOREIGN = (".gguf", ".gz", ".h5", ".json", ".npz", ".onnx", ".pkl", ".safetensor", ".tar", ".zip")
+_SHARD_SIZE = 5 * 10**9
+
+
+def export_checkpoint(
+    source: Location,
+    target: Location,
+    *,
+    number: int | Checkpoint | None = None,
+    key: str | None = None,
+    overwrite: bool = False,
+    max_shard_size: int | str | None = None,
+    prefix: str = "checkpoint",
+    source_options: Options = None,
+    target_options: Options = None,
+    source_backend: str | None = None,
+    config: Any = None,
+    allow_pickle: bool = False,
+    progress: bool = False,
+) -> Checkpoint:
+    """Write a run's newest checkpoint, its `number`, or a checkpoint's folder in another format.
+
+    A `target` that ends in `.safetensors` or `.pt` becomes such a file. Any other becomes a folder
+    of shards with the index that `from_pretrained` reads. `key` names the object to take: by
+    default all for `.pt`, and else the model. Returns the checkpoint that was exported.
+    """
+    check_flags(overwrite=overwrite, allow_pickle=allow_pickle, progress=progress)
+    settings = read_config(config)
+    if settings.writer.type == "mock":
+        raise ConfigError("writer.type is 'mock', which stores nothing. Export with another")
+    if not isinstance(key, str | None):
+        raise ConfigError(f"key must be the name of one object, such as 'model', not {key!r}")
+    folder, name = split(target)
+    form = _form(name, os.fspath(target))
+    shard_size = _shard_size(max_shard_size, form)
+    # The reader gets half of the budget; the slab and the writer a quarter each.
+    reading = replace(settings, memory_budget=max(settings.memory_budget // 2, 1))
+    with (
+        open_run(source, prefix, source_options, source_backend, settings) as run,
+        closing(open_backend(folder, storage_options=target_options, config=settings)) as backend,
+        closing(_context(run.backend.url, reading, allow_pickle, progress)) as context,
+    ):
+        output = Output(backend, name, settings, overwrite)
+        (output.check_folder if form == "folder" else output.check_file)()
+        slot = choose(run, number)
+        found = Found(slot.number, [slot])
+        checkpoint, saved = found.open()[0], contents.open_saved(slot, context.transfer)
+        path = None if key is None else contents.path_of(saved, key)
+        if form == "torch":
+            output.write_file(partial(_torch_save, _load(context, found, saved, path), settings))
+        else:
+            tensors = _tensors(saved, path or _model_in(saved))
+            _write_tensors(saved, tensors, output, shard_size, settings, Meter(progress))
+    return checkpoint
+
+
+def _context(url: str, config: CheckpointConfig, allow_pickle: bool, progress: bool) -> Context:
+    # With no cache: an export must not push a trainer's checkpoint out of it.
+    return Context(
+        run_url=url, config=config, cache_dir=False, allow_pickle=allow_pickle, progress=progress
+    )
+
+
+def _form(name: str, given: str) -> Form:
+    name = "" if given.endswith("/") else name.lower()
+    if name.endswith(_FOREIGN):
+        raise ConfigError(
+            f"There is no export to {name!r}. End the name in .safetensors or .pt for such a file, "
+            "or in a slash for a folder"
+        )
+    if name.endswith(".safetensors"):
+        return "safetensors"
+    return "torch" if name.endswith(_TORCH) else "folder"
+
+
+def _shard_size(given: int | str | None, form: Form) -> int | None:
+    """The tensor bytes in a shard, or None for a single file."""
+    if form != "folder":
+        if given is not None:
+            raise ConfigError("max_shard_size is for a folder, but the target names a single file")
+        return None
+    try:
+        return _SHARD_SIZE if given is None else int(size(1)(given))
+    except ValueError as error:
+        raise ConfigError(f"max_shard_size is {given!r}, but {error}") from None
+
+
+def _load(context: Context, found: Found, saved: SavedCheckpoint, path: KeyPath | None) -> Any:
+    choices = Choices(lambda: iter([found]), lambda _: found, lambda _: None, steps_back=False)
+    value: Any = load_objects(context, choices, path and path[:1])
+    if path is None:
+        return [value[str(at)] for at in range(len(value))] if saved.is_list else value
+    for part in path:
+        children = {str(key): child for key, child in as_mapping(value).items()}
+        for at, child in enumerate(as_sequence(value)):
+            children[str(at)] = children[f"rank {at}"] = child
+        if part not in children:
+            raise contents.nothing_under(saved, path)
+        value = children[part]
+    return value
+
+
+def _torch_save(value: Any, config: CheckpointConfig, writer: Writer) -> None:
+    as_zip = config.checkpoint_serialization
+    torch.save(value, cast(IO[bytes], writer), _use_new_zipfile_serialization=as_zip)
+
+
+def _model_in(saved: SavedCheckpoint) -> KeyPath:
+    """The object named "model", else the only module, else the only object."""
+    objects = contents.objects_of(saved)
+    modules = [name for name, node in objects.items() if node and _is_module(node)]
+    for names in ([name for name in objects if name == "model"], modules, list(objects)):
+        if len(names) == 1:
+            return (names[0],)
+    raise ConfigError(
+        f"It is not clear which object of {saved.path} is the model. "
+        f"Pass key= with one of {listed(list(objects))}"
+    )
+
+
+def _is_module(node: Any) -> bool:
+    return type(node) is list and node[0] == "module"
+
+
+def _tensors(saved: SavedCheckpoint, path: KeyPath) -> Tensors:
+    """The tensors below `path`, by their keys joined with dots."""
+    items = contents.items_of(saved, path)
+    if not items:
+        raise contents.nothing_under(saved, path)
+    tensors: Tensors = {}
+    for item in items:
+        if item.tensor is None or item.kind not in ("tensor", "sparse"):
+            continue
+        key = ".".join(item.path[len(path) :] or path[-1:])
+        problem = None
+        if item.kind == "sparse":
+            problem = "belongs to a sparse tensor"
+        elif item.tensor.dtype not in CODES:
+            problem = f"is {item.tensor.dtype}"
+        elif key in tensors or key == METADATA or not tree.is_text(key):
+            problem = f"would get the name {key!r}, taken or invalid"
+        if problem:
+            raise UnsupportedTypeError(
+                f"Safetensors cannot hold {item.key!r} of {saved.path}: it {problem}. "
+                "Export to a .pt file"
+            )
+        tensors[key] = item.tensor
+    if not tensors:
+        raise UnsupportedTypeError(
+            f"{'/'.join(path)!r} in {saved.path} has no tensor. Choose another key, or a .pt file"
+        )
+    if left := [item.key for item in items if item.kind != "tensor"]:
+        logger.warning("Safetensors holds only tensors, so this leaves out %s", listed(left, 3))
+    return tensors
+
+
+def _write_tensors(
+    saved: SavedCheckpoint,
+    tensors: Tensors,
+    output: Output,
+    shard_size: int | None,
+    config: CheckpointConfig,
+    meter: Meter,
+) -> None:
+    # A tie is written out under each name: which of them a loader would miss depends on the model.
+    first: dict[SavedTensor, str] = {}
+    ties = {key: first[t] for key, t in tensors.items() if first.setdefault(t, key) != key}
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    limit = buffer_size(min(config.memory_budget // 4, total + 4096))
+    reader = SlabReader(saved, limit)
+
+    def parts(header: bytes, ordered: list[SavedTensor]) -> Iterator[memoryview]:
+        yield memoryview(header)
+        for batch in batches([(t.count, t.itemsize) for t in ordered], limit):
+            _, data = reader.read([(ordered[at], start, stop) for at, start, stop in batch])
+            yield data
+            meter.advance(len(data))
+
+    def stream(group: Tensors) -> Stream:
+        # Widest elements first: the format allows no padding, and this aligns every tensor.
+        group = dict(sorted(group.items(), key=lambda item: -item[1].itemsize))
+        header = encode_header(group, {key: ties[key] for key in group if key in ties})
+        nbytes = sum(tensor.nbytes for tensor in group.values())
+        return Stream(len(header) + nbytes, parts(header, list(group.values())))
+
+    with meter.bar("Exporting", total):
+        if shard_size is None:
+            output.stream_file(stream(tensors))
+        else:
+            groups = _groups(tensors, shard_size)
+            output.write_folder([stream(g) for g in groups], partial(_index, groups, total))
+
+
+def _groups(tensors: Mapping[str, SavedTensor], shard_size: int) -> list[Tensors]:
+    """A tensor is never split, so one that is larger than a shard gets its own."""
+    groups: list[Tensors] = []
+    used = 0
+    for key, tensor in tensors.items():
+        if not groups or used + tensor.nbytes > shard_size:
+            groups.append({})
+            used = 0
+        groups[-1][key] = tensor
+        used += tensor.nbytes
+    return groups
+
+
+def _index(groups: list[Tensors], total: int, names: list[str]) -> bytes:
+    homes = {key: name for name, group in zip(names, groups, strict=True) for key in group}
+    index = {"metadata": {"total_size": total}, "weight_map": homes}
+    return json.dumps(index, indent=2).encode() + b"\n"

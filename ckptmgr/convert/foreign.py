@@ -1,0 +1,106 @@
+"""Tells which foreign format a file or folder has, and reads it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import torch
+
+from ckptmgr.convert.contents import listed
+from ckptmgr.convert.inputs import Inputs
+from ckptmgr.convert.safetensors_file import looks_like_safetensors, map_file
+from ckptmgr.convert.torch_files import DCP_METADATA, load_dcp, load_torch_file
+from ckptmgr.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError
+from ckptmgr.format.files import name_problem
+from ckptmgr.format.manifest import MANIFEST, parse_json
+from ckptmgr.storage.sources import as_storage_error
+
+_INDEX = ".index.json"
+_MAX_INDEX = 256 << 20
+# In the order in which `from_pretrained` looks for them.
+_USUAL = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_COMPARED = 1 << 22
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def read_folder(inputs: Inputs, allow_pickle: bool) -> Any:
+    """What a DCP folder, or a model's folder, holds."""
+    url = inputs.backend.url
+    names = [entry.name for entry in inputs.backend.list("")]
+    if not names:
+        raise CheckpointNotFoundError(f"There is nothing to import at {url}. Check the path")
+    if DCP_METADATA in names:
+        return load_dcp(inputs, allow_pickle)
+    if MANIFEST in names and "index.json" in names:
+        raise ConfigError(f"{url} is a checkpoint already. Copy it with `ckptmgr cp`")
+    found = (
+        [name for name in _USUAL if name in names][:1]
+        or [name for name in names if name.endswith(f".safetensors{_INDEX}")]
+        or [name for name in names if name.endswith(".safetensors")]
+    )
+    if len(found) != 1:
+        raise ConfigError(
+            f"{url} is no DCP folder, and has no one safetensors file or index: it holds "
+            f"{listed(found or names)}. Name the file to import"
+        )
+    return read_file(inputs, found[0], allow_pickle)
+
+
+def read_file(inputs: Inputs, name: str, allow_pickle: bool) -> Any:
+    """What one file holds, or all the shards that an index names."""
+    read = _read_shards if name.endswith(_INDEX) else _read_one
+    value, metadata = read(inputs, name, allow_pickle)
+    for alias, kept in metadata.items():
+        # `safetensors.torch.save_model` notes so the tied keys that it leaves out.
+        if alias != "format" and kept in value and _same(value.get(alias), value[kept]):
+            value[alias] = value[kept]
+    return value
+
+
+def _read_one(inputs: Inputs, name: str, allow_pickle: bool) -> tuple[Any, dict[str, str]]:
+    path, where = inputs.fetch(name), inputs.backend.url_of(name)
+    with as_storage_error("read", where):
+        with open(path, "rb") as file:
+            head = file.read(16)
+        if name.endswith(".safetensors") or looks_like_safetensors(head):
+            return map_file(path, where)
+    return load_torch_file(path, head, where, allow_pickle), {}
+
+
+def _read_shards(inputs: Inputs, name: str, allow_pickle: bool) -> tuple[Any, dict[str, str]]:
+    where = inputs.backend.url_of(name)
+    with as_storage_error("read", where), open(inputs.fetch(name), "rb") as file:
+        homes = parse_json(file.read(_MAX_INDEX), _Index, where).weight_map
+    shards: dict[str, Any] = dict.fromkeys(homes.values())
+    for shard in shards:
+        if problem := name_problem(shard):
+            raise CorruptCheckpointError(f"{where} has a bad file {shard[:200]!r}: {problem}")
+    metadata: dict[str, str] = {}
+    for shard in shards:
+        shards[shard], notes = _read_one(inputs, shard, allow_pickle)
+        metadata |= notes
+        keys = set(shards[shard]) if isinstance(shards[shard], Mapping) else set()
+        if odd := keys ^ {key for key, home in homes.items() if home == shard}:
+            raise CorruptCheckpointError(
+                f"{where} and {shard} disagree about {listed(sorted(map(str, odd)), 3)}. "
+                "Get the folder again"
+            )
+    return {key: shards[home][key] for key, home in homes.items()}, metadata
+
+
+def _same(alias: torch.Tensor | None, kept: torch.Tensor) -> bool:
+    """A note may have outlived its tie, so a key that is there must have the same bytes."""
+    if alias is None:
+        return True
+    if (alias.dtype, alias.shape) != (kept.dtype, kept.shape):
+        return False
+    parts = (t.reshape(-1).view(torch.uint8).split(_COMPARED) for t in (alias, kept))
+    return all(map(torch.equal, *parts))
