@@ -44,7 +44,7 @@ class _Capture(Encoder):
         self._prefixes: set[str] = set()
         # Files wait until every value has proved fit, and the global generators until all the
         # caller's code has run, because that may draw from them.
-        self._serializers: list[Callable[[], None]] = []
+        self._writers: list[tuple[Any, Node, str, bool]] = []
         self._rng_nodes: list[Node] = []
 
     def take_trees(self) -> None:
@@ -53,8 +53,9 @@ class _Capture(Encoder):
             self._result.shared[self.owner] = self.node(value, tree.escape(name))
 
     def finish(self) -> Captured:
-        for serialize in self._serializers:
-            serialize()
+        for value, node, path, per_rank in self._writers:
+            files, node[2] = folders.serialize(value, self._scratch(), node[1], path, per_rank)
+            self._result.files += files
         for node in self._rng_nodes:
             node[1] = self.entries(generators.global_states(), "RNGState")
         return self._result
@@ -134,19 +135,13 @@ class _Capture(Encoder):
         return ["ordered_dict", entries, None]
 
     def _files(self, value: Any, path: str) -> Node:
-        per_rank, unique = self.tensors is self._own, path
-        while (
-            prefix := folders.folder_prefix(unique, self._rank if per_rank else None)
-        ) in self._prefixes:
+        per_rank = self.tensors is self._own
+        rank, unique = self._rank if per_rank else None, path
+        while (prefix := folders.folder_prefix(unique, rank)) in self._prefixes:
             unique += "%"
         self._prefixes.add(prefix)
         node: Node = ["files", prefix, []]
-
-        def serialize() -> None:
-            files, node[2] = folders.serialize(value, self._scratch(), prefix, path, per_rank)
-            self._result.files += files
-
-        self._serializers.append(serialize)
+        self._writers.append((value, node, path, per_rank))
         return node
 
 

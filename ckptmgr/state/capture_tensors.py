@@ -7,7 +7,7 @@ import torch
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.state.markers import Sharded
 from ckptmgr.state.records import LocalTensor
-from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, held, is_ordinary, local_part, view_key
+from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, held, is_on_meta, is_ordinary, view_key
 
 
 class TensorList:
@@ -55,7 +55,7 @@ class TensorList:
             raise UnsupportedTypeError(
                 f"Cannot save {path!r}: its lazy module has no values yet. Run one forward pass."
             )
-        if getattr(local_part(value), "is_meta", False):
+        if is_on_meta(value):
             raise UnsupportedTypeError(
                 f"Cannot save {path!r}: it is on the meta device, and has no values. "
                 "Materialize it, or leave it out."

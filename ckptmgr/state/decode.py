@@ -42,9 +42,18 @@ class Decoder:
         self.saved = saved
         self.tensors = Targets(saved)
         self.folders: list[WantedFolder] = []
-        self.local_folders: Mapping[WantedFolder, Path] = {}
+        self.local_folders: dict[WantedFolder, Path] = {}
+        #: Whether a type that is not registered is an error, or gives its encoded form.
+        self.needs_types = False
         self._allow_pickle = allow_pickle
         self._aliases: dict[tuple[int, str | None], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def as_load(self) -> "Decoder":
+        """A decoder that gives what `load` gives, and whose bytes are read along with these."""
+        other = Decoder(self.saved, allow_pickle=self._allow_pickle)
+        other.tensors, other.folders = self.tensors, self.folders
+        other.local_folders, other.needs_types = self.local_folders, self.needs_types
+        return other
 
     def where(self, path: str) -> str:
         """A key path and its checkpoint, for a message."""
@@ -211,6 +220,8 @@ class Decoder:
 
     def _custom(self, node: Node, path: str, live: Any) -> Any:
         codec = BY_NAME.get(node[1])
+        if codec is None and self.needs_types:
+            raise self.unregistered(node[1], path)
         if codec is None:
             return self.value(node[2], path)
         present = None

@@ -24,7 +24,7 @@ class Load:
 
     def apply(self, folders: Mapping[WantedFolder, Path]) -> dict[str, Any]:
         """The objects by name. Those of a list are named by their positions, as strings."""
-        self._decoder.local_folders = folders
+        self._decoder.local_folders.update(folders)
         with ordinary_mode():
             return {name: now(value) for name, value in self._values.items()}
 

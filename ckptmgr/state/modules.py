@@ -11,6 +11,8 @@ import msgspec
 import torch
 from torch import nn
 
+from ckptmgr.state.tensors import PLAIN
+
 _WRAPPERS = (
     ("torch.nn.parallel", "DistributedDataParallel", "module"),
     ("torch.nn.parallel", "DataParallel", "module"),
@@ -59,6 +61,8 @@ class ModuleView:
         # Before the survey, because this makes FSDP2 put its sharded parameters back.
         keep = {"keep_vars": True} if accepts(module.state_dict, "keep_vars") else {}
         self.raw_state: Any = module.state_dict(**keep)  # type: ignore[call-overload]
+        if isinstance(self.raw_state, dict) and set(map(type, self.raw_state.values())) - PLAIN:
+            _detach_subclasses(self.raw_state)
         self.parts = [Part(module, "", "", "")]
         self.has_wrappers = False
         self._survey(module, "", "", "")
@@ -192,6 +196,14 @@ def accepts(method: Callable[..., Any], keyword: str) -> bool:
         return True
     parameters = inspect.signature(method).parameters
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _detach_subclasses(state: dict[Any, Any]) -> None:
+    """A subclass of Parameter that only carries attributes is a plain tensor in a state dict."""
+    for key, value in state.items():
+        cls = type(value)
+        if cls not in PLAIN and issubclass(cls, nn.Parameter) and not nn.parameter.is_lazy(value):
+            state[key] = value.detach()
 
 
 def _only_wraps(wrapper: nn.Module, attribute: str) -> bool:

@@ -14,7 +14,6 @@ from ckptmgr.state.kinds import Kind, kind_of
 from ckptmgr.state.later import now
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.records import Saved
-from ckptmgr.state.registry import BY_NAME
 from ckptmgr.state.strict import Keys, Report
 from ckptmgr.state.tensors import PLAIN, local_part
 from ckptmgr.state.texts import TORCH_DTYPES
@@ -32,14 +31,24 @@ class Plan(Decoder):
         self, saved: Saved, objects: Objects, rank: int, world_size: int, allow_pickle: bool
     ) -> None:
         super().__init__(saved, allow_pickle=allow_pickle)
+        self.needs_types = True
         self.objects = objects
         self.rank = rank
         self.world_size = world_size
         self.owner = ""
         self.report = Report(owners=[], keys={}, problems=[])
         self.actions: list[Action] = []
+        #: These make a loader that is hidden in an object draw now, before generators are set.
+        self.wake_ups: list[Action] = []
         #: For generators, from which the other actions may draw.
         self.last_actions: list[Action] = []
+
+    def take_actions(self) -> list[Action]:
+        """All actions in order. Kept here, they would hold the plan's memory in a cycle."""
+        wake_ups = self.wake_ups if self.last_actions else []
+        actions = [*self.tensors.finishers, *self.actions, *wake_ups, *self.last_actions]
+        self.tensors.finishers, self.actions, self.wake_ups, self.last_actions = [], [], [], []
+        return actions
 
     def mismatch(self, path: str, problem: str) -> StateMismatchError:
         """The error for an object that cannot take what was saved, whatever `strict` is."""
@@ -98,11 +107,6 @@ class Plan(Decoder):
         if tree.tag_of(node) in ("tensor", "sparse") and kind_of(live) is Kind.TENSOR:
             return self.live_tensor(node, path, live, must=False)
         return super().value(node, path, live)
-
-    def _custom(self, node: Node, path: str, live: Any) -> Any:
-        if node[1] not in BY_NAME:
-            raise self.unregistered(node[1], path)
-        return super()._custom(node, path, live)
 
     def _generator(self, node: Node, path: str, live: Any) -> Any:
         state = self.generator_state(node, path)

@@ -13,7 +13,7 @@ from ckptmgr.format import tree
 from ckptmgr.format.index import Node
 from ckptmgr.state import folders, generators, loaders, optimizers, resize
 from ckptmgr.state.containers import as_mapping, as_sequence, can_refill, refill
-from ckptmgr.state.decode import Decoder, needs_bytes
+from ckptmgr.state.decode import needs_bytes
 from ckptmgr.state.kinds import Kind, kind_of, type_name
 from ckptmgr.state.later import Later, combine, now
 from ckptmgr.state.markers import PerRank, RNGState
@@ -22,7 +22,7 @@ from ckptmgr.state.plan import Plan
 from ckptmgr.state.records import Saved, WantedFolder
 from ckptmgr.state.restore_module import plan_module
 from ckptmgr.state.restore_optimizer import OptimizerPlan
-from ckptmgr.state.strict import Strict, judge, strict_names
+from ckptmgr.state.strict import Strict, judge, listed, strict_names
 from ckptmgr.state.tensors import PLAIN, no_collection, ordinary_mode
 
 __all__ = ["Restore", "judge", "plan_restore"]
@@ -40,16 +40,17 @@ class Restore:
         self.folders = plan.folders
         self.report = plan.report
         self._plan = plan
+        self._actions = plan.take_actions()
 
     def apply(self, folders: Mapping[WantedFolder, Path]) -> None:
         """Hand the objects their state, the random generators last."""
-        plan = self._plan
-        plan.local_folders = folders
-        plan.tensors.log_casts()
+        self._plan.local_folders.update(folders)
+        self._plan.tensors.log_casts()
         with ordinary_mode():
-            for actions in (plan.tensors.finishers, plan.actions, plan.last_actions):
-                for action in actions:
-                    action()
+            for action in self._actions:
+                action()
+            for action in self._plan.take_actions():  # what an on_resize has added
+                action()
 
 
 def plan_restore(
@@ -137,8 +138,16 @@ class _Resume(Plan):
             value = combine([value], lambda values: _keep(values[0], kept))
         if not in_place:
             return value
+        if hasattr(live, "_metadata") and type(node[1]) is dict:
+            self._warn_of_unfilled([key for key in live if key not in node[1]], path)
         self.after(value, partial(refill, live))
         return live
+
+    def _warn_of_unfilled(self, keys: list[Any], path: str) -> None:
+        """A dict takes the saved keys, but the module behind a state dict keeps all of its own."""
+        if keys:
+            message = f"{self.where(path)} lacks the keys {listed(keys)}, which are not filled"
+            self.actions.append(partial(logger.warning, "%s", message))
 
     def _unsaved(self, node: Node, path: str, live: Any) -> dict[Any, Any]:
         """The stateful objects in `live` that were not saved. They count as absent, and stay."""
@@ -208,17 +217,14 @@ class _Resume(Plan):
             self.value(inner, path, _present_state(live) if has_use else None), live.load_state_dict
         )
         if not isinstance(live, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
-            # A loader within may wait for this to apply its state, and draws random numbers then.
-            self.actions.append(live.state_dict)
+            self.wake_ups.append(live.state_dict)
 
     def _live_loader(self, node: Node, path: str, live: Any) -> None:
         if tree.tag_of(node) != "loader":
             node = ["loader", node, True, {}]
         _, state, started, own = node
-        self.after(self.value(state, path), live.load_state_dict)
-        self.actions.append(live.state_dict)
-        if not started:
-            self.actions.append(partial(loaders.drop_iterator, live))
+        epochs = {name: epoch for name, epoch in own.items() if type(epoch) is int}
+        self.after(self.value(state, path), partial(loaders.write_loader, live, started, epochs))
         for name, generator in loaders.generators_of(live).items():
             if name in own:
                 self.set_generator(own[name], f"{path}/{name}", generator)
@@ -242,7 +248,7 @@ class _Resume(Plan):
         on_resize = live.on_resize if type(live) is PerRank else "raise"
         sizes = f"was saved by {self.saved.world_size} ranks, and there are {self.world_size} now"
         if callable(on_resize):
-            states = Decoder._per_rank(self, node, path, None)
+            states = self.as_load().value(node, path)
             state = Later(lambda: on_resize(now(states)))
             if not any(needs_bytes(each) for each in self._all_trees(node, path)):
                 state.get()  # it may raise, and now nothing has changed yet

@@ -10,15 +10,13 @@ from torch.optim import Optimizer
 
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
-from ckptmgr.state.dtensors import is_dtensor, replicated_like
-from ckptmgr.state.kinds import Kind, kind_of
-from ckptmgr.state.later import Later, now
+from ckptmgr.state.later import now
 from ckptmgr.state.markers import Sharded
 from ckptmgr.state.matching import match_parameters
 from ckptmgr.state.optimizers import UNNAMED, is_standard, is_unnamed
+from ckptmgr.state.parameter_state import ParameterState
 from ckptmgr.state.plan import Plan
 from ckptmgr.state.strict import listed
-from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, local_part
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +62,11 @@ class OptimizerPlan:
                 records, saved_options = saved_groups[homes[name]]
                 self._check(at, name, records[name], saved_state.get(name))
                 if name in saved_state:
-                    state[at] = self._state(
-                        at, name, saved_state[name], records[name], saved_options
+                    own_state = ParameterState(
+                        plan, self._parameters[at], records[name][0], saved_options
                     )
+                    old = self._old["state"].get(at)
+                    state[at] = own_state.value(saved_state[name], f"{path}/state/{name}", old)
         others = plan.value(["dict", rest], path, {k: v for k, v in self._old.items() if k in rest})
         plan.actions.append(lambda: self._load(state, options, now(others)))
 
@@ -132,69 +132,6 @@ class OptimizerPlan:
                 f"{self._path}/state/{name}",
                 f"is for a parameter of shape {tuple(shape)}, not {tuple(parameter.shape)}",
             )
-
-    def _state(
-        self, at: int, name: str, node: Node, record: list[Any], options: dict[str, Node]
-    ) -> Any:
-        plan, parameter = self._plan, self._parameters[at]
-        step_on_device = options.get("fused") is True or options.get("capturable") is True
-
-        def child(node: Node, path: str, live: Any = None) -> Any:
-            tag = node[0] if type(node) is list else None
-            if tag == "tensor":
-                is_step = path.endswith("/step")
-                return self._tensor(node, path, live, parameter, record[0], is_step, step_on_device)
-            if tag == "dict":
-                return plan.mapping(node, path, live, child)
-            if tag in ("list", "tuple"):
-                return plan.sequence(node, path, live, child)
-            value = plan.value(node, path, live)
-            if tag == "sparse":
-                return Later(lambda: value.get().to(parameter.device))
-            return value
-
-        return child(node, f"{self._path}/state/{name}", self._old["state"].get(at))
-
-    def _tensor(
-        self,
-        node: Node,
-        path: str,
-        live: Any,
-        parameter: torch.Tensor,
-        saved_for: str,
-        is_step: bool,
-        step_on_device: bool,
-    ) -> Any:
-        """State that is there is filled. New state is laid out as its parameter is."""
-        tensors, name = self._plan.tensors, node[1]
-        on_cpu = is_step and not step_on_device
-        if type(live) in PLAIN or (live is not None and kind_of(live) is Kind.TENSOR):
-            is_misplaced = (
-                is_step and step_on_device and local_part(live).device != parameter.device
-            )
-            if not is_misplaced and tensors.fill(name, live, path, must=False):
-                return live
-        entry = tensors.entry(name)
-        dtype = tensors.dtype(name, entry)
-        if is_step or (not entry.shape and parameter.dim()):
-            return tensors.private(name) if on_cpu else tensors.private(name, parameter.device)
-        # State of the parameter's dtype follows it into another. Any other dtype was a choice.
-        follows = saved_for != DTYPE_NAMES.get(parameter.dtype) and saved_for in (entry.dtype, "")
-        if follows and dtype.is_floating_point and parameter.is_floating_point():
-            dtype = getattr(live, "dtype", parameter.dtype)
-        like = parameter if tensors.rank is None else local_part(parameter)
-        if type(like) in PLAIN or is_dtensor(like):
-            is_like = like.shape == entry.shape and like.layout is torch.strided
-        else:
-            is_like = False
-        if is_like:
-            tensor = torch.empty_like(parameter, dtype=dtype)
-        else:
-            tensor = torch.empty(entry.shape, dtype=dtype, device=parameter.device)
-            if is_dtensor(parameter):
-                tensor = replicated_like(parameter, tensor)
-        tensors.adopt(name, tensor)
-        return tensor
 
     def _load(self, state: dict[int, Any], options: list[Any], rest: dict[str, Any]) -> None:
         optimizer, state = self._optimizer, {at: now(value) for at, value in state.items()}

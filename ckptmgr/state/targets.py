@@ -14,6 +14,7 @@ from ckptmgr.state.records import Saved, Target
 from ckptmgr.state.tensors import (
     PLAIN,
     held,
+    is_on_meta,
     is_ordinary,
     local_part,
     may_overlap_itself,
@@ -102,7 +103,7 @@ class Targets:
 
     def _fill_any(self, name: str, entry: TensorEntry, live: Any, path: str, must: bool) -> bool:
         local = local_part(live)
-        if getattr(local, "is_meta", False):
+        if is_on_meta(local):
             raise StateMismatchError(
                 f"{path!r} is on the meta device, where it can hold no values. "
                 "Materialize it first, for example with to_empty()."

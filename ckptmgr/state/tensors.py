@@ -76,6 +76,12 @@ def local_part(value: Any) -> Any:
     return local_tensor(value) if is_dtensor(value) else value
 
 
+def is_on_meta(value: Any) -> bool:
+    """Never asks an unknown subclass, which may answer with an error."""
+    local = local_part(value)
+    return type(local) in PLAIN and local.is_meta
+
+
 def held(value: torch.Tensor | Sharded, *, per_rank: bool) -> Held:
     """Raises `Unsupported`. Within a `PerRank`, a rank's part of a tensor counts as the whole."""
     local = local_part(value)

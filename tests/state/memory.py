@@ -29,9 +29,19 @@ class Memory:
     path = "memory"
 
     def __init__(self, *ranks, allow_pickle=False):
-        self.world_size = len(ranks)
+        self._save(ranks, allow_pickle)
+
+    @classmethod
+    def of_ranks(cls, ranks):
+        """Takes each rank's objects from an iterator just before it captures them."""
+        self = cls()
+        self._save(ranks, False)
+        return self
+
+    def _save(self, ranks, allow_pickle):
         self.values, self.files, self.trees, self.opened = {}, {}, {}, set()
         shared = [self._add(objs, rank, allow_pickle) for rank, objs in enumerate(ranks)]
+        self.world_size = len(shared)
         self.trees[None] = merge_trees([([rank], trees) for rank, trees in enumerate(shared)])
 
     def _add(self, objs, rank, allow_pickle):
