@@ -1,7 +1,7 @@
 """Which checkpoints a load may choose from. Needs no torch."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptmgr.errors import CheckpointNotFoundError
 from ckptmgr.format.checkpoint import Checkpoint
@@ -16,6 +16,8 @@ class Choices:
     candidates: Callable[[], Iterator[Found]]
     find: Callable[[int], Found]
     mark_damaged: Callable[[int], None]
+    #: For damage in the first place that a mirror made up for.
+    mark_repaired: Callable[[int], None]
     #: False if the caller named one checkpoint: then its damage is raised as it is.
     steps_back: bool
 
@@ -23,7 +25,11 @@ class Choices:
 def choices_in(places: Places, number: int | Checkpoint | None) -> Choices:
     """A run's checkpoints, newest first, or the one of that number."""
     return Choices(
-        lambda: places.candidates(number), places.find, places.mark_damaged, number is None
+        lambda: places.candidates(number),
+        places.find,
+        places.mark_damaged,
+        places.primary.catalog.damaged.add,
+        steps_back=number is None,
     )
 
 
@@ -33,7 +39,9 @@ def choices_at(places: Places) -> Choices:
         return choices_in(places, None)
     slot = lone_slot(places.primary.backend)
     found = Found(slot.number, [slot])
-    return Choices(lambda: iter([found]), lambda _: found, lambda _: None, steps_back=False)
+    return replace(
+        choices_in(places, found.number), candidates=lambda: iter([found]), find=lambda _: found
+    )
 
 
 def nothing_there(url: str) -> CheckpointNotFoundError:

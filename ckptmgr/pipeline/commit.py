@@ -68,6 +68,7 @@ class Committer:
         self._backend = places.primary.backend
         self._last: Previous | None = None
         self._checked_size = 1
+        self._outlived_damage: set[int] = set()
 
     def write(self, sources: Sequence[Source], to: Destination) -> list[FileRecord]:
         """Store files from within this process."""
@@ -114,7 +115,9 @@ class Committer:
 
         save.afterwards.callback(end_unpublished)
         claims.append(claim := self._places.claim(uuid.uuid4().hex))
-        stored = self._places.previous() if self._context.config.incremental else None
+        # Linked files share their damage, so after a find no older checkpoint can be trusted.
+        trusted = self._places.primary.catalog.damaged <= self._outlived_damage
+        stored = self._places.previous() if self._context.config.incremental and trusted else None
         previous = None if stored is None else (stored.folder, stored.manifest.id)
         unchecked = save.session.size not in (1, self._checked_size)
         return _Slot(claim.number, claim.id, claim.folder, previous, unchecked)
@@ -192,6 +195,8 @@ class Committer:
         data = encode_manifest(_manifest(save, to.checkpoint_id, record, sum(sizes.values())))
         checkpoint = claims[0].publish(data, sizes)
         claims.clear()
+        if to.previous is None:
+            self._outlived_damage = set(self._places.primary.catalog.damaged)
         with save.meter.phase("prune"):
             self._places.committed(checkpoint)
         return data, checkpoint.path

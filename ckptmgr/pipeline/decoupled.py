@@ -56,8 +56,8 @@ class WriterProcess:
         except (EOFError, OSError) as error:
             raise StorageError(
                 f"The writer process died (exit status {self.close()}) while it stored "
-                f"{self._backend.url_of(to.folder)}, so nothing was committed. Was it out of memory? "
-                "The next save starts a new one."
+                f"{self._backend.url_of(to.folder)}, so nothing was committed. "
+                "Was it out of memory? The next save starts a new one."
             ) from error
         except BaseException:
             self.close()

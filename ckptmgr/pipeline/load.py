@@ -160,7 +160,8 @@ class Loader(Generic[R]):
                 if self.in_place:
                     self._changed.add("all")
                 result = recipe.apply(folders)
-                self.session.gather(None, None)
+                if any(self.session.gather(copies[0] in saved.reader.damaged, bool)):
+                    self.choices.mark_repaired(checkpoint.number)
                 self.session.decide(lambda: None, None)
         return checkpoint, result
 
