@@ -1,0 +1,32 @@
+"""Ranks as threads of this process, on a store in memory: the real protocol, started at once."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import torch.distributed as dist
+
+from ckptmgr.distributed.mailbox import Mailbox
+from ckptmgr.distributed.world import World
+
+
+def run_threads(size, function, store=None):
+    """Each rank's result of `function(rank)`. Managers and schedules within act as that rank."""
+    mailbox, local = Mailbox(store or dist.HashStore(), ""), threading.local()
+
+    def as_rank(rank):
+        local.world = World(rank, size, mailbox if size > 1 else None)
+        return function(rank)
+
+    def find_world(group):
+        return World() if group is False else local.world
+
+    with (
+        mock.patch("ckptmgr.pipeline.context.find_world", find_world),
+        mock.patch("ckptmgr.distributed.schedule.find_world", find_world),
+        mock.patch(
+            "ckptmgr.pipeline.context.global_rank", lambda: getattr(local, "world", World()).rank
+        ),
+        ThreadPoolExecutor(size) as pool,
+    ):
+        return list(pool.map(as_rank, range(size)))
