@@ -1,0 +1,133 @@
+import os
+import signal
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from ckptmgr import ConfigError, CoordinationError, SaveSchedule
+from ckptmgr.distributed.mailbox import Mailbox
+from tests.support.processes import run_process, run_ranks
+from tests.support.threads import run_threads
+
+HOUR = timedelta(hours=1)
+
+
+def test_it_is_due_at_multiples_of_the_steps_also_when_steps_are_skipped():
+    def due(steps):
+        schedule = SaveSchedule(every_steps=4, signals=())
+        return [step for step in steps if schedule.due(step)]
+
+    assert due(range(10)) == [4, 8]
+    assert due(range(9, 14)) == [12]
+    assert due(range(0, 14, 3)) == [6, 9, 12]
+
+
+def test_it_is_due_when_the_time_since_the_last_save_has_passed(monkeypatch):
+    minutes = 0
+    monkeypatch.setattr(time, "monotonic", lambda: minutes * 60.0)
+    schedule, due = SaveSchedule(every_steps=100, every=HOUR, signals=()), []
+    for minutes in range(10, 230, 10):
+        if schedule.due(minutes):
+            due.append(minutes)
+    assert due == [60, 100, 160, 200]
+
+
+def test_a_signal_makes_one_step_due_and_reaches_the_earlier_handler():
+    seen = []
+    previous = signal.signal(signal.SIGUSR1, handler := lambda number, frame: seen.append(number))
+    with SaveSchedule(signals=[signal.SIGUSR1]) as schedule:
+        assert not schedule.due(1)
+        signal.raise_signal(signal.SIGUSR1)
+        assert seen == [signal.SIGUSR1] and not schedule.preempted
+        assert schedule.due(2) and schedule.due(2) and schedule.preempted
+        assert not schedule.due(3) and schedule.preempted
+    assert signal.signal(signal.SIGUSR1, previous) is handler
+
+
+def _terminate_child():
+    SaveSchedule()
+    if (child := os.fork()) == 0:
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def test_a_forked_child_can_still_be_terminated():
+    assert run_process(_terminate_child) == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"every_steps": 0}, {"every": 60}, {"signals": signal.SIGTERM}, {"signals": [signal.SIGKILL]}],
+)
+def test_bad_arguments_are_refused(options):
+    with pytest.raises(ConfigError):
+        SaveSchedule(**options)
+
+
+def test_another_thread_cannot_ask_for_signals():
+    with pytest.raises(ConfigError, match="main thread"):
+        run_threads(1, lambda rank: SaveSchedule())
+
+
+def _loop(rank):
+    due = []
+    with SaveSchedule(every=timedelta(seconds=0.3) if rank == 1 else HOUR) as schedule:
+        for step in range(100_000):
+            dist.all_reduce(torch.ones(1))
+            time.sleep(0.002 * rank)
+            if schedule.due(step):
+                due.append((step, schedule.preempted))
+                dist.barrier()
+                if schedule.preempted:
+                    return due
+                if rank == 2 and len(due) == 2:
+                    os.kill(os.getpid(), signal.SIGTERM)
+    return None
+
+
+def test_all_ranks_choose_the_same_steps_when_one_has_the_clock_and_another_the_signal():
+    first, *others = run_ranks(3, _loop)
+    assert others == [first] * 2
+    assert [preempted for _, preempted in first] == [False, False, True]
+
+
+def test_a_step_at_which_nothing_is_due_asks_nobody(monkeypatch):
+    askers = set()
+    for name in ("has", "put", "add"):
+        real = getattr(Mailbox, name)
+        monkeypatch.setattr(
+            Mailbox, name, lambda *a, real=real: (askers.add(threading.get_ident()), real(*a))[1]
+        )
+
+    def loop(rank):
+        with SaveSchedule(every_steps=10, every=HOUR, signals=()) as schedule:
+            schedule.due(0)
+            askers.discard(threading.get_ident())
+            count = sum(schedule.due(step) for step in range(1, 1000))
+            return count, threading.get_ident() in askers
+
+    assert run_threads(2, loop) == [(99, False)] * 2
+
+
+def _outlive(rank, closes):
+    every, timeout = timedelta(seconds=0.5), timedelta(seconds=2)
+    dist.barrier()
+    schedule = SaveSchedule(every=every, timeout=timeout)
+    schedule.due(0)
+    if rank == 1:
+        return schedule.close() if closes else os._exit(0)
+    time.sleep(1)
+    try:
+        return schedule.due(1)
+    except CoordinationError as error:
+        return str(error)
+
+
+def test_a_rank_that_has_finished_or_died_hangs_no_vote():
+    assert run_ranks(2, _outlive, True)[0] is False
+    assert "rank 1 did not answer" in run_ranks(2, _outlive, False)[0]
