@@ -1,0 +1,208 @@
+"""Object stores on loopback: MinIO with its data in memory, and all three behind a slow proxy."""
+
+import os
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import fsspec
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+
+from benchmarks import states
+from benchmarks.harness import MIB, OURS, emptied, extra_peak, ratio, timed
+from ckptmgr import CheckpointManager
+from tests.support import servers
+
+BARE = "bare s3fs calls"
+PART = 32 * MIB
+RATE = 50e6
+
+
+class Bare:
+    """As many bytes as the state, in concurrent 32 MiB calls of the driver, with its defaults."""
+
+    def __init__(self, store, nbytes, threads):
+        self.fs, self.root = fsspec.url_to_fs(store.url, **store.storage_options)
+        self._paths = [f"{self.root}/{i}" for i in range(max(round(nbytes / PART), 1))]
+        self._data, self._pool = os.urandom(PART), ThreadPoolExecutor(threads)
+
+    def save(self):
+        list(self._pool.map(lambda path: self.fs.pipe_file(path, self._data), self._paths))
+
+    def load(self):
+        list(self._pool.map(lambda path: len(self.fs.cat_file(path, 0, PART)), self._paths))
+
+
+def clear(store):
+    backend = store.open()
+    for entry in backend.list("", recursive=True):
+        backend.remove(entry.name)
+    backend.close()
+
+
+def _connector(store, state, target):
+    try:
+        from s3torchconnector import S3Checkpoint, S3ClientConfig
+    except ImportError:
+        print("SKIPPED: s3torchconnector is not installed")
+        return {}
+    os.environ.update(AWS_ACCESS_KEY_ID=servers.USER, AWS_SECRET_ACCESS_KEY=servers.SECRET)
+    config = S3ClientConfig(force_path_style=True)
+    client = S3Checkpoint("us-east-1", endpoint=store.endpoint, s3client_config=config)
+
+    def save():
+        with client.writer(f"{store.url}/state") as file:
+            torch.save(state, file)
+
+    def load():
+        with client.reader(f"{store.url}/state") as file:
+            states.copy_into(target, torch.load(file))
+
+    return {"s3torchconnector": (store, save, load)}
+
+
+def minio(bench):
+    state = states.reference(bench.scale)
+    target = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
+    with servers.minio("/dev/shm") as server:
+        ours, raw, theirs = server.store(), server.store(), server.store()
+        cache, options = bench.folder / "cache", theirs.storage_options
+        manager = CheckpointManager(ours.url, **ours.kwargs, cache_dir=cache)
+        bare = Bare(raw, states.nbytes(state), threads=4)
+
+        def resume():
+            with CheckpointManager(ours.url, **ours.kwargs, cache_dir=cache) as fresh:
+                fresh.resume({"state": target})
+
+        tools = {
+            OURS: (ours, partial(manager.save, {"state": state}), resume),
+            BARE: (raw, bare.save, bare.load),
+            "DCP through fsspec": (
+                theirs,
+                lambda: dcp.save(
+                    state,
+                    storage_writer=FsspecWriter(theirs.url, sync_files=False, **options),
+                    no_dist=True,
+                ),
+                lambda: dcp.load(
+                    target, storage_reader=FsspecReader(theirs.url, **options), no_dist=True
+                ),
+            ),
+        } | _connector(server.store(), state, target)
+
+        def time_save(store, save, _):
+            clear(store)
+            emptied(cache)
+            return timed(save)
+
+        def time_load(_, __, load):
+            emptied(cache)
+            return timed(load)
+
+        saves = bench.race("MinIO: save", {k: partial(time_save, *v) for k, v in tools.items()})
+        loads = {
+            k: states.checked_load(partial(time_load, *v), state, target) for k, v in tools.items()
+        }
+        loads = bench.race("MinIO: cold resume", loads | {BARE: partial(time_load, *tools[BARE])})
+        manager.close()
+    for label, seconds, other, bound in (
+        ("save", saves, BARE, 1.25),
+        ("save", saves, "DCP through fsspec", 0.5),
+        ("cold resume", loads, BARE, 1.35),
+        ("cold resume", loads, "s3torchconnector", 0.5),
+    ):
+        if other in seconds:
+            value = ratio(seconds, OURS, other)
+            bench.figure(f"MinIO {label}, time against {other}", value, "x", at_most=bound)
+
+
+def minio_memory(bench):
+    with servers.minio(bench.folder) as server:
+        for copies in (1, 4):
+            objs, store, peaks = (
+                {"state": states.reference(bench.scale, copies)},
+                server.store(),
+                [],
+            )
+            for verb in ("save", "resume"):
+                cache = emptied(bench.folder / "cache")
+                with CheckpointManager(store.url, **store.kwargs, cache_dir=cache) as manager:
+                    manager.latest()
+                    peaks.append(extra_peak(getattr(manager, verb), objs)[1])
+            size = states.nbytes(objs["state"]) / 1e9
+            label = f"Extra peak memory on MinIO at {size:.3g} GB, save or resume"
+            bench.figure(label, max(peaks), " MiB", at_most=1024)
+
+
+def slow_links(bench):
+    """Each connection gets 50 MB/s and 30 ms. Bare calls with no such limit show the server's."""
+    state = states.reference(bench.scale / 2)
+    for name, start in (
+        ("MinIO", partial(servers.minio, "/dev/shm")),
+        ("the GCS emulator", servers.gcs_emulator),
+        ("Azurite", partial(servers.azurite, "/dev/shm")),
+    ):
+        with (
+            start() as server,
+            servers.proxy_process(server.endpoint, server.kind, latency=0.03, rate=RATE) as slow,
+            servers.proxy_process(server.endpoint, server.kind) as free,
+        ):
+            _slow_link(
+                bench, name, state, server.store().through(slow), server.store().through(free)
+            )
+
+
+def _slow_link(bench, name, state, store, unlimited):
+    size, cache = states.nbytes(state), bench.folder / "cache"
+    bare = Bare(unlimited, size, threads=8)
+    manager = CheckpointManager(store.url, **store.kwargs, cache_dir=cache)
+
+    def save(store, call):
+        clear(store)
+        return timed(call)
+
+    def resume():
+        emptied(cache)
+        return timed(manager.resume, {"state": state})
+
+    limit = "bare calls, no limit on the link"
+    for verb, ours, theirs in (
+        (
+            "save",
+            partial(save, store, partial(manager.save, {"state": state})),
+            partial(save, unlimited, bare.save),
+        ),
+        ("resume", resume, partial(timed, bare.load)),
+    ):
+        title = f"{name} behind a slow link, {size / 1e9:.2g} GB: {verb}"
+        seconds = bench.race(title, {OURS: ours, limit: theirs}, 3)
+        seconds = seconds | {"one connection": [size / RATE] * 3}
+        bound = min(4, ratio(seconds, "one connection", limit))
+        label = f"Slow link to {name}, {verb} rate against one connection's"
+        bench.figure(label, ratio(seconds, "one connection", OURS), "x", at_least=bound)
+    manager.close()
+
+
+def listing(bench):
+    count = round(1000 * bench.scale)
+    with servers.minio("/dev/shm") as server:
+        store = server.store()
+        with CheckpointManager(store.url, **store.kwargs, cache_dir=False) as manager:
+            for _ in range(count):
+                manager.save({"id": uuid.uuid4().hex})
+        with store.behind_proxy(latency=0.03) as (slow, proxy):
+            for label, call in (
+                ("latest()", CheckpointManager.latest),
+                ("a save with keep_last", lambda manager: manager.save({"x": torch.ones(9)})),
+                ("list()", CheckpointManager.list),
+            ):
+                with CheckpointManager(slow.url, **slow.kwargs, keep=count, cache_dir=False) as new:
+                    proxy.log.clear()
+                    seconds = timed(call, new)
+                label, requests = f"{label} among {count:,} checkpoints", len(proxy.log)
+                if label.startswith("list"):
+                    bench.figure(f"Requests in flight for {label}", requests * 0.03 / seconds)
+                else:
+                    bench.figure(f"Requests of {label}", requests, at_most=50)

@@ -1,0 +1,177 @@
+"""What a save costs the training loop: async, overlapped, decoupled and incremental."""
+
+import time
+from functools import partial
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
+
+from benchmarks import states
+from benchmarks.harness import MIB, OURS, emptied, memory, ratio, timed
+from ckptmgr import CheckpointManager
+from tests.support import servers
+
+COPY = "one copy into reused memory"
+
+
+def stall(bench):
+    objs = states.trainable(bench.scale)
+    tensors = states.tensors_of(objs)
+    flat = {str(i): tensor for i, tensor in enumerate(tensors)}
+    copies = [tensor.clone() for tensor in tensors]
+    manager = CheckpointManager(bench.folder / OURS, keep=1)
+
+    def ours(overlap):
+        states.change(tensors)
+        seconds = timed(manager.save_async, objs, overlap=overlap)
+        if overlap:
+            time.sleep(1)  # Forward and backward, as on an accelerator.
+            seconds += timed(objs["optimizer"].step)  # With no gradients it is only the wait.
+        manager.wait()
+        return seconds
+
+    def theirs(**options):
+        folder, start = emptied(bench.folder / "dcp"), time.perf_counter()
+        future = dcp.async_save(flat, checkpoint_id=folder, no_dist=True, **options)
+        seconds = time.perf_counter() - start
+        future.result()
+        return seconds
+
+    contenders = {
+        "save_async": partial(ours, False),
+        "save_async with overlap": partial(ours, True),
+        COPY: partial(timed, torch._foreach_copy_, copies, tensors),
+        "dcp.async_save": theirs,
+        "dcp.async_save, reused stager": partial(theirs, async_stager=_ReusedStager(True)),
+    }
+    seconds = bench.race("Time that the loop stands still", contenders, 2 * bench.rounds + 1)
+    for one, other, bound in (
+        ("save_async", COPY, 1.3),
+        ("save_async", "dcp.async_save", 1 / 3),
+        ("save_async", "dcp.async_save, reused stager", None),
+        ("save_async with overlap", COPY, 0.1),
+    ):
+        bench.figure(
+            f"Stall of {one} against {other}", ratio(seconds, one, other), "x", at_most=bound
+        )
+    manager.close()
+
+
+class _ReusedStager(BlockingAsyncStager):
+    """DCP's caching stager pins its memory, which takes a GPU. This one only reuses it."""
+
+    def stage(self, state_dict):
+        if self.state_dict_cache is None:
+            self.state_dict_cache = {key: tensor.clone() for key, tensor in state_dict.items()}
+        return super().stage(state_dict)
+
+
+def flat_memory(bench):
+    objs = states.trainable(bench.scale)
+    tensors, marks = states.tensors_of(objs), []
+    CheckpointManager(bench.folder / "imports").save({"x": torch.ones(1)})
+    before = memory() + sum(tensor.nbytes for tensor in tensors)
+    with CheckpointManager(bench.folder / OURS, keep=1) as manager:
+        for _ in range(100):
+            states.change(tensors)
+            manager.save_async(objs).result()
+            marks.append(memory())
+    beyond = (memory("VmHWM") - before) / MIB
+    bench.figure("Peak memory of async saves beyond one snapshot", beyond, " MiB", at_most=1024)
+    bench.figure("Growth from the 10th save to the 100th", (marks[-1] - marks[9]) / MIB, " MiB")
+
+
+def slowdown(bench):
+    """A loop of pure Python, which wants the GIL all the time, while a save uploads."""
+
+    def seconds_for_each_turn(running):
+        start, turns = time.perf_counter(), 0
+        while running():
+            sum(i * i for i in range(20_000))
+            turns += 1
+        return (time.perf_counter() - start) / turns
+
+    def idle():
+        end = time.perf_counter() + 2
+        return seconds_for_each_turn(lambda: time.perf_counter() < end)
+
+    state, lasted = states.reference(bench.scale), {}
+
+    def during(name, manager):
+        states.change(state.values())
+        future, start = manager.save_async({"state": state}), time.perf_counter()
+        seconds = seconds_for_each_turn(lambda: not future.done())
+        lasted.setdefault(name, []).append(time.perf_counter() - start)
+        future.result()
+        return seconds
+
+    with servers.minio("/dev/shm") as server:
+        contenders = {"no save": idle}
+        for name, decoupled in (("thread", False), ("process", True)):
+            store, config = server.store(), {"writer": {"decoupled": decoupled}}
+            options = {"keep": 1, "cache_dir": bench.folder, "config": config}
+            contenders[name] = partial(
+                during, name, CheckpointManager(store.url, **store.kwargs, **options)
+            )
+        seconds = bench.race("One turn of a Python loop during an upload", contenders, 3)
+    bench.table("Length of that upload", {name: times[1:] for name, times in lasted.items()})
+    for name in ("thread", "process"):
+        bench.figure(
+            f"Slowdown of a Python loop, upload by a {name}", ratio(seconds, name, "no save"), "x"
+        )
+
+
+def incremental(bench):
+    state = states.reference(bench.scale)
+    model = torch.nn.ParameterList(state.values()).requires_grad_(False)
+    adapters = [torch.rand(states.nbytes(state) // 4 // 100 // 96) for _ in range(96)]
+    model.extend(adapters)
+    with servers.minio("/dev/shm") as server:
+        store = server.store()
+        for place, url, options in (
+            ("disk", bench.folder / "lora", {}),
+            ("MinIO", store.url, store.kwargs),
+        ):
+            manager = CheckpointManager(url, cache_dir=bench.folder / "cache", **options)
+            _lora(bench, place, manager, model, adapters)
+    managers = {
+        name: CheckpointManager(bench.folder / name, config={"incremental": name == "on"})
+        for name in ("on", "off")
+    }
+
+    def changed(manager):
+        states.change(state.values())
+        manager.prune(1)
+        emptied(bench.folder / "nothing")
+        return timed(manager.save, {"state": state})
+
+    contenders = {name: partial(changed, manager) for name, manager in managers.items()}
+    seconds = bench.race(
+        "Everything changed, incremental saves on and off", contenders, 4 * bench.rounds + 1
+    )
+    bench.figure(
+        "Cost of incremental saves when everything changed",
+        ratio(seconds, "on", "off"),
+        "x",
+        at_most=1.05,
+    )
+
+
+def _lora(bench, place, manager, model, adapters):
+    seconds, moved = {"first save": [], "second save": []}, 0
+    for _ in range(bench.rounds + 1):
+        for times in seconds.values():
+            states.change(adapters)
+            times.append(timed(manager.save, {"model": model}))
+        states.change(adapters)
+        last = manager.save({"model": model})
+        moved = max(last.stats.bytes_written, last.stats.bytes_uploaded) / last.nbytes
+        for checkpoint in manager.list():
+            manager.delete(checkpoint)
+        emptied(bench.folder / "nothing")
+    manager.close()
+    seconds = bench.table(f"1% trainable, on {place}", {k: v[1:] for k, v in seconds.items()})
+    bench.figure(f"1% trainable on {place}, bytes moved again", 100 * moved, "%", at_most=2)
+    faster = ratio(seconds, "first save", "second save")
+    bench.figure(f"1% trainable on {place}, speed of the second save", faster, "x", at_least=5)
