@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint soak bench
+
+demo: .venv/.core
+	$(BIN)/python examples/demo.py
+
+test: lint .servers
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: .venv/.dev .servers
+	$(BIN)/python -m tests.soak --kills 1000
+
+# Some sections only: make bench ARGS="disk stall"
+bench: .venv/.bench .servers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.PHONY: .servers
+.servers:
+	PYTHON=$(PYTHON) bash tests/install_servers.sh
+
+.venv/.core: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev: .venv/.core requirements-dev.txt
+	$(INSTALL) --editable ".[all,lightning,transformers]" --requirement requirements-dev.txt
+	touch $@
+
+.venv/.bench: .venv/.dev
+	$(INSTALL) matplotlib s3torchconnector
+	touch $@
