@@ -69,8 +69,19 @@ def write_loader(loader: Any, started: bool, epochs: dict[str, int], state: Any)
             part.set_epoch(epochs[name])
     loader.load_state_dict(state)
     loader.state_dict()
+    _settle_sampler(loader)
     if not started:
         _drop_iterator(loader)
+
+
+def _settle_sampler(loader: Any) -> None:
+    """StatefulDistributedSampler takes up its position only when it is next asked for an index."""
+    sampler = _sampler(loader)
+    if getattr(sampler, "next_yielded", None) is None:
+        return
+    sampler.yielded = sampler.next_yielded  # else a save before the next batch would say 0
+    if loader._iterator._finished:
+        sampler.next_yielded = None  # else it would skip all of the next epoch
 
 
 def _drop_iterator(loader: Any) -> None:

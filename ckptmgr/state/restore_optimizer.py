@@ -195,7 +195,6 @@ def _entries(state: dict[int, Any], test: Callable[[Any], bool]) -> Iterator[tup
 def _loads_as_torch_does(optimizer: Any) -> bool:
     return (
         getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
-        and "param_groups" in vars(optimizer)
         and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", True)
         and not getattr(optimizer, "_optimizer_load_state_dict_post_hooks", True)
     )

@@ -92,3 +92,14 @@ def test_the_losses_equal_an_unbroken_runs_and_saving_changes_none(manager, opti
         for place in places
     }
     assert [place for place in places if resumed[place] != unbroken] == []
+
+
+@pytest.mark.parametrize("sampler", [None, StatefulDistributedSampler])
+@pytest.mark.parametrize("place", ["step 4", "epoch 1"])
+def test_a_save_right_after_a_resume_holds_the_same_position(manager, sampler, place):
+    def save_at(wanted):
+        return lambda place, objs: place == wanted and manager.save(objs)
+
+    unbroken = run(0, save_at(place), sampler=sampler)
+    assert run(1, save_at("start"), manager.resume, sampler=sampler) == unbroken
+    assert run(2, save_at(None), manager.resume, sampler=sampler) == unbroken

@@ -266,3 +266,18 @@ def test_swapped_groups_get_their_own_options_with_a_warning(caplog):
     Memory(grouped("a")).resume(fresh)
     assert [group["weight_decay"] for group in fresh["optimizer"].param_groups] == [0, 0.01]
     assert "scheduler" in caplog.text
+
+
+def test_a_wrapper_that_inherits_its_load_passes_the_state_to_what_it_wraps():
+    class Inheriting(optim.AdamW):
+        """As Lightning's. torch's own load would set the attributes of the wrapper alone."""
+
+        def __init__(self, params):
+            self._optimizer = optim.AdamW(params)
+
+        def __getattr__(self, name):
+            return getattr(self._optimizer, name)
+
+    objs = setup(steps=1)
+    fresh = Memory(objs).resume(setup(make=Inheriting))
+    assert_same(fresh["optimizer"]._optimizer.state_dict(), objs["optimizer"].state_dict())
