@@ -26,7 +26,8 @@ def remove_checkpoint(catalog: Catalog, slot: Slot, names: Names) -> bool:
     if PINNED in files:
         _withdraw(catalog, number, marker)
         return False
-    _empty_final(catalog, number, _owned(catalog, slot, files))
+    # A pin that comes from now on sees the marker and raises, but leaves its file.
+    _empty_final(catalog, number, [*_owned(catalog, slot, files), PINNED])
     if number < names.top and number not in names.tmps and marker.endswith(f"/{REMOVE}"):
         _withdraw(catalog, number, marker)
     else:

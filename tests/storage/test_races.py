@@ -197,6 +197,7 @@ def test_a_pin_that_races_a_prune_holds_or_raises(fresh, pin_first):
         else:
             assert isinstance(pinner.error, CheckpointNotFoundError | StorageError)
         assert (0 in left) == (pruner.result == [])
+        assert leftovers(backend) == []
         outcomes.add(pinner.error is None)
     assert outcomes == {True, False}
 

@@ -240,6 +240,18 @@ def test_an_outage_is_never_taken_for_an_empty_run_or_for_damage(run, failing):
             verb()
 
 
+def test_one_listing_that_misses_both_old_and_new_is_not_taken_for_an_empty_run(run, monkeypatch):
+    saved, whole_listing = save(run), run.backend.list
+
+    def torn_once(folder, **options):
+        monkeypatch.setattr(run.backend, "list", whole_listing)
+        return ()
+
+    for verb, expected in ((run.latest, saved), (run.list, [saved])):
+        monkeypatch.setattr(run.backend, "list", torn_once)
+        assert verb() == expected
+
+
 def test_an_empty_folder_counts_as_nothing_but_takes_its_number(disk_store):
     run = open_run(disk_store.open())
     save(run)
