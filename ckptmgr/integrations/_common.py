@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ckptmgr.distributed.world import find_world
 from ckptmgr.errors import CheckpointError, ConfigError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.manager import CheckpointManager
@@ -48,8 +49,16 @@ class Saves:
             )
         self.manager = manager
         self._pending: Future[Checkpoint] | None = None
-        self._world_size = 1
         self._missed_step: int | None = None
+
+    def check_ranks(self, world_size: int) -> None:
+        """Ranks that saved apart would each store a part, and prune the whole ones."""
+        size = find_world(self.manager._context.process_group).size
+        if size != world_size:
+            raise ConfigError(
+                f"The trainer has {world_size} ranks, but {self.manager!r} would save with {size}. "
+                "Give the manager the trainer's process_group, which is the default."
+            )
 
     def start(
         self,
@@ -58,11 +67,9 @@ class Saves:
         step: int,
         metrics: Mapping[str, float],
         metadata: Mapping[str, Any],
-        world_size: int,
     ) -> None:
         """Save in the background, once the last save is durable."""
         self.join()
-        self._world_size = world_size
         self._pending = self.manager.save_async(objs, step=step, metrics=metrics, metadata=metadata)
 
     def watch_best(self, step: int, metric: str, mode: str) -> None:
@@ -86,12 +93,7 @@ class Saves:
         # It stays pending if this wait is interrupted.
         self._pending.exception()
         pending, self._pending = self._pending, None
-        saved_by = pending.result().world_size
-        if saved_by != self._world_size:
-            raise ConfigError(
-                f"The trainer has {self._world_size} ranks, but {self.manager!r} saved with "
-                f"{saved_by}. Leave the manager's process_group at its default."
-            )
+        pending.result()
 
     def finish(self) -> None:
         """Wait for the pending save and the mirrors, and raise if either failed."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object  # type: ignore[import-untyped,unused-ignore]
 from transformers import TrainingArguments
 from transformers.trainer_pt_utils import safe_globals
 

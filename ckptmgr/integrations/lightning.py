@@ -136,7 +136,11 @@ class ManagedCheckpoint(ModelCheckpoint):
             self._due |= trainer.strategy.broadcast(
                 waited >= self._train_time_interval.total_seconds()
             )
-        if self._due and not _validates_next(trainer):
+        if self._due and _validates_next(trainer):
+            vars(_val_loop(trainer))["run"] = partial(
+                self._validate_and_save, trainer, _position(trainer)
+            )
+        elif self._due:
             self._save(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -144,7 +148,7 @@ class ManagedCheckpoint(ModelCheckpoint):
             return
         self._validated = True
         at_epoch_end = self._should_save_on_train_epoch_end(trainer)
-        if not (self._every_n_epochs and at_epoch_end):
+        if not self._due and not (self._every_n_epochs and at_epoch_end):
             self._after_metrics(trainer, counts_epochs=not at_epoch_end)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -166,8 +170,8 @@ class ManagedCheckpoint(ModelCheckpoint):
     ) -> None:
         vars(trainer._checkpoint_connector).pop("resume_start", None)
         training, self._training, self._loaded = self._training, False, None
-        # A save that only waited for the validation's metrics is still owed.
-        saves = training and (self.save_on_exception or self._due) and trainer.world_size == 1
+        vars(_val_loop(trainer)).pop("run", None)
+        saves = training and self.save_on_exception
         self._saves.finish_after_error(partial(self._save, trainer) if saves else None)
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
@@ -183,12 +187,13 @@ class ManagedCheckpoint(ModelCheckpoint):
                 f"ManagedCheckpoint does not support {strategy.__name__}, which writes checkpoints "
                 "in its own way. Use a single device or DDP, or Lightning's ModelCheckpoint."
             )
+        self._saves.check_ranks(trainer.world_size)
         if self.save_on_exception and trainer.world_size > 1:
             raise ConfigError(
                 "save_on_exception works on one process only: a save needs every rank, and an "
                 "exception may reach just one. Use train_time_interval."
             )
-        if sum(isinstance(each, ManagedCheckpoint) for each in trainer.callbacks) > 1:
+        if sum(isinstance(each, ManagedCheckpoint) for each in trainer.checkpoint_callbacks) > 1:
             raise ConfigError(
                 "A Trainer takes one ManagedCheckpoint. Join retention rules with |, and use the "
                 "manager's mirrors for a second place."
@@ -215,7 +220,7 @@ class ManagedCheckpoint(ModelCheckpoint):
         manager, fitting = self._saves.manager, trainer.state.fn == "fit"
         wants_last, self._wants_last = self._wants_last, False
         # A trainer that has made steps goes on from those.
-        is_fresh = fitting and trainer.global_step == 0 and not trainer.fast_dev_run
+        is_fresh = fitting and trainer.global_step == 0 and not _is_trial_run(trainer)
         if wants_last or (not path and self._resume and is_fresh):
             return manager.resume(objs, missing_ok=fitting)
         text = os.fspath(path or "").rstrip("/")
@@ -224,6 +229,16 @@ class ManagedCheckpoint(ModelCheckpoint):
                 if checkpoint.path in (text, os.path.abspath(text)):
                     return manager.resume(objs, checkpoint)
         return None
+
+    def _validate_and_save(self, trainer: Trainer, position: dict[str, Any]) -> Any:
+        """A step's save waits for that step's validation, to get its metrics.
+
+        No callback's hook is late enough: a module may swap its weights until its own last one.
+        """
+        loop = _val_loop(trainer)
+        results = type(loop).run(loop)
+        self._save(trainer, position)
+        return results
 
     def _after_metrics(self, trainer: Trainer, *, counts_epochs: bool) -> None:
         every = self._every_n_epochs
@@ -252,9 +267,10 @@ class ManagedCheckpoint(ModelCheckpoint):
         self._best = best
         self.best_model_score = None if best is None else torch.tensor(best[1])
 
-    def _save(self, trainer: Trainer) -> None:
+    def _save(self, trainer: Trainer, position: dict[str, Any] | None = None) -> None:
         step, self._due = trainer.global_step, False
-        if trainer.fast_dev_run or step == self._last_global_step_saved:
+        vars(_val_loop(trainer)).pop("run", None)
+        if _is_trial_run(trainer) or step == self._last_global_step_saved:
             return
         metrics = self._metrics(trainer)
         if self.monitor and self._improves(metrics):
@@ -262,12 +278,13 @@ class ManagedCheckpoint(ModelCheckpoint):
         # As in Lightning, every rank builds its checkpoint, which may be collective, and rank 0's
         # is stored. The others differ from it in their metrics, buffers and timers.
         checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint.update(position or {})
+        checkpoint["callbacks"][self.state_key] = self.state_dict()
         self._saves.start(
             to_objects(checkpoint) if trainer.is_global_zero else {},
             step=step,
             metrics=metrics,
             metadata={"epoch": trainer.current_epoch},
-            world_size=trainer.world_size,
         )
         self._last_global_step_saved, self._last_time_checked = step, time.monotonic()
         if self.monitor and self._best is not None and trainer.is_global_zero:
@@ -303,8 +320,25 @@ class _Loaded(TorchCheckpointIO):
         return self._checkpoint
 
 
+def _is_trial_run(trainer: Any) -> bool:
+    return bool(trainer.fast_dev_run)
+
+
+def _val_loop(trainer: Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop.val_loop
+
+
 def _validates_next(trainer: Trainer) -> bool:
     loop = trainer.fit_loop
     return loop._data_fetcher is not None and loop.epoch_loop._should_check_val_fx(
         loop._data_fetcher
     )
+
+
+def _position(trainer: Any) -> dict[str, Any]:
+    """What decides where a resume enters the loops, and so whether it repeats the validation."""
+    states = {callback.state_key: callback.state_dict() for callback in trainer.callbacks}
+    return {
+        "loops": trainer._checkpoint_connector._get_loops_state_dict(),
+        "callbacks": {key: state for key, state in states.items() if state},
+    }

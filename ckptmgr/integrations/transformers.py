@@ -15,7 +15,7 @@ from ckptmgr.manager import CheckpointManager
 with needs_extra("transformers"):
     from transformers import Trainer
     from transformers.trainer import TRAINER_STATE_NAME
-    from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
+    from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
     from ckptmgr.integrations import _transformers_folders as folders
 
@@ -104,20 +104,16 @@ class _Link:
         self._download: Path | None = None
 
     def train(
-        self,
-        inner: Method,
-        resume_from_checkpoint: Any = None,
-        trial: Any = None,
-        *a: Any,
-        **k: Any,
+        self, inner: Method, resume_from_checkpoint: Any = None, *rest: Any, **options: Any
     ) -> Any:
         args = self._trainer.args
-        if trial is not None:
+        if (rest[0] if rest else options.get("trial")) is not None:
             raise ConfigError(
                 "The trials of a hyperparameter_search would resume from each other's checkpoints. "
                 "Search with a Trainer that has no manager attached."
             )
         _check(self._trainer)
+        self._saves.check_ranks(args.world_size)
         if args.save_strategy == "no":
             logger.warning('save_strategy is "no": %r gets no checkpoint.', self._saves.manager)
         limit, args.save_total_limit = args.save_total_limit, None
@@ -129,7 +125,7 @@ class _Link:
             )
         self._reset()
         try:
-            return inner(self._resume(resume_from_checkpoint), None, *a, **k)
+            return inner(self._resume(resume_from_checkpoint), *rest, **options)
         except BaseException:
             self._saves.finish_after_error(self._store if args.world_size == 1 else None)
             raise
@@ -207,13 +203,15 @@ class _Link:
             step=step,
             metrics=numbers_in({k: v for log in logs for k, v in log.items() if k != "step"}),
             metadata={"epoch": state.epoch, "best_step": self._best_step},
-            world_size=args.world_size,
         )
         self._last_stored = step
         if args.load_best_model_at_end and self._best_step is not None and args.process_index == 0:
             self._saves.watch_best(self._best_step, *self._ranking())
         self._local &= {step, self._best_step}
         keep = [*map(self._folder, self._local), Path(state.best_model_checkpoint or "")]
+        if args.auto_find_batch_size and self._download is not None:
+            # Each new try reads it again, and would start at step 0 without it.
+            keep.append(self._download)
         folders.sweep(self._folder(step).parent, keep)
 
     def _best_folder(self, step: int) -> Path:
