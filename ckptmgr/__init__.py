@@ -20,10 +20,11 @@ from ckptmgr.errors import (
 
 if TYPE_CHECKING:
     from ckptmgr.config import AioConfig, CheckpointConfig, WriterConfig
+    from ckptmgr.convert import copy_checkpoints, export_checkpoint, import_checkpoint
     from ckptmgr.distributed.schedule import SaveSchedule
     from ckptmgr.format.checkpoint import Checkpoint, Stats
     from ckptmgr.manager import CheckpointManager, load, restore
-    from ckptmgr.retention import keep_best, keep_every, keep_last, keep_numbers, keep_within
+    from ckptmgr.retention import Rule, keep_best, keep_every, keep_last, keep_numbers, keep_within
     from ckptmgr.state.markers import PerRank, RNGState, Sharded
     from ckptmgr.state.registry import register_type
     from ckptmgr.storage.backends import Backend, Entry, get_backend, register_backend
@@ -44,6 +45,7 @@ __all__ = [
     "Entry",
     "PerRank",
     "RNGState",
+    "Rule",
     "SaveSchedule",
     "Sharded",
     "StateMismatchError",
@@ -52,7 +54,10 @@ __all__ = [
     "UnsupportedFormatError",
     "UnsupportedTypeError",
     "WriterConfig",
+    "copy_checkpoints",
+    "export_checkpoint",
     "get_backend",
+    "import_checkpoint",
     "keep_best",
     "keep_every",
     "keep_last",
@@ -67,10 +72,11 @@ __all__ = [
 # Imported at first use, so that the command line starts at once, and without torch.
 _MODULES = {
     "config": ("AioConfig", "CheckpointConfig", "WriterConfig"),
+    "convert": ("copy_checkpoints", "export_checkpoint", "import_checkpoint"),
     "distributed.schedule": ("SaveSchedule",),
     "format.checkpoint": ("Checkpoint", "Stats"),
     "manager": ("CheckpointManager", "load", "restore"),
-    "retention": ("keep_best", "keep_every", "keep_last", "keep_numbers", "keep_within"),
+    "retention": ("Rule", "keep_best", "keep_every", "keep_last", "keep_numbers", "keep_within"),
     "state.markers": ("PerRank", "RNGState", "Sharded"),
     "state.registry": ("register_type",),
     "storage.backends": ("Backend", "Entry", "get_backend", "register_backend"),
