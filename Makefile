@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint soak bench
+.PHONY: demo test lint soak bench check-release
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -18,6 +18,9 @@ lint: .venv/.dev
 
 soak: .venv/.dev .servers
 	$(BIN)/python -m tests.soak --kills 1000
+
+check-release: .venv/.dev
+	PYTHON=$(PYTHON) bash tests/check_release.sh
 
 # Some sections only: make bench ARGS="disk stall"
 bench: .venv/.bench .servers
