@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
 
@@ -27,7 +27,7 @@ _AS_OPTIONS = {
     ", or read it with ckptmgr.load or ckptmgr.restore": "",
 }
 
-_COMMANDS = {
+_COMMANDS: dict[str, Callable[..., None]] = {
     "ls": listing.ls,
     "latest": listing.latest,
     "show": show.show,

@@ -143,7 +143,7 @@ class Comparison:
         old, new = (SlabReader(saved, limit) for saved in self._saved)
         with self._meter.bar("Comparing", total):
             for batch in batches(sizes, limit):
-                slabs = [(pairs[at], *span) for at, *span in batch]
+                slabs = [(pairs[at], start, stop) for at, start, stop in batch]
                 # Once a difference is seen, the rest of the tensor matters only to the numbers.
                 slabs = [slab for slab in slabs if slab[0].numbers or not slab[0].differs]
                 flats = iter(old.read([(p.a, start, stop) for p, start, stop in slabs if p.a])[0])

@@ -118,7 +118,7 @@ def _labels(a: "Checkpoint", b: "Checkpoint") -> list[list[out.Cell]]:
         found = {"checkpoint": checkpoint.number, "step": checkpoint.step}
         texts = {name: str(value) for name, value in found.items() if value is not None}
         texts["ranks"] = str(checkpoint.world_size)
-        texts |= {f"metrics/{name}": repr(value) for name, value in checkpoint.metrics.items()}
+        texts |= {f"metrics/{name}": f"{value:.7g}" for name, value in checkpoint.metrics.items()}
         for name, value in checkpoint.metadata.items():
             texts[f"metadata/{name}"] = json.dumps(value, ensure_ascii=False)
         return texts

@@ -127,7 +127,13 @@ def _shard_size(given: int | str | None, form: Form) -> int | None:
 
 
 def _load(context: Context, found: Found, saved: SavedCheckpoint, path: KeyPath | None) -> Any:
-    choices = Choices(lambda: iter([found]), lambda _: found, lambda _: None, steps_back=False)
+    choices = Choices(
+        candidates=lambda: iter([found]),
+        find=lambda _: found,
+        mark_damaged=lambda _: None,
+        mark_repaired=lambda _: None,
+        steps_back=False,
+    )
     value: Any = load_objects(context, choices, path and path[:1])
     if path is None:
         return [value[str(at)] for at in range(len(value))] if saved.is_list else value

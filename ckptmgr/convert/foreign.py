@@ -9,12 +9,18 @@ import torch
 from ckptmgr.convert.contents import listed
 from ckptmgr.convert.inputs import Inputs
 from ckptmgr.convert.safetensors_file import looks_like_safetensors, map_file
-from ckptmgr.convert.torch_files import DCP_METADATA, load_dcp, load_torch_file
-from ckptmgr.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError
+from ckptmgr.convert.torch_file import TRUST, load_torch_file
+from ckptmgr.errors import (
+    CheckpointNotFoundError,
+    ConfigError,
+    CorruptCheckpointError,
+    UnsupportedTypeError,
+)
 from ckptmgr.format.files import name_problem
 from ckptmgr.format.manifest import MANIFEST, parse_json
 from ckptmgr.storage.sources import as_storage_error
 
+_DCP_METADATA = ".metadata"
 _INDEX = ".index.json"
 _MAX_INDEX = 256 << 20
 # In the order in which `from_pretrained` looks for them.
@@ -37,8 +43,15 @@ def read_folder(inputs: Inputs, allow_pickle: bool) -> Any:
     names = [entry.name for entry in inputs.backend.list("")]
     if not names:
         raise CheckpointNotFoundError(f"There is nothing to import at {url}. Check the path")
-    if DCP_METADATA in names:
-        return load_dcp(inputs, allow_pickle)
+    if _DCP_METADATA in names:
+        if not allow_pickle:
+            raise UnsupportedTypeError(
+                f"{url} is a DCP folder, whose metadata is a pickle, and unpickling can run any "
+                f"code. {TRUST}"
+            )
+        from ckptmgr.convert.dcp import load_dcp  # Slow to import.
+
+        return load_dcp(inputs, _DCP_METADATA)
     if MANIFEST in names and "index.json" in names:
         raise ConfigError(f"{url} is a checkpoint already. Copy it with `ckptmgr cp`")
     found = (

@@ -71,12 +71,12 @@ def split(path: Location) -> tuple[str, str]:
 
 
 def has_file(backend: Backend, name: str) -> bool:
-    """Whether `name` is a file. An outage raises."""
-    try:
-        backend.read(name, 0, 1)
-    except FileNotFoundError:
-        return False
-    return True
+    """Whether `name` is a file."""
+    if backend.local_path is not None:
+        return os.path.isfile(backend.local_path / name)
+    # By a listing, since stores differ in what the read of a folder does.
+    folder, _, own = name.rpartition("/")
+    return any(entry.name == own and not entry.is_folder for entry in backend.list(folder))
 
 
 def check_flags(**flags: object) -> None:

@@ -76,7 +76,7 @@ class Output:
                 write(writer)
             part = whole_blocks(min(self._config.memory_budget // 4, 32 * MIB))
             with open(path, "rb") as file:
-                parts = map(memoryview, iter(lambda: file.read(part), b""))
+                parts = (memoryview(data) for data in iter(lambda: file.read(part), b""))
                 self.stream_file(Stream(path.stat().st_size, parts))
 
     def write_folder(self, shards: Sequence[Stream], index: Callable[[list[str]], bytes]) -> None:

@@ -1,74 +1,52 @@
-"""Reads what torch wrote: a `torch.save` file, and a folder of torch.distributed.checkpoint."""
+"""Reads a folder of torch.distributed.checkpoint. That runs its pickles."""
 
+import io
 import mmap
-import pickle
-import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.planner import ReadItem
+from torch.distributed.checkpoint.state_dict_loader import load
 
 from ckptmgr.convert.inputs import Inputs
-from ckptmgr.errors import CheckpointError, CorruptCheckpointError, UnsupportedTypeError
+from ckptmgr.convert.torch_file import parsing
 from ckptmgr.storage.sources import as_storage_error
 from ckptmgr_aio.buffers import round_up
 from ckptmgr_aio.system import preallocate
 
-DCP_METADATA = ".metadata"
 
-_ZIP = b"PK\x03\x04"
-_TRUST = "Pass allow_pickle=True if you trust it"
-
-
-def load_torch_file(path: Path, head: bytes, where: str, allow_pickle: bool) -> Any:
-    """What a file that starts with `head` holds. Only the zip form can be mapped into memory."""
-    is_zip = head.startswith(_ZIP)
-    if not is_zip and not head.startswith(pickle.PROTO):
-        raise CorruptCheckpointError(
-            f"{where} is neither a torch.save file nor a safetensors file. Check the path"
-        )
-    with _parsing(where, "torch.save file"):
-        try:
-            return torch.load(path, map_location="cpu", weights_only=not allow_pickle, mmap=is_zip)
-        except pickle.UnpicklingError as error:
-            if allow_pickle:
-                raise
-            named = re.search(r"GLOBAL (\S{1,200})", str(error))
-            what = named[1] if named else "more than tensors and plain values, or is damaged"
-            raise UnsupportedTypeError(
-                f"Safe loading refuses {where}: it holds {what}. Unpickling can run any code. "
-                f"{_TRUST}"
-            ) from None
-
-
-def load_dcp(inputs: Inputs, allow_pickle: bool) -> Any:
+def load_dcp(inputs: Inputs, metadata_name: str) -> Any:
     """The nested state dict of a DCP folder, with whole tensors."""
-    where = inputs.backend.url
-    if not allow_pickle:
-        raise UnsupportedTypeError(
-            f"{where} is a DCP folder, whose metadata is a pickle, and unpickling can run any "
-            f"code. {_TRUST}"
-        )
-    from torch.distributed import checkpoint as dcp
-
-    inputs.fetch(DCP_METADATA)
-    reader = dcp.FileSystemReader(inputs.folder)  # type: ignore[attr-defined]
-    with _parsing(where, "DCP folder"), warnings.catch_warnings():
+    inputs.fetch(metadata_name)
+    reader = FileSystemReader(inputs.folder)
+    with parsing(inputs.backend.url, "DCP folder"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
         metadata = reader.read_metadata()
         for name in sorted({info.relative_path for info in metadata.storage_data.values()}):
             inputs.fetch(name)
         flat = _allocate(metadata.state_dict_metadata, inputs)
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False)  # type: ignore[attr-defined]
         try:
-            dcp.load(flat, storage_reader=reader, planner=planner, no_dist=True)  # type: ignore[attr-defined]
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+            load(dict(flat), storage_reader=reader, planner=_Planner(flat), no_dist=True)
+        except CheckpointException as error:
             # That one is no Exception, and its text is a traceback.
             raise next(iter(error.failures.values()))[0] from None
         return _nest(flat, metadata.planner_data or {})
+
+
+class _Planner(DefaultLoadPlanner):
+    """Puts what is no tensor into `flat`. Torch's own planner may put it into a copy."""
+
+    def __init__(self, flat: dict[str, Any]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._flat = flat
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        loaded = torch.load(value, map_location="cpu", weights_only=False)
+        self._flat[read_item.dest_index.fqn] = loaded
 
 
 def _allocate(entries: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
@@ -119,21 +97,3 @@ def _settle(value: Any) -> Any:
     if "param_groups" in items:
         items.setdefault("state", {})  # DCP drops the empty state of an optimizer with no step yet.
     return items
-
-
-@contextmanager
-def _parsing(where: str, what: str) -> Iterator[None]:
-    """torch fails on a bad file in many ways, and a pickle in any way at all."""
-    try:
-        yield
-    except (CheckpointError, MemoryError):
-        raise
-    except (ImportError, AttributeError) as error:
-        raise UnsupportedTypeError(
-            f"{where} cannot be unpickled: {error}. Make the classes that it names importable"
-        ) from error
-    except Exception as error:
-        cause = str(error).split(". ")[0].partition("\n")[0][:300]
-        raise CorruptCheckpointError(
-            f"{where} cannot be read as a {what}: {type(error).__name__}: {cause}"
-        ) from error
