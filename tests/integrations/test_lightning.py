@@ -1,5 +1,6 @@
 import logging
 import math
+import pickle
 from argparse import Namespace
 from datetime import timedelta
 from functools import partial
@@ -114,6 +115,14 @@ def test_weights_that_a_module_swaps_in_for_validation_are_not_stored(manager):
     fit(ManagedCheckpoint(manager, every_n_train_steps=4), model=model, max_steps=4)
     assert "score" in manager.latest().metrics
     assert torch.equal(manager.load()["state_dict"]["net.0.weight"], model.net[0].weight)
+
+
+def test_the_callback_can_be_pickled_for_ddp_spawn(s3_store):
+    with CheckpointManager(s3_store.url, **s3_store.kwargs, keep=1) as manager:
+        callback = ManagedCheckpoint(manager)
+        fit(pickle.loads(pickle.dumps(callback)))
+        assert steps(manager) == [8]
+        assert pickle.loads(pickle.dumps(callback)).best_model_path == manager.latest().path
 
 
 def test_a_manager_that_acts_alone_is_refused_on_two_ranks(launch, disk_store, tmp_path):
