@@ -53,6 +53,8 @@ class CheckpointManager:
         progress: Whether long work shows a bar. By default, when stderr is a terminal.
     """
 
+    _saver: Saver | None = None
+
     def __init__(
         self,
         path: Location,
@@ -88,8 +90,6 @@ class CheckpointManager:
             allow_pickle=allow_pickle,
             progress=progress,
         )
-        self._has_mirrors = bool(mirrors)
-        self._saver: Saver | None = None
 
     def save(
         self,
@@ -100,9 +100,7 @@ class CheckpointManager:
         metadata: Mapping[str, Any] | None = None,
     ) -> Checkpoint:
         """Save `objs` under the next number. The checkpoint is durable when this returns."""
-        checkpoint = self._saving().save(objs, step, metrics, metadata)
-        self._finish_at_exit(self._has_mirrors)
-        return checkpoint
+        return self._saving().save(objs, step, metrics, metadata)
 
     def save_async(
         self,
@@ -119,10 +117,7 @@ class CheckpointManager:
         until then only `optimizer.step` may change them. A failure is set on the future; if it is
         not taken there, the next `save`, `save_async`, `wait` or `close` raises it.
         """
-        future = self._saving().save_async(objs, step, metrics, metadata, overlap)
-        self._finish_at_exit(True)
-        future.add_done_callback(lambda _: self._finish_at_exit(self._has_mirrors))
-        return future
+        return self._saving().save_async(objs, step, metrics, metadata, overlap)
 
     def resume(
         self,
@@ -144,7 +139,7 @@ class CheckpointManager:
         resumed = resume_objects(self._context, choose, objs, strict)
         if resumed is None and not missing_ok:
             raise nothing_there(self._context.run_url)
-        self._finish_at_exit(self._has_mirrors)
+        self._mirror_at_exit()
         return resumed
 
     def load(
@@ -213,7 +208,7 @@ class CheckpointManager:
         """`wait`, then release memory, threads and connections. The manager stays usable."""
         self._join()
         with ExitStack() as stack:
-            stack.callback(self._finish_at_exit, False)
+            stack.callback(at_exit, self, None)
             stack.callback(self._places.close)
             stack.callback(self._context.close)
             if self._saver is not None:
@@ -235,18 +230,22 @@ class CheckpointManager:
         return f"CheckpointManager({self._context.run_url!r})"
 
     def _saving(self) -> Saver:
-        if self._saver is None:
-            from ckptmgr.pipeline.save import Saver
+        self._mirror_at_exit()
+        if self._saver is not None:
+            return self._saver
+        from ckptmgr.pipeline.save import Saver
 
-            self._saver = Saver(self._context, self._places)
-        return self._saver
+        # Atomic, so that two threads which save for the first time get the same one.
+        saver: Saver = vars(self).setdefault("_saver", Saver(self._context, self._places))
+        return saver
 
     def _join(self) -> None:
         if self._saver is not None:
             self._saver.join()
 
-    def _finish_at_exit(self, needed: bool) -> None:
-        at_exit(self, self.wait if needed else None)
+    def _mirror_at_exit(self) -> None:
+        if self._places.runs[1:]:
+            at_exit(self, self.wait)
 
 
 class ReadOptions(TypedDict, total=False):

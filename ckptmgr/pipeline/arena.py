@@ -4,8 +4,10 @@ import mmap
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from ckptmgr_aio.buffers import aligned_buffer
 
@@ -19,7 +21,8 @@ class Arena:
         self._shared = shared
         self._descriptor: int | None = None
         self._view = memoryview(b"")
-        self._unpin: Callable[[], None] | None = None
+        self._unpin: Callable[[], object] | None = None
+        self._close_descriptor: Callable[[], object] = lambda: None
 
     @property
     def descriptor(self) -> int:
@@ -30,6 +33,7 @@ class Arena:
             else:
                 with tempfile.TemporaryFile() as file:
                     self._descriptor = os.dup(file.fileno())
+            self._close_descriptor = self._at_the_latest(partial(os.close, self._descriptor))
         return self._descriptor
 
     def reserve(self, nbytes: int, pinned: bool) -> memoryview:
@@ -41,14 +45,23 @@ class Arena:
         if pinned and self._unpin is None:
             from ckptmgr_aio.device import pin
 
-            self._unpin = pin(self._view)
+            self._unpin = self._at_the_latest(pin(self._view))
         return self._view
 
     def close(self) -> None:
         self._release()
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        self._descriptor = None
+        self._close_descriptor()
+
+    def _at_the_latest(self, undo: Callable[[], None]) -> Callable[[], object]:
+        """`undo`, to be called once: by `close`, or else when the arena is dropped.
+
+        Memory that is unmapped while pinned stays registered, and CUDA would send the copies for
+        whatever gets its address next to the old pages.
+        """
+        finalizer = weakref.finalize(self, undo)
+        finalizer.atexit = False
+        return finalizer
 
     def _allocate(self, nbytes: int) -> memoryview:
         if self._shared:

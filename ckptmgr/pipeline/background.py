@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 
 from ckptmgr.format.checkpoint import Checkpoint
@@ -14,10 +14,19 @@ from ckptmgr_aio.forks import ForkSafe
 logger = logging.getLogger(__name__)
 
 
-class _SaveFuture(Future[Checkpoint]):
+class SaveFuture(Future[Checkpoint]):
     """Knows whether somebody has taken its outcome."""
 
     taken = False
+    thread: threading.Thread | None = None
+
+    def cancel(self) -> bool:
+        """A save cannot be cancelled: the other ranks count on it."""
+        return False
+
+    def withdraw(self) -> bool:
+        """True if the save has not begun. Then it never will."""
+        return super().cancel()
 
     def result(self, timeout: float | None = None) -> Checkpoint:
         self.exception(timeout)
@@ -28,28 +37,36 @@ class _SaveFuture(Future[Checkpoint]):
         self.taken = True
         return error
 
-    def untaken_error(self) -> BaseException | None:
-        return None if self.taken else self.exception()
+    def join(self) -> None:
+        """Wait for the save, and for its callbacks unless the caller is one. It takes nothing."""
+        # Ctrl-C within Thread.join can mark a running thread as ended, so wait on the future.
+        with suppress(CancelledError):
+            super().exception()
+            if self.thread is not None and self.thread is not threading.current_thread():
+                self.thread.join()
 
 
 class Background(ForkSafe):
     """A forked child starts with nothing pending: the save is its parent's."""
 
     def _reset(self) -> None:
-        self._future: _SaveFuture | None = None
-        self._thread: threading.Thread | None = None
+        self._future: SaveFuture | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return (future := self._future) is None or future.done()
 
     @property
     def is_current(self) -> bool:
         """Whether the caller is a callback of the save's future."""
-        return self._thread is threading.current_thread()
+        return (future := self._future) is not None and future.thread is threading.current_thread()
 
-    def start(self, save: Callable[[], Checkpoint]) -> Future[Checkpoint]:
-        """The last save must have been joined."""
-        future = _SaveFuture()
-        future.set_running_or_notify_cancel()
+    def start(self, future: SaveFuture, save: Callable[[], Checkpoint]) -> None:
+        """It must be idle. If this raises, `future.withdraw` tells whether the save has begun."""
 
         def run() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
             try:
                 checkpoint = save()
             except BaseException as error:
@@ -58,30 +75,32 @@ class Background(ForkSafe):
             else:
                 future.set_result(checkpoint)
 
-        # No daemon, so that a normal exit waits for it.
-        thread = threading.Thread(target=run, name="ckptmgr-save", daemon=False)
-        self._future, self._thread = future, thread
-        try:
-            thread.start()
-        except RuntimeError:  # The interpreter is exiting.
-            self._thread = None
-            run()
-        return future
+        self._future = future
+        at_exit(future, self.join)
+        future.add_done_callback(lambda done: at_exit(done, None))
+        # Once the main thread has ended, as in an atexit hook, nothing may wait for a new thread.
+        if threading.main_thread().is_alive():
+            future.thread = threading.Thread(target=run, name="ckptmgr-save", daemon=False)
+            with suppress(RuntimeError):
+                return future.thread.start()
+            future.thread = None
+        return run()
 
     def join(self) -> None:
-        """Wait for the pending save. Its failure is kept for `raise_failure`."""
-        if self._thread is None or self.is_current:
-            return
-        # Ctrl-C within Thread.join can mark a running thread as ended, so wait on the future.
-        if self._future is not None:
-            Future.exception(self._future)
-        self._thread.join()
-        self._thread = None
+        """Wait for the pending save, and any that its callbacks start. It raises no failure."""
+        joined = None
+        while (future := self._future) is not None and future is not joined:
+            future.join()
+            joined = future
 
     def raise_failure(self) -> None:
-        """Raise the failure of the joined save, unless it was taken from its future."""
-        future, self._future = self._future, None
-        if future is not None and (error := future.untaken_error()) is not None:
+        """Raise the failure of the last save, unless it was taken already. It must be idle."""
+        future = self._future
+        if not self.is_current:  # Else others have yet to wait for this callback.
+            self._future = None
+        if future is None or future.cancelled():
+            return
+        if not future.taken and (error := future.exception()) is not None:
             raise error
 
 

@@ -30,7 +30,7 @@ class StepGuard:
         watched = {i: t for i, t in enumerate(tensors) if id(t.live) in owned}
         #: The positions of the tensors whose copy can wait. Inference tensors have no counter.
         self.deferred = {i for i, t in watched.items() if not t.live.is_inference()}
-        self._versions = [(watched[i], watched[i].live._version) for i in self.deferred]
+        self._versions = [(watched[i], _version(watched[i])) for i in self.deferred]
         self._optimizers = optimizers
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._copied = threading.Event()
@@ -81,4 +81,12 @@ class StepGuard:
     def _judge(self) -> None:
         with self._lock:
             versions, self._versions = self._versions, []
-            self._changed += [t.name for t, version in versions if t.live._version != version]
+            self._changed += [t.name for t, version in versions if _version(t) != version]
+
+
+def _version(tensor: LocalTensor) -> int:
+    """A DTensor counts its changes apart from those made through its local part."""
+    version = tensor.live._version
+    if tensor.blocks and (local := tensor.blocks[0][1]) is not tensor.live:
+        version += 0 if local.is_inference() else local._version
+    return version

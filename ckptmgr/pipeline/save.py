@@ -1,8 +1,9 @@
 """The part of a save that holds up its caller: capture, agree, plan and, if async, snapshot."""
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.format.files import FileRecord
 from ckptmgr.pipeline.agreement import agree
 from ckptmgr.pipeline.arena import Arena
-from ckptmgr.pipeline.background import Background
+from ckptmgr.pipeline.background import Background, SaveFuture
 from ckptmgr.pipeline.commit import Committer, Save
 from ckptmgr.pipeline.context import Context, Destination
 from ckptmgr.pipeline.decoupled import WriterProcess, check_reachable
@@ -38,6 +39,7 @@ class Saver(ForkSafe):
         self._committer = Committer(context, places)
         self._background = Background()
         self._pool = Pool(COPY_THREADS, "ckptmgr-copy")
+        self._guards: list[StepGuard] = []
         super().__init__()
 
     def _reset(self) -> None:
@@ -47,12 +49,11 @@ class Saver(ForkSafe):
         backend = self._places.primary.backend
         self._process = WriterProcess(self._context, backend, self._arena) if decoupled else None
         self._lock = threading.RLock()
-        if guard := getattr(self, "_guard", None):
-            guard.release()
-        self._guard: StepGuard | None = None
+        self._holder: int | None = None
+        self._remove_guards()
 
     def save(self, objs: Any, step: Any, metrics: Any, metadata: Any) -> Checkpoint:
-        with self._lock, ExitStack() as stack:
+        with self._turn_to_save(), ExitStack() as stack:
             save = self._prepare(stack, objs, step, metrics, metadata, self._context.shows_bars)
             views = [save.layout.views(shard) for shard in save.layout.shards]
             copier = copier_for(view for shard in views for view in shard)
@@ -65,51 +66,97 @@ class Saver(ForkSafe):
     def save_async(
         self, objs: Any, step: Any, metrics: Any, metadata: Any, overlap: bool
     ) -> Future[Checkpoint]:
-        with self._lock, ExitStack() as stack:
-            # A bar from the background would garble the training's own output.
-            save = self._prepare(stack, objs, step, metrics, metadata, bars=False)
-            if not isinstance(overlap, bool):
-                raise ConfigError(f"overlap must be True or False, not {overlap!r}")
-            if self._process is not None:
-                check_reachable(self._places.primary.backend)
-            guard = StepGuard(save.captured.optimizers if overlap else (), save.layout.tensors)
-            with save.meter.phase("snapshot"):
-                snapshot = Snapshot(save.layout, self._arena, self._pool, guard.deferred)
-                snapshot.copy_now()
-            self._guard = guard
-            guard.install()
+        future, stack = SaveFuture(), ExitStack()
+        with self._turn_to_save():
             try:
-                return self._background.start(
-                    partial(self._finish, stack.pop_all(), save, snapshot, guard)
-                )
+                # A bar from the background would garble the training's own output.
+                save = self._prepare(stack, objs, step, metrics, metadata, bars=False)
+                snapshot, guard = self._snapshot(stack, save, overlap)
+                self._background.start(future, partial(self._finish, stack, save, snapshot, guard))
             except BaseException:
-                guard.release()
-                raise
+                # After a Ctrl-C the thread may have begun. Then the save goes on, and it unwinds.
+                if not future.withdraw():
+                    raise
+                with stack:
+                    raise
+        return future
 
     def join(self) -> None:
         """Wait for the pending save, and leave its failure to the next `wait` or save."""
-        self._background.join()
-        if self._guard is not None and not self._background.is_current:
-            self._guard.remove()
-            self._guard = None
+        with self._turn():
+            pass
 
     def wait(self) -> None:
-        self.join()
-        self._background.raise_failure()
+        with self._turn() as is_nested:
+            if not is_nested:
+                self._background.raise_failure()
 
     def close(self) -> None:
         """Release the snapshot's memory and the writer process, once no save uses them."""
-        self.join()
+        with self._turn() as is_nested:
+            if is_nested:
+                return
+            if self._process is not None:
+                self._process.close()
+            self._arena.close()
+            self._pool.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """No save is pending within, and no other thread makes one.
+
+        That does not hold if it gives True: then this thread, as in a signal handler, has
+        interrupted its own turn, and can neither wait for that nor touch what it uses.
+        """
+        if self._holder == threading.get_ident():
+            yield True
+            return
+        while True:
+            # Outside the lock, which a callback of the pending save may need.
+            self._background.join()
+            with self._lock:
+                try:
+                    self._holder = threading.get_ident()
+                    if self._background.is_idle:
+                        if not self._background.is_current:
+                            self._remove_guards()
+                        yield False
+                        return
+                finally:
+                    self._holder = None
+
+    @contextmanager
+    def _turn_to_save(self) -> Iterator[None]:
+        with self._turn() as is_nested:
+            if is_nested:
+                raise ConfigError(
+                    "A save was called in the middle of another, as from a signal handler. "
+                    "Save from the training loop instead: SaveSchedule tells it of a signal."
+                )
+            yield
+
+    def _remove_guards(self) -> None:
+        while self._guards:
+            self._guards.pop().remove()
+
+    def _snapshot(self, stack: ExitStack, save: Save, overlap: bool) -> tuple[Snapshot, StepGuard]:
+        if not isinstance(overlap, bool):
+            raise ConfigError(f"overlap must be True or False, not {overlap!r}")
         if self._process is not None:
-            self._process.close()
-        self._arena.close()
-        self._pool.close()
+            check_reachable(self._places.primary.backend)
+        guard = StepGuard(save.captured.optimizers if overlap else (), save.layout.tensors)
+        with save.meter.phase("snapshot"):
+            snapshot = Snapshot(save.layout, self._arena, self._pool, guard.deferred)
+            snapshot.copy_now()
+        stack.callback(guard.release)
+        self._guards.append(guard)
+        guard.install()
+        return snapshot, guard
 
     def _prepare(
         self, stack: ExitStack, objs: Any, step: Any, metrics: Any, metadata: Any, bars: bool
     ) -> Save:
         context = self._context
-        self.join()
         # Whatever can raise on one rank alone does so within the session, which tells the others.
         session = context.session("save", step_or_none(step))
         afterwards = stack.enter_context(ExitStack())

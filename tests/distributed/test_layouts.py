@@ -1,5 +1,7 @@
 """Real ranks over gloo save on one layout and resume on another."""
 
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import ckptmgr
 from ckptmgr import CheckpointManager, RNGState, Sharded, UnsupportedTypeError
+from ckptmgr.pipeline.snapshot import Snapshot
 from tests.support.processes import run_ranks
 from tests.support.training import assert_same
 
@@ -187,3 +190,23 @@ def _rows(rank, store, saves):
 def test_each_rank_reads_little_more_than_its_own_part(store):
     run_ranks(4, _rows, store, True)
     assert all(1 <= ratio < 1.1 for ratio in run_ranks(3, _rows, store, False))
+
+
+def _change_early(rank, path):
+    objs, copy_rest, go = build("fsdp", 0), Snapshot.copy_rest, threading.Event()
+    step(objs)
+    Snapshot.copy_rest = lambda snapshot: (go.wait(), copy_rest(snapshot))
+    manager, weight, errors = CheckpointManager(path), objs["model"].up.weight, []
+    for target in (lambda: weight, weight.to_local):
+        go.clear()
+        future = manager.save_async(objs, overlap=True)
+        with torch.no_grad():
+            target().mul_(2)
+        go.set()
+        errors.append(str(future.exception()))
+    return errors, manager.list()
+
+
+def test_an_overlapped_save_sees_an_early_change_to_a_dtensor_or_its_local_part(tmp_path):
+    for errors, committed in run_ranks(2, _change_early, tmp_path):
+        assert all("up.weight' changed" in error for error in errors) and not committed
