@@ -52,8 +52,9 @@ class Link:
             self._host()
         else:
             self._join()
-        self._watcher = threading.Thread(target=self._watch, name="ckptmgr-watch", daemon=True)
-        self._watcher.start()
+        watcher = threading.Thread(target=self._watch, name="ckptmgr-watch", daemon=True)
+        watcher.start()
+        self._watcher = watcher
 
     def check(self) -> None:
         """Raise if another rank is known to have failed. It costs no request."""

@@ -1,5 +1,6 @@
 """Decides when to save: by steps, by time, and once more when the machine is being taken away."""
 
+import operator
 import os
 import signal
 import threading
@@ -42,7 +43,8 @@ class SaveSchedule:
         self._last_due = time.monotonic()
         self._last: tuple[int, bool] | None = None
         self._signals_seen = self._signals_answered = 0
-        self._preempted = False
+        self._preempted = self._closed = False
+        self._store: object = None
         self._vote: Vote | None = None
         self._handlers: dict[int, Any] = {}
         self._install(signals)
@@ -57,6 +59,10 @@ class SaveSchedule:
 
     def due(self, step: int) -> bool:
         """Whether to save now. Every rank calls it once in each step, with the same steps."""
+        try:
+            step = operator.index(step)
+        except TypeError:
+            raise ConfigError(f"step must be an integer, not {step!r}") from None
         if self._last is not None and self._last[0] == step:
             return self._last[1]
         if self._vote is None:
@@ -74,11 +80,13 @@ class SaveSchedule:
 
     def close(self) -> None:
         """Put the earlier signal handlers back, and tell the other ranks that this one is done."""
+        self._closed = True
         for number, previous in self._handlers.items():
             if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, signal.SIG_DFL if previous is None else previous)
         if self._vote is not None:
             self._vote.close()
+        self._store = None
 
     def __enter__(self) -> "SaveSchedule":
         return self
@@ -94,6 +102,7 @@ class SaveSchedule:
 
     def _open_vote(self) -> Vote:
         world = find_world(self._process_group)
+        self._store = world.store()
         with Session(world, "SaveSchedule.due", self._timeout) as session:
             mailbox = world.mailbox and world.mailbox.within(f"{session.id}/vote")
         return Vote(mailbox, world.rank, world.size, self._timeout)
@@ -117,11 +126,14 @@ class SaveSchedule:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._signals_seen += 1
         previous = self._handlers[number]
-        if os.getpid() != self._pid and previous is signal.SIG_DFL:
-            # A forked child, such as a pool's worker, has no save to make and must stay killable.
+        # No save follows in a forked child, or once a later schedule has put this closed one back.
+        is_spent = os.getpid() != self._pid or (
+            self._closed and signal.getsignal(number) == self._on_signal
+        )
+        if is_spent and previous is signal.SIG_DFL:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        elif callable(previous) and previous is not signal.default_int_handler:
+        elif callable(previous) and (is_spent or previous is not signal.default_int_handler):
             previous(number, frame)
 
 

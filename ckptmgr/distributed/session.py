@@ -1,6 +1,7 @@
 """The exchanges of one collective call. Rank 0 gathers, decides and answers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -44,6 +45,7 @@ class Session:
         #: On rank 0 and once the block has ended: whether every other rank has stopped working.
         self.all_left = self.size == 1
         self._world, self._verb, self._step = world, verb, step
+        self._store = world.store()
         self._link: Link | None = None
         if world.mailbox is not None:
             self._link = Link(world.mailbox, self.rank, self.size, verb, timeout)
@@ -75,9 +77,10 @@ class Session:
         if error is not None:
             self._link.abort(error)
         self.all_left = self._link.leave(failed=error is not None)
-        if self.all_left:
-            for key, size in self._sent.items():
+        with suppress(errors.CoordinationError):  # Tidying up must not fail a committed save.
+            for key, size in self._sent.items() if self.all_left else ():
                 self._link.mailbox.delete(key, size)
+        self._store = None
 
     @property
     def id(self) -> str:

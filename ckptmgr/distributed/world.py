@@ -1,7 +1,11 @@
 """The ranks that act together. One process is a world of size one."""
 
+import os
 import socket
 import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,10 +25,15 @@ class World:
     size: int = 1
     mailbox: Mailbox | None = None
     calls: int = 0
+    #: Gives the group's store, whose server may live in this process. A call under way holds it.
+    store: Callable[[], object] = lambda: None
 
 
-# One World for each process group, so that all its managers count their calls together.
-_worlds: dict[str, tuple[Any, World]] = {}
+# One World for each process group, so that all its managers count their calls together. A store
+# that was kept past `destroy_process_group` would hand its old keys to the next group on its port.
+_worlds: weakref.WeakKeyDictionary[Any, dict[str, World]] = weakref.WeakKeyDictionary()
+# In a forked child, its parent's store. The two processes share that connection.
+_inherited: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def find_world(process_group: Any) -> World:
@@ -42,12 +51,18 @@ def find_world(process_group: Any) -> World:
         return World()
     name = xxhash.xxh3_64_hexdigest(repr(dist.get_process_group_ranks(group)).encode())
     store = dist.distributed_c10d._get_default_store()
-    if name not in _worlds or _worlds[name][0] is not store:
+    if store in _inherited:
+        raise ConfigError(
+            f"This process is a forked child of rank {dist.get_rank()}, and cannot stand in for "
+            "it. Pass process_group=False to act alone."
+        )
+    worlds = _worlds.setdefault(store, {})
+    if name not in worlds:
         # A connection of our own: the training's may be held by a call that waits.
-        own = store.clone() if hasattr(store, "clone") else store
-        mailbox = Mailbox(own, f"ckptmgr/{name}/")
-        _worlds[name] = store, World(dist.get_rank(group), dist.get_world_size(group), mailbox)
-    return _worlds[name][1]
+        mailbox = Mailbox(store.clone() if hasattr(store, "clone") else store, f"ckptmgr/{name}/")
+        rank, size = dist.get_rank(group), dist.get_world_size(group)
+        worlds[name] = World(rank, size, mailbox, store=weakref.ref(store))
+    return worlds[name]
 
 
 def global_rank() -> int:
@@ -73,3 +88,13 @@ def _distributed() -> Any:
     # Without the module there is no group, and importing torch to learn that would be slow.
     dist = sys.modules.get("torch.distributed")
     return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
+
+
+def _note_fork() -> None:
+    # AttributeError: another thread of the parent was still importing the module.
+    with suppress(AttributeError):
+        if (dist := _distributed()) is not None:
+            _inherited.add(dist.distributed_c10d._get_default_store())
+
+
+os.register_at_fork(after_in_child=_note_fork)

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 
 import msgspec
 
-from ckptmgr.distributed.link import name_ranks, polling
+from ckptmgr.distributed.link import polling
 from ckptmgr.distributed.session import Session
 from ckptmgr.errors import CheckpointError, CoordinationError
 from ckptmgr.format.checkpoint import Checkpoint, Stats, checkpoint_of
@@ -51,13 +51,17 @@ class Save:
 
 
 class _Slot(msgspec.Struct):
-    """What rank 0 has claimed. `previous` is the folder and id of the checkpoint to reuse."""
+    """What rank 0 has claimed. `previous` is the folder and id of the checkpoint to reuse.
+
+    `manager` tells rank 0's manager from any other, and `url` is the run as that one names it.
+    """
 
     number: int
     id: str
     folder: str
-    previous: tuple[str, str] | None = None
-    check_folder: bool = False
+    previous: tuple[str, str] | None
+    manager: str
+    url: str
 
 
 class Committer:
@@ -67,7 +71,9 @@ class Committer:
         self._context, self._places = context, places
         self._backend = places.primary.backend
         self._last: Previous | None = None
-        self._checked_size = 1
+        self._name = uuid.uuid4().hex
+        #: Rank 0's manager that was last seen to share this one's folder.
+        self._partner: str | None = None
         self._outlived_damage: set[int] = set()
 
     def write(self, sources: Sequence[Source], to: Destination) -> list[FileRecord]:
@@ -87,8 +93,8 @@ class Committer:
         claims: list[Claim] = []
         with meter.phase("claim"):
             slot = session.decide(lambda: self._claim(save, claims), _Slot)
-            if slot.check_folder:
-                self._check_folder(session, slot)
+            if session.rank != 0 and slot.manager != self._partner:
+                self._check_folder(slot, session.rank)
             to = Destination(slot.folder, slot.id, self._previous(slot, session.rank), meter)
         try:
             with meter.phase("write"):
@@ -119,27 +125,20 @@ class Committer:
         trusted = self._places.primary.catalog.damaged <= self._outlived_damage
         stored = self._places.previous() if self._context.config.incremental and trusted else None
         previous = None if stored is None else (stored.folder, stored.manifest.id)
-        unchecked = save.session.size not in (1, self._checked_size)
-        return _Slot(claim.number, claim.id, claim.folder, previous, unchecked)
+        return _Slot(claim.number, claim.id, claim.folder, previous, self._name, self._backend.url)
 
-    def _check_folder(self, session: Session, slot: _Slot) -> None:
-        prefix, visible = self._places.primary.prefix, session.rank == 0
+    def _check_folder(self, slot: _Slot, rank: int) -> None:
+        """In another folder this rank's files would be lost, or replace those of a checkpoint."""
         for waited in polling():
-            visible = visible or claim_visible(self._backend, prefix, slot.number, slot.id)
-            if visible or waited > min(_VISIBLE_SECONDS, self._context.config.coordination_timeout):
-                break
-        seen = session.gather((visible, self._backend.url), tuple[bool, str])
-
-        def judge() -> None:
-            if apart := [rank for rank, (sees, _) in enumerate(seen) if not sees]:
+            if claim_visible(self._backend, self._places.primary.prefix, slot.number, slot.id):
+                self._partner = slot.manager
+                return
+            if waited > min(_VISIBLE_SECONDS, self._context.config.coordination_timeout):
                 raise CoordinationError(
-                    f"{seen[apart[0]][1]} on {name_ranks(apart)} is not the same folder as "
-                    f"{seen[0][1]} on rank 0. All ranks must save to one place: use a shared file "
-                    "system or a bucket."
+                    f"{self._backend.url} on rank {rank} is not the same folder as {slot.url} on "
+                    "rank 0. All ranks must save to one place: use a shared file system or a "
+                    "bucket."
                 )
-            self._checked_size = session.size
-
-        session.decide(judge, None)
 
     def _previous(self, slot: _Slot, rank: int) -> Previous | None:
         if slot.previous is None:

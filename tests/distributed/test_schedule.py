@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ckptmgr import ConfigError, CoordinationError, SaveSchedule
 from ckptmgr.distributed.mailbox import Mailbox
-from tests.support.processes import run_process, run_ranks
+from tests.support.processes import Died, run_process, run_ranks
 from tests.support.threads import run_threads
 
 HOUR = timedelta(hours=1)
@@ -131,3 +131,25 @@ def _outlive(rank, closes):
 def test_a_rank_that_has_finished_or_died_hangs_no_vote():
     assert run_ranks(2, _outlive, True)[0] is False
     assert "rank 1 did not answer" in run_ranks(2, _outlive, False)[0]
+
+
+def test_a_step_counter_that_is_a_tensor_may_change_in_place():
+    schedule, step = SaveSchedule(every_steps=2, signals=()), torch.tensor(0)
+    assert [schedule.due(step.add_(1)) for _ in range(4)] == [False, True, False, True]
+    with pytest.raises(ConfigError, match="integer"):
+        schedule.due(None)
+
+
+def _close_in_the_order_of_opening(witness):
+    first, second = SaveSchedule(), SaveSchedule()
+    first.close()
+    signal.raise_signal(signal.SIGTERM)
+    if second.due(1):
+        witness.touch()
+    second.close()
+    signal.raise_signal(signal.SIGTERM)
+
+
+def test_two_schedules_closed_in_any_order_leave_the_process_killable(tmp_path):
+    result = run_process(_close_in_the_order_of_opening, tmp_path / "due")
+    assert result == Died(-signal.SIGTERM) and (tmp_path / "due").exists()
