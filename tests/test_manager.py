@@ -1,5 +1,6 @@
 """The manager on a local disk: arguments, the layout, and what it says when something is wrong."""
 
+import errno
 import json
 import logging
 import shutil
@@ -15,13 +16,17 @@ from ckptmgr import (
     CheckpointManager,
     ConfigError,
     CorruptCheckpointError,
+    PerRank,
     RNGState,
     StateMismatchError,
+    StorageError,
     UnsupportedFormatError,
     UnsupportedTypeError,
 )
+from ckptmgr.pipeline.fill import Fill
 from ckptmgr.pipeline.memory import TORCH_DTYPES
 from ckptmgr.pipeline.source import ShardSource
+from tests.support.threads import run_threads
 from tests.support.training import assert_same, flip_bit, make_objs, run_script, state_of, train
 
 
@@ -248,3 +253,39 @@ def test_looking_after_a_run_imports_neither_torch_nor_a_driver(tmp_path):
             print(len(manager.list()), {"torch", "numpy", "s3fs", "fsspec"} & sys.modules.keys())
     """
     assert run_script(tmp_path, source, cwd=tmp_path).stdout == "1 set()\n"
+
+
+def test_a_resume_that_an_error_of_the_disk_ends_keeps_its_errno(tmp_path, monkeypatch):
+    manager, take = CheckpointManager(tmp_path), Fill._take
+    manager.save({"a": torch.ones(4)})
+
+    def failing(*args):
+        take(*args)
+        raise StorageError(errno.EIO, "The disk failed.")
+
+    monkeypatch.setattr(Fill, "_take", failing)
+    with pytest.raises(StorageError, match=r"disk failed.*partly overwritten") as raised:
+        manager.resume({"a": torch.zeros(4)})
+    assert raised.value.errno == errno.EIO
+
+
+def test_a_step_back_to_another_world_size_keeps_no_values_of_the_damaged_one(tmp_path):
+    def objs(value):
+        return {"a": PerRank(torch.full((4,), value), on_resize="keep"), "b": torch.ones(4)}
+
+    run_threads(2, lambda rank: CheckpointManager(tmp_path).save(objs(1)))
+    manager = CheckpointManager(tmp_path)
+    manager.save(objs(2))
+    flip_bit(tmp_path / "checkpoint.1/b.00000.safetensors")
+    with pytest.raises(StateMismatchError, match="number=0"):
+        manager.resume(objs(0))
+
+
+def test_a_wrong_strict_is_refused_on_the_first_run_and_wrong_keys_by_name(tmp_path):
+    manager = CheckpointManager(tmp_path)
+    with pytest.raises(ConfigError, match="strict"):
+        manager.resume({"x": 1}, strict=(name for name in ["x"]))
+    manager.save({"model": 1, "x": 2})
+    assert manager.load(keys="model") == manager.load(keys=iter(["model"])) == {"model": 1}
+    with pytest.raises(ConfigError, match="keys"):
+        manager.load(keys=5)

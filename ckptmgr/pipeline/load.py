@@ -80,6 +80,8 @@ class Loader(Generic[R]):
             if not isinstance(error, Exception):
                 logger.warning(note)
                 raise
+            if isinstance(error, CheckpointError) and isinstance(error, OSError) and error.errno:
+                raise type(error)(error.errno, f"{error.strerror} {note}") from error
             if isinstance(error, CheckpointError):
                 raise type(error)(f"{error} {note}") from error
             raise StateMismatchError(f"{type(error).__name__}: {error}. {note}") from error
@@ -181,7 +183,8 @@ class Loader(Generic[R]):
         return folders
 
     def _check_leftovers(self, recipe: R, checkpoint: Checkpoint) -> None:
-        if self.replaces_all or not self._changed:
+        # On another world size, a per-rank object may be left as it is.
+        if not self._changed or (self.replaces_all and checkpoint.world_size == self.session.size):
             return
         if left := self._changed - {target.name for target in recipe.targets}:
             raise StateMismatchError(

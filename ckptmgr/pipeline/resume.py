@@ -1,6 +1,6 @@
 """The two uses of the load path: into live objects on all ranks, and into new ones on one."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 from ckptmgr.distributed.session import Session
@@ -12,6 +12,7 @@ from ckptmgr.pipeline.load import Loader
 from ckptmgr.pipeline.saved import SavedCheckpoint
 from ckptmgr.state.load import plan_load
 from ckptmgr.state.restore import Restore, judge, plan_restore
+from ckptmgr.state.strict import strict_names
 
 
 def resume_objects(
@@ -19,6 +20,7 @@ def resume_objects(
 ) -> Checkpoint | None:
     """Collective. None only if storage answered and holds no checkpoint."""
     with context.session("resume") as session:
+        strict_names(strict)  # Now, and not only at the first restart.
         choices = choose()
 
         def plan(saved: SavedCheckpoint) -> Restore:
@@ -45,7 +47,8 @@ def resume_objects(
 
 def load_objects(context: Context, choices: Choices, keys: Iterable[str] | None) -> dict[str, Any]:
     """Whole tensors on the CPU, whatever ranks saved them."""
-    names = keys if keys is None or isinstance(keys, str) else list(keys)
+    # A step back needs the names again.
+    names = list(keys) if isinstance(keys, Iterator) else keys
 
     def plan(saved: SavedCheckpoint) -> Any:
         return plan_load(saved, keys=names, allow_pickle=context.allow_pickle)
