@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
-from ckptmgr.state import folders, generators, loaders, optimizers
+from ckptmgr.state import folders, generators, loaders, optimizers, zero
 from ckptmgr.state.capture_tensors import TensorList
 from ckptmgr.state.encode import Encoder, is_spelled_plainly
 from ckptmgr.state.kinds import Kind, kind_of
@@ -18,12 +19,14 @@ from ckptmgr.state.records import Captured
 from ckptmgr.state.tensors import no_collection
 
 
-def capture(objs: Any, *, allow_pickle: bool, rank: int, scratch: Callable[[], Path]) -> Captured:
+def capture(
+    objs: Any, *, allow_pickle: bool, rank: int, scratch: Callable[[], Path], world_size: int = 1
+) -> Captured:
     """Take this rank's state. `scratch` gives a fresh local folder for each `serialize`.
 
     Raises `UnsupportedTypeError` with the key path of a value that cannot be saved.
     """
-    walk = _Capture(Objects(objs), allow_pickle, rank, scratch)
+    walk = _Capture(Objects(objs), allow_pickle, rank, world_size, scratch)
     with torch.no_grad(), no_collection():
         walk.take_trees()
     return walk.finish()
@@ -31,7 +34,12 @@ def capture(objs: Any, *, allow_pickle: bool, rank: int, scratch: Callable[[], P
 
 class _Capture(Encoder):
     def __init__(
-        self, objects: Objects, allow_pickle: bool, rank: int, scratch: Callable[[], Path]
+        self,
+        objects: Objects,
+        allow_pickle: bool,
+        rank: int,
+        world_size: int,
+        scratch: Callable[[], Path],
     ) -> None:
         self._result = Captured(is_list=objects.is_list)
         names: set[str] = set()
@@ -40,6 +48,7 @@ class _Capture(Encoder):
         super().__init__(self._shared, allow_pickle=allow_pickle)
         self._objects = objects
         self._rank = rank
+        self._world_size = world_size
         self._scratch = scratch
         self._prefixes: set[str] = set()
         # Files wait until every value has proved fit, and the global generators until all the
@@ -85,10 +94,21 @@ class _Capture(Encoder):
         if loaders.is_loader(value):
             state, started, own = loaders.read_loader(value)
             return ["loader", self.node(state, path), started, self.entries(own, path)]
-        state = value.state_dict()
+        return self._state_dict(value, path)
+
+    def _state_dict(self, value: Any, path: str) -> Node:
+        # A rank that saves alone has the others' state only if the caller has gathered it.
+        in_parts = zero.is_zero(value) and value.world_size <= self._world_size
+        state = zero.own_state_dict(value) if in_parts else value.state_dict()
         if (stepper := optimizers.stepper(value)) and stepper not in self._result.optimizers:
             self._result.optimizers.append(stepper)
         parameters = optimizers.live_groups(value)
+        if parameters and self.tensors is self._shared and optimizers.is_flattened(parameters):
+            raise UnsupportedTypeError(
+                f"Cannot save {path!r}: FullyShardedDataParallel (FSDP1) has flattened its "
+                "parameters, in a layout that is not supported. Wrap it in PerRank to resume on "
+                "the same ranks, or shard the model with fully_shard."
+            )
         if parameters is not None and optimizers.is_standard(state, parameters):
             names = self._objects.parameter_names
             return optimizers.optimizer_node(self, state, parameters, names, path)

@@ -75,7 +75,7 @@ def dtensor_blocks(dtensor: Any, local: torch.Tensor) -> list[Block]:
 def local_boxes(
     shape: Shape, cuts: tuple[Cut, ...], local_shape: Shape
 ) -> list[tuple[Shape, tuple[slice, ...]]] | None:
-    """Each box's offset in the whole and its index in the local tensor. None if unsure."""
+    """Each box's offset in the whole and its index in the local tensor. None if none fits."""
     if len(local_shape) != len(shape):
         return None if prod(local_shape) else []
     per_dim = []
@@ -84,11 +84,11 @@ def local_boxes(
         if not prod(local_shape) and [] in readings:
             return []  # torch gives empty shards various shapes
         per_dim.append([runs for runs in readings if sum(map(len, runs)) == local_shape[dim]])
-    if any(not fitting or fitting[0] != fitting[-1] for fitting in per_dim):
+    if not all(per_dim):
         return None
     return [
         (tuple(start for start, _ in box), tuple(index for _, index in box))
-        for box in itertools.product(*(_placed(fitting[0]) for fitting in per_dim))
+        for box in itertools.product(*(_placed(fitting[-1]) for fitting in per_dim))
     ]
 
 
@@ -96,7 +96,8 @@ def _readings(cuts: list[Cut]) -> list[list[Cut]]:
     """The orders in which torch may have made these cuts of one dimension.
 
     `distribute_tensor` goes from left to right. FSDP2 cuts what tensor parallelism has cut before,
-    and calls that strided. With uneven sizes the two can differ, and only the local size tells.
+    and calls that strided. With uneven sizes the two can differ. Where the local size fits both,
+    the last counts: it is FSDP2's, and the one by which `full_tensor` puts the whole together.
     """
     order: list[Cut] = []
     for cut in reversed(cuts):

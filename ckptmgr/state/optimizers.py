@@ -44,6 +44,11 @@ def live_groups(optimizer: Any) -> list[list[torch.Tensor]] | None:
     return parameters if all(issubclass(cls, torch.Tensor) for cls in types) else None
 
 
+def is_flattened(parameters: list[list[torch.Tensor]]) -> bool:
+    """Whether FSDP1 has made any of these a rank's part, with no trace of the whole."""
+    return any(hasattr(p, "_fsdp_flattened") for group in parameters for p in group)
+
+
 def is_standard(state_dict: Any, parameters: list[list[torch.Tensor]]) -> bool:
     """Whether a state dict has torch's form, and numbers exactly these parameters."""
     if type(state_dict) is not dict or not is_spelled_plainly(state_dict):

@@ -40,7 +40,8 @@ def put(plan: Plan, live: Any, state: Any, path: str) -> Any:
         view.module.load_state_dict(view.with_wrappers(state))
     else:
         live.load_state_dict(state)
-        live.state_dict()  # a loader applies its state now, before the generators are set
+        if not isinstance(live, torch.optim.Optimizer):
+            live.state_dict()  # a loader applies its state now, before the generators are set
     return live
 
 

@@ -11,7 +11,7 @@ import torch
 from ckptmgr.errors import ConfigError, StateMismatchError
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
-from ckptmgr.state import folders, generators, loaders, optimizers, resize
+from ckptmgr.state import folders, generators, loaders, optimizers, resize, zero
 from ckptmgr.state.containers import as_mapping, as_sequence, can_refill, refill
 from ckptmgr.state.decode import needs_bytes
 from ckptmgr.state.kinds import Kind, kind_of, type_name
@@ -23,7 +23,7 @@ from ckptmgr.state.records import Saved, WantedFolder
 from ckptmgr.state.restore_module import plan_module
 from ckptmgr.state.restore_optimizer import OptimizerPlan
 from ckptmgr.state.strict import Strict, judge, listed, strict_names
-from ckptmgr.state.tensors import PLAIN, no_collection, ordinary_mode
+from ckptmgr.state.tensors import PLAIN, no_collection, ordinary_mode, same_bits
 
 __all__ = ["Restore", "judge", "plan_restore"]
 
@@ -68,11 +68,13 @@ class _Resume(Plan):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._refilled: dict[int, Node] = {}
+        self._has_parted = False
 
     def add_all(self, objs: Any) -> None:
         trees, values = self.saved.objects(None), self.objects.values
         # Modules first: their tensors are surely theirs, while a fresh average may alias them.
-        for name in sorted(values, key=lambda name: not isinstance(values[name], torch.nn.Module)):
+        first = {path.partition("/")[0] for path, _ in self.objects.modules}
+        for name in sorted(values, key=lambda name: tree.escape(name) not in first):
             self.owner, live = tree.object_key(name), values[name]
             self.report["owners"].append(self.owner)
             if self.owner not in trees:
@@ -103,8 +105,10 @@ class _Resume(Plan):
     def owned(self, node: Node, path: str, live: Any = None, *, is_top: bool = False) -> Any:
         tag = node[0] if type(node) is list else None
         if tag == "tensor" and type(live) in PLAIN:
-            self.tensors.fill(node[1], live, path, must=True)
-            return live
+            is_loose = not is_top and type(live) is torch.Tensor
+            if self.tensors.fill(node[1], live, path, must=True, if_free=is_loose):
+                return live
+            return self._part(node, path, live)
         kind = kind_of(live)
         if tag == "per_rank":
             return self._own(node, path, live, self._top if is_top else self.owned)
@@ -123,6 +127,25 @@ class _Resume(Plan):
         ):
             raise self.mismatch(path, f"is no container, but the target holds {found[0]!r}")
         return self.value(node, path, live)
+
+    def _part(self, node: Node, path: str, live: torch.Tensor) -> Later:
+        """An item whose memory another tensor has taken, as after `best = model.state_dict()`."""
+        saved = self.tensors.private(node[1])
+
+        def choose() -> torch.Tensor:
+            own = saved.to(live.device, live.dtype)
+            if same_bits(live, own):
+                return live
+            if not self._has_parted:
+                self._has_parted = True
+                logger.warning(
+                    "%s differs from the tensor with which its target shares memory. It is "
+                    "replaced in its container and not filled, as is any other like it.",
+                    self.where(path),
+                )
+            return own.requires_grad_(live.requires_grad)
+
+        return Later(choose)
 
     def _container(self, node: Node, path: str, live: Any, is_top: bool) -> Any:
         in_place = can_refill(live, node[0], is_top=is_top)
@@ -270,7 +293,7 @@ def _present_state(live: Any) -> Any:
     """A fresh object's state dict, for the tensors in it. Not every fresh object can give one."""
     before = torch.get_rng_state()
     try:
-        return live.state_dict()
+        return zero.own_state_dict(live) if zero.is_zero(live) else live.state_dict()
     except Exception as error:
         logger.debug("The state_dict of a %s raised %r", type(live).__name__, error)
         return None

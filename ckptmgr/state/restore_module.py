@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
 from ckptmgr.state.kinds import Kind, kind_of
 from ckptmgr.state.later import now
 from ckptmgr.state.markers import Sharded
-from ckptmgr.state.modules import ModuleView, accepts, is_extra_state, loads_its_own_way
+from ckptmgr.state.modules import ModuleView, Part, accepts, is_extra_state, loads_its_own_way
 from ckptmgr.state.plan import Plan
 from ckptmgr.state.strict import listed
 from ckptmgr.state.tensors import local_part
@@ -24,6 +25,11 @@ def plan_module(plan: Plan, node: Node, path: str, view: ModuleView) -> None:
     """`node` may also be any mapping, such as a state dict that was imported."""
     if tree.tag_of(node) not in tree.MAPPINGS:
         raise plan.mismatch(path, "is no state dict, but the target is a module")
+    if view.has_wrappers and any(map(_gathers_on_rank_0, view.parts)):
+        raise UnsupportedTypeError(
+            f"Cannot resume into {path!r}: its FullyShardedDataParallel (FSDP1) gives a state dict "
+            "on rank 0 only, so the others would load nothing. Resume with rank0_only=False."
+        )
     saved = node[1]
     if type(saved) is not dict:
         saved = {plan.key(key, path): item for key, item in tree.pairs(saved)}
@@ -60,6 +66,10 @@ def plan_module(plan: Plan, node: Node, path: str, view: ModuleView) -> None:
     plan.actions.append(lambda: _load(view, values, metadata, path))
 
 
+def _gathers_on_rank_0(part: Part) -> bool:
+    return getattr(vars(part.module).get("_state_dict_config"), "rank0_only", False)
+
+
 def _entry(plan: Plan, node: Node, path: str, view: ModuleView, key: Any) -> Any:
     target = view.state[key]
     if kind_of(target) is not Kind.TENSOR or is_extra_state(key):
@@ -72,10 +82,19 @@ def _entry(plan: Plan, node: Node, path: str, view: ModuleView, key: Any) -> Any
 
 
 def _resizes_itself(view: ModuleView, key: Any, target: Any) -> bool:
-    """Whether a buffer takes its shape from what it loads, as those of torch's observers do."""
-    if key not in view.buffer_keys or torch.nn.parameter.is_lazy(target):
+    """Whether a tensor takes its shape from what it loads, as in observers and in metrics."""
+    prefix, dot, name = str(key).rpartition(".")
+    part = view.by_clean.get(prefix + dot)
+    if part is None or torch.nn.parameter.is_lazy(target):
         return False
-    module = view.by_clean[key[: key.rfind(".") + 1]].module
+    module = part.module
+    if key not in view.buffer_keys:
+        # A plain attribute, which the module itself adds to its state dict and takes from it.
+        adds = any(
+            getattr(type(module), method) is not getattr(nn.Module, method)
+            for method in ("state_dict", "_save_to_state_dict")
+        )
+        return adds and name in vars(module) and loads_its_own_way(module)
     return loads_its_own_way(module) and (
         not local_part(target).numel()
         or any(cls.__module__.startswith("torch.ao.") for cls in type(module).__mro__)

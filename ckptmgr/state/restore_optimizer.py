@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
+from ckptmgr.state import zero
 from ckptmgr.state.later import now
 from ckptmgr.state.markers import Sharded
 from ckptmgr.state.matching import match_parameters
@@ -37,6 +38,7 @@ class OptimizerPlan:
             old = {"state": {}, "param_groups": optimizer.param_groups}
         self._old = old
         self._moved = False
+        self._kept = zero.own_parameters(optimizer) if zero.is_zero(optimizer) else None
 
     def add(self, node: Node) -> None:
         """Plan to load an optimizer node."""
@@ -44,7 +46,7 @@ class OptimizerPlan:
         _, saved_groups, saved_state, rest = node
         names = self._match([list(records) for records, _ in saved_groups])
         homes = {name: at for at, (records, _) in enumerate(saved_groups) for name in records}
-        options, state, start = [], {}, 0
+        options, state, start, kept = [], {}, 0, self._kept
         for index, group in enumerate(self._groups):
             members = range(start, start + len(group))
             start += len(group)
@@ -61,7 +63,7 @@ class OptimizerPlan:
                     continue
                 records, saved_options = saved_groups[homes[name]]
                 self._check(at, name, records[name], saved_state.get(name))
-                if name in saved_state:
+                if name in saved_state and (kept is None or id(self._parameters[at]) in kept):
                     own_state = ParameterState(
                         plan, self._parameters[at], records[name][0], saved_options
                     )
@@ -151,7 +153,7 @@ class OptimizerPlan:
         if getattr(type(optimizer), "load_state_dict", None) is Optimizer.load_state_dict:
             for holder, key, value in list(_entries(state, lambda v: type(v) is Sharded)):
                 state[holder][key] = value.tensor
-        if _loads_as_torch_does(optimizer):
+        if self._kept is not None or _loads_as_torch_does(optimizer):
             self._assign({self._parameters[at]: v for at, v in state.items()} | others, groups)
             return
         exact = list(_entries(state, torch.is_tensor))
@@ -165,6 +167,9 @@ class OptimizerPlan:
             new["params"] = live["params"]
             live.clear()
             live.update(new)
+        if self._kept is not None:
+            zero.pass_options_on(optimizer)
+            optimizer = optimizer.optim
         # Wrappers hold on to the groups and to this dict.
         held = optimizer.state if isinstance(optimizer.state, dict) else defaultdict(dict)
         held.clear()

@@ -77,10 +77,11 @@ class Targets:
         elif blocks := held(value, per_rank=self.rank is not None).blocks:
             self.all.append(Target(name, self.rank, blocks, False))
 
-    def fill(self, name: str, live: Any, path: str, *, must: bool) -> bool:
+    def fill(self, name: str, live: Any, path: str, *, must: bool, if_free: bool = False) -> bool:
         """Plan to fill `live`, and say so.
 
         Without `must`, a whole tensor that cannot take exactly the saved values is passed over.
+        With `if_free`, so is one whose memory is to take other values already.
         """
         entry = self.saved.tensor(name, self.rank)
         shape = entry.shape
@@ -99,9 +100,11 @@ class Targets:
             self._by_address[address] = [target]
             self._wholes[name, self.rank] = live
             return True
-        return self._fill_any(name, entry, live, path, must)
+        return self._fill_any(name, entry, live, path, must, if_free)
 
-    def _fill_any(self, name: str, entry: TensorEntry, live: Any, path: str, must: bool) -> bool:
+    def _fill_any(
+        self, name: str, entry: TensorEntry, live: Any, path: str, must: bool, if_free: bool
+    ) -> bool:
         local = local_part(live)
         if is_on_meta(local):
             raise StateMismatchError(
@@ -120,7 +123,7 @@ class Targets:
             return False
         self.check_fit(path, (entry.shape, dtype), (shape, local.dtype))
         for offset, block in blocks:
-            if not self._fill_block(name, offset, block, path, must):
+            if not self._fill_block(name, offset, block, path, if_free or not must):
                 return False
         if local is live and local.dtype == dtype:
             self._wholes[name, self.rank] = live
@@ -144,7 +147,7 @@ class Targets:
             self.casts.append(f"{path!r} ({saved[1]} to {live[1]})")
 
     def _fill_block(
-        self, name: str, offset: Shape, block: torch.Tensor, path: str, must: bool
+        self, name: str, offset: Shape, block: torch.Tensor, path: str, if_free: bool
     ) -> bool:
         if block.untyped_storage().nbytes() == 0:
             raise StateMismatchError(f"Cannot resume into {path!r}: its storage has been freed.")
@@ -152,7 +155,7 @@ class Targets:
         tied = next((claim for claim in claims if view_key(claim.blocks[0][1]) == key), None)
         if tied and (tied.name, tied.rank, tied.blocks[0][0]) == (name, self.rank, offset):
             return True
-        if tied and not must:
+        if tied and if_free:
             return False
         target = Target(name, self.rank, [(offset, block)], True)
         if not tied:

@@ -29,19 +29,19 @@ class Memory:
     path = "memory"
 
     def __init__(self, *ranks, allow_pickle=False):
-        self._save(ranks, allow_pickle)
+        self._save(ranks, len(ranks), allow_pickle)
 
     @classmethod
-    def of_ranks(cls, ranks):
+    def of_ranks(cls, ranks, size):
         """Takes each rank's objects from an iterator just before it captures them."""
         self = cls()
-        self._save(ranks, False)
+        self._save(ranks, size, False)
         return self
 
-    def _save(self, ranks, allow_pickle):
+    def _save(self, ranks, size, allow_pickle):
+        self.world_size = size
         self.values, self.files, self.trees, self.opened = {}, {}, {}, set()
         shared = [self._add(objs, rank, allow_pickle) for rank, objs in enumerate(ranks)]
-        self.world_size = len(shared)
         self.trees[None] = merge_trees([([rank], trees) for rank, trees in enumerate(shared)])
 
     def _add(self, objs, rank, allow_pickle):
@@ -50,6 +50,7 @@ class Memory:
                 objs,
                 allow_pickle=allow_pickle,
                 rank=rank,
+                world_size=self.world_size,
                 scratch=lambda: Path(tempfile.mkdtemp(dir=root)),
             )
             for file in captured.files:

@@ -1,5 +1,6 @@
 """DTensors, against torch's own distribution. A fake process group plays one rank at a time."""
 
+import inspect
 from contextlib import contextmanager
 
 import pytest
@@ -40,6 +41,10 @@ PLACEMENTS = [
 SHAPES = [(12, 12), (7, 5), (2, 1), (13, 8)]
 
 
+@pytest.mark.skipif(
+    "src_data_rank" not in inspect.signature(distribute_tensor).parameters,
+    reason="this torch cannot distribute a tensor without a real process group",
+)
 def test_the_blocks_of_all_ranks_are_where_torch_put_them():
     seen = {}
     for rank in range(6):
@@ -60,26 +65,21 @@ def chunk(tensor, count, index):
     return [*tensor.chunk(count), *[tensor[:0]] * count][index]
 
 
-@pytest.mark.parametrize(("dp", "tp"), [(2, 2), (3, 2), (2, 3), (4, 4)])
-def test_fsdp_over_tensor_parallelism_is_right_or_refused_at_any_size(dp, tp):
-    refused = set()
+@pytest.mark.parametrize(("dp", "tp"), [(2, 2), (3, 2), (2, 3), (3, 4), (4, 4)])
+def test_fsdp_over_tensor_parallelism_is_right_at_any_size(dp, tp):
     for size in range(1, 40):
         for d in range(dp):
             for t in range(tp):
                 local = chunk(chunk(torch.arange(size), tp, t), dp, d)
                 boxes = local_boxes((size,), (Cut(0, tp, dp, d), Cut(0, 1, tp, t)), (len(local),))
-                if boxes is None:
-                    refused.add(size)
-                    continue
                 found = [at + i for (at,), (part,) in boxes for i in range(part.stop - part.start)]
                 assert found == local.tolist()
-    assert not [size for size in refused if size % tp == 0 or tp == 2]
 
 
 def test_a_rank_outside_the_mesh_holds_nothing():
     with as_rank(2, 3):
-        dtensor = distribute_tensor(
-            torch.ones(4), DeviceMesh("cpu", [0, 1]), [Shard(0)], src_data_rank=None
+        dtensor = DTensor.from_local(
+            torch.ones(0), DeviceMesh("cpu", [0, 1]), [Shard(0)], shape=(4,), stride=(1,)
         )
         (tensor,) = Memory({"w": dtensor}).captured.tensors
         assert (tensor.shape, tensor.blocks) == ((4,), [])
@@ -143,7 +143,7 @@ def test_plain_state_goes_into_a_fresh_fsdp2_optimizer_and_back():
             with as_rank(rank, 2):
                 yield objs
 
-    back = Memory.of_ranks(in_turn()).resume(build())
+    back = Memory.of_ranks(in_turn(), 2).resume(build())
     for name in plain:
         assert_same(back[name].state_dict(), plain[name].state_dict())
 

@@ -248,3 +248,24 @@ def test_a_parameter_subclass_that_only_carries_attributes_is_a_parameter():
 def test_a_live_state_dict_with_keys_that_were_not_saved_warns(caplog):
     Memory({"m": layers("a")}).resume({"m": layers("a", "b").state_dict()})
     assert "'b.weight'" in caplog.text
+
+
+class Total(nn.Module):
+    """Keeps its state as the metrics of torchmetrics do: in an attribute that it rebinds."""
+
+    def __init__(self, total):
+        super().__init__()
+        self.total = total
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        state[f"{prefix}total"] = self.total.clone()
+
+    def _load_from_state_dict(self, state, prefix, *args):
+        self.total = state[f"{prefix}total"]
+
+
+@pytest.mark.parametrize("total", [torch.tensor([1, 2]), torch.tensor(0.5)])
+def test_a_metrics_state_may_have_left_its_first_shape_and_dtype(total):
+    fresh = nn.Sequential(Total(torch.tensor(0)))
+    Memory({"model": nn.Sequential(Total(total))}).resume({"model": fresh})
+    assert_same(fresh[0].total, total)

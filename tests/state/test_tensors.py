@@ -70,6 +70,29 @@ def test_one_tied_target_takes_two_saved_tensors_only_if_they_are_equal(manager)
         manager.resume({"a": tied, "b": tied})
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_best_weights_that_start_as_the_models_own_state_dict_part_from_it(is_nested, caplog):
+    def build(model):
+        return {"best": model.state_dict(), "model": [model] if is_nested else model}
+
+    model, fresh = nn.Linear(2, 2), nn.Linear(2, 2)
+    objs = build(model)
+    objs["best"].update(weight=torch.ones(2, 2), bias=model.bias.detach().clone())
+    best = Memory(objs).resume(build(fresh))["best"]
+    assert_same(fresh.state_dict(), model.state_dict())
+    assert_same(best, objs["best"])
+    assert best["bias"].data_ptr() == fresh.bias.data_ptr()
+    assert caplog.text.count("replaced in its container") == 1
+
+
+def test_totals_that_start_as_one_zero_get_their_own_values(manager):
+    totals = {"a": torch.tensor(1.0), "b": torch.tensor(2.0)}
+    manager.save({"totals": totals})
+    fresh = dict.fromkeys(totals, torch.zeros(()))
+    manager.resume({"totals": fresh})
+    assert_same(fresh, totals)
+
+
 def test_an_expanded_target_cannot_take_differing_rows(manager):
     manager.save({"a": torch.randn(2, 3)})
     with pytest.raises(StateMismatchError, match="among its own elements"):
