@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from ckptmgr import __version__
 from ckptmgr.cli import bench, cache, diff, listing, moving, removing, show
@@ -44,9 +44,34 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "cache": cache.cache,
     "bench": bench.bench,
 }
+# These must answer at once, and take only text and flags.
+_TEXT_ONLY = ("ls", "latest")
+
+
+class _AsTyped:
+    """Hands on a parameter's value as it is."""
+
+    def coerce(self, value: Any, **context: Any) -> Any:
+        return () if value is None and getattr(context.get("param"), "multiple", False) else value
+
+
+def _as_typed(params: list[Any]) -> list[Any]:
+    """Newer versions of typer pass even plain text through pydantic, which is slow to import."""
+    for param in params:
+        if hasattr(param, "get_runtime_param"):
+            param.get_runtime_param = _AsTyped
+    return params
+
+
+class _TextCommand(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _as_typed(super().get_params(ctx))
 
 
 class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _as_typed(super().get_params(ctx))
+
     def invoke(self, ctx: Any) -> Any:
         """Errors end here, since typer would take a socket's EPIPE for a closed stdout."""
         try:
@@ -92,7 +117,7 @@ def _program() -> Any:
     )
     app.callback()(_top)
     for name, command in _COMMANDS.items():
-        app.command(name)(command)
+        app.command(name, cls=_TextCommand if name in _TEXT_ONLY else None)(command)
     return typer.main.get_command(app)
 
 

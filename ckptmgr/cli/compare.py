@@ -18,6 +18,8 @@ from ckptmgr.storage.meter import Meter
 
 # What the arithmetic on one element takes in temporary tensors, at most.
 _WORK_BYTES = 128
+# Few enough elements to stay in the CPU's cache, and for torch to start no threads.
+_CHUNK = 1 << 15
 _ARRAYS = {"<f2": "float16", "<f4": "float32", "<f8": "float64", "<i4": "int32", "<i8": "int64"}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -157,7 +159,7 @@ class Comparison:
             pair.differs = not torch.equal(_bits(a), _bits(b))
         if pair.numbers is None:
             return
-        step = max(min(self._budget // 4 // _WORK_BYTES, 1 << 18), 16) // 16 * 16
+        step = max(min(self._budget // 4 // _WORK_BYTES, _CHUNK), 16) // 16 * 16
         for x, y in _chunks(a, b, step):
             if pair.array_dtype:
                 # A copy, because bytes may lie anywhere, and wider elements must be aligned.
@@ -193,18 +195,19 @@ def _add(numbers: Numbers, a: torch.Tensor | None, b: torch.Tensor) -> None:
     )
     y = b.to(wide)
     x = torch.zeros_like(y) if a is None else a.to(wide)
-    finite = x.isfinite() & y.isfinite()
-    is_clean = bool(finite.all())
+    # A sum is finite only if all its terms are, and is far cheaper than a look at each.
+    is_clean = bool((x.sum() + y.sum()).isfinite())
     if not is_clean:
         _count_odd(numbers, x, y)
     numbers.count += len(y)
     if a is None:
         return
     if a.dtype == b.dtype:
-        numbers.changed += int((_bits(a) != _bits(b)).any(1).sum())
+        numbers.changed += _count_unequal(a, b)
     else:
         numbers.changed += int(((x != y) & ~(x.isnan() & y.isnan())).sum())
     if not is_clean:
+        finite = x.isfinite() & y.isfinite()
         x, y = x.where(finite, 0), y.where(finite, 0)
     change = (y - x).abs()
     if a.dtype == b.dtype == torch.int64:
@@ -213,6 +216,11 @@ def _add(numbers: Numbers, a: torch.Tensor | None, b: torch.Tensor) -> None:
     numbers.max_abs = max(numbers.max_abs, float(change.max()))
     numbers.norm_of_change = math.hypot(numbers.norm_of_change, float(change.norm()))
     numbers.norm_of_a = math.hypot(numbers.norm_of_a, float(x.norm()))
+
+
+def _count_unequal(a: torch.Tensor, b: torch.Tensor) -> int:
+    unequal = _bits(a) != _bits(b)
+    return int((unequal.any(1) if unequal.shape[1] > 1 else unequal).count_nonzero())
 
 
 def _count_odd(numbers: Numbers, x: torch.Tensor, y: torch.Tensor) -> None:

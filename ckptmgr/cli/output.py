@@ -80,29 +80,51 @@ def record_of(checkpoint: Any) -> dict[str, Any]:
 
 
 def table(columns: Sequence[Column], rows: Iterable[Sequence[Cell]], stderr: bool = False) -> None:
-    """A table with no empty column. Into a pipe, each row stays one line."""
+    """A table with no empty column. A terminal gets colour and wrapping, a pipe one line a row."""
+    cells = [[Styled(c, "") if isinstance(c, str) else c for c in row] for row in rows]
+    used = [at for at in range(len(columns)) if any(row[at].text for row in cells)]
+    columns = [columns[at] for at in used]
+    cells = [[Styled(plain(row[at].text), row[at].style) for at in used] for row in cells]
+    stream = sys.stderr if stderr else sys.stdout
+    on_terminal = stream is not None and stream.isatty()
+    lines = _fitted(columns, cells, stderr) if on_terminal else _aligned(columns, cells)
+    text = "".join(f"{line.rstrip()}\n" for line in lines)
+    if not stderr:
+        _write(text)
+    elif stream is not None:
+        stream.write(text)
+
+
+def _fitted(columns: Sequence[Column], cells: list[list[Styled]], stderr: bool) -> list[str]:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    cells = [[Styled(c, "") if isinstance(c, str) else c for c in row] for row in rows]
-    used = [at for at in range(len(columns)) if any(row[at].text for row in cells)]
     grid = Table(box=None, pad_edge=False, show_header=any(c.title for c in columns))
-    for title, right, wraps in (columns[at] for at in used):
+    for title, right, wraps in columns:
         justify: Any = "right" if right else "left"
-        grid.add_column(title, justify=justify, no_wrap=not wraps, overflow="fold")
+        grid.add_column(Text(title), justify=justify, no_wrap=not wraps, overflow="fold")
     for row in cells:
-        grid.add_row(*(Text(plain(row[at].text), row[at].style) for at in used))
+        grid.add_row(*(Text(*cell) for cell in row))
     console = Console(stderr=stderr)
-    if not console.is_terminal:
-        console.width = 1 << 20
     with console.capture() as capture:
         console.print(grid)
-    text = "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
-    if stderr:
-        console.file.write(text)
-    else:
-        _write(text)
+    return capture.get().splitlines()
+
+
+def _aligned(columns: Sequence[Column], cells: list[list[Styled]]) -> list[str]:
+    """With nothing to wrap or colour, rich would only cost time."""
+    rows = [[cell.text for cell in row] for row in cells]
+    if any(column.title for column in columns):
+        rows.insert(0, [column.title for column in columns])
+    widths = [max(map(len, texts)) for texts in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            text.rjust(width) if column.right else text.ljust(width)
+            for text, column, width in zip(row, columns, widths, strict=True)
+        )
+        for row in rows
+    ]
 
 
 def confirm(question: str) -> None:

@@ -43,9 +43,6 @@ class Keyboard(io.StringIO):
 
 @pytest.fixture
 def cli(capsys, monkeypatch):
-    for name in ("FORCE_COLOR", "TTY_COMPATIBLE"):
-        monkeypatch.delenv(name, raising=False)
-
     def call(*args, answer=None):
         monkeypatch.setattr(sys, "stdin", io.StringIO() if answer is None else Keyboard(answer))
         capsys.readouterr()

@@ -140,7 +140,7 @@ print(json.dumps([statuses, after_ls, sorted(sys.modules)]), file=sys.stderr)
     statuses, after_ls, after_all = json.loads(done.stderr)
     assert set(statuses) == {0}
     assert not {"torch", "numpy"} & set(after_all)
-    assert not {"fsspec", "asyncio", "tenacity", "tqdm", "ckptmgr_aio"} & set(after_ls)
+    assert not {"fsspec", "asyncio", "tenacity", "tqdm", "ckptmgr_aio", "pydantic"} & set(after_ls)
 
 
 @pytest.mark.parametrize("args", [["ls"], ["ls", "--json"], ["latest"]])
