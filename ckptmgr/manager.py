@@ -71,25 +71,25 @@ class CheckpointManager:
         allow_pickle: bool = False,
         progress: bool | None = None,
     ) -> None:
-        settings = read_config(config)
-        self._places = Places(
-            path,
-            prefix=prefix,
-            keep=keep,
-            storage_options=storage_options,
-            backend=backend,
-            mirrors=mirrors,
-            config=settings,
-        )
-        self._context = Context(
-            run_url=self._places.primary.backend.url,
-            config=settings,
-            cache_dir=cache_dir,
-            trainer_id=trainer_id,
-            process_group=process_group,
-            allow_pickle=allow_pickle,
-            progress=progress,
-        )
+        where: dict[str, Any] = {
+            "prefix": prefix,
+            "keep": keep,
+            "storage_options": storage_options,
+            "backend": backend,
+            "mirrors": mirrors,
+            "config": read_config(config),
+        }
+        how: dict[str, Any] = {
+            "config": where["config"],
+            "cache_dir": cache_dir,
+            "trainer_id": trainer_id,
+            "process_group": process_group,
+            "allow_pickle": allow_pickle,
+            "progress": progress,
+        }
+        self._places = Places(path, **where)
+        self._context = Context(run_url=self._places.primary.backend.url, **how)
+        self._reopen = partial(CheckpointManager, path, **where | how)
 
     def save(
         self,
@@ -199,7 +199,9 @@ class CheckpointManager:
         """Finish the pending save and the copies to mirrors, and raise if either failed."""
         self._join()
         try:
-            self._places.wait()
+            # Rank 0 alone copies to the mirrors, or the ranks would race for the same claims.
+            if self._context.leads:
+                self._places.wait()
         finally:
             if self._saver is not None:
                 self._saver.wait()
@@ -225,6 +227,10 @@ class CheckpointManager:
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 raise
             logger.error("While closing after another error: %s", failure)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as for a spawned process, is opened anew and has no save pending."""
+        return self._reopen, ()
 
     def __repr__(self) -> str:
         return f"CheckpointManager({self._context.run_url!r})"

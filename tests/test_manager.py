@@ -3,6 +3,7 @@
 import errno
 import json
 import logging
+import pickle
 import shutil
 import time
 
@@ -289,3 +290,10 @@ def test_a_wrong_strict_is_refused_on_the_first_run_and_wrong_keys_by_name(tmp_p
     assert manager.load(keys="model") == manager.load(keys=iter(["model"])) == {"model": 1}
     with pytest.raises(ConfigError, match="keys"):
         manager.load(keys=5)
+
+
+def test_a_manager_that_was_used_pickles_with_its_arguments(tmp_path):
+    manager = CheckpointManager(tmp_path, prefix="run", keep=1)
+    manager.save({"x": torch.ones(1)})
+    copy = pickle.loads(pickle.dumps(manager))
+    assert [copy.save({"x": 2})] == manager.list()

@@ -1,7 +1,6 @@
 """What the adapters share: background saves whose outcome is never lost."""
 
 import logging
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -51,19 +50,10 @@ class Saves:
         self.manager = manager
         self._pending: Future[Checkpoint] | None = None
         self._missed_step: int | None = None
-        self._unused: CheckpointManager | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # Lightning's ddp_spawn pickles its callbacks for each fit or test. A manager that has been
-        # used since holds locks, so the first copy serves them all.
-        try:
-            self._unused = self._unused or pickle.loads(pickle.dumps(self.manager))
-        except TypeError as error:
-            raise ConfigError(
-                f"{self.manager!r} cannot be sent to another process ({error}). With ddp_spawn, "
-                'pass a manager that has not been used yet, or choose strategy="ddp".'
-            ) from error
-        return vars(self) | {"manager": self._unused, "_unused": None, "_pending": None}
+        # Lightning's ddp_spawn pickles its callbacks for each fit or test.
+        return vars(self) | {"_pending": None}
 
     def check_ranks(self, world_size: int) -> None:
         """Ranks that saved apart would each store a part, and prune the whole ones."""

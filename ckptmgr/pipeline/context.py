@@ -39,6 +39,7 @@ class Context:
     process_group: Any = False
     allow_pickle: bool = False
     progress: bool | None = None
+    _rank: int | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         # A string such as "false" is true, and must not switch pickle on.
@@ -64,7 +65,16 @@ class Context:
 
     def session(self, verb: str, step: int | None = None) -> Session:
         """A collective call among this manager's ranks."""
-        return Session(find_world(self.process_group), verb, self.config.coordination_timeout, step)
+        world = find_world(self.process_group)
+        self._rank = world.rank
+        return Session(world, verb, self.config.coordination_timeout, step)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is rank 0, as of the last collective call: the group may be gone since."""
+        if self._rank is None:
+            return self.process_group is False or global_rank() == 0
+        return self._rank == 0
 
     def close(self) -> None:
         """Release threads and buffers. They come back if they are needed again."""

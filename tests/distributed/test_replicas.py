@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr import CheckpointManager, CoordinationError, PerRank, StateMismatchError
+from ckptmgr.storage.places import Places
 from tests.support.processes import run_ranks
 from tests.support.threads import run_threads
 from tests.support.training import assert_same, flip_bit, make_objs, state_of, train
@@ -201,3 +202,16 @@ def _save_in_groups(rank, folder):
 def test_a_subgroup_or_one_rank_can_save_without_the_others(tmp_path):
     assert run_ranks(3, _save_in_groups, tmp_path) == [1, 2, 2]
     assert CheckpointManager(tmp_path / "pair").load() == {"x": [1, 2]}
+
+
+def test_only_rank_0_copies_to_the_mirrors(tmp_path, monkeypatch):
+    waited, wait = [], Places.wait
+    monkeypatch.setattr(Places, "wait", lambda self: (waited.append(self), wait(self)))
+
+    def saves(rank):
+        with CheckpointManager(tmp_path / "run", mirrors=[tmp_path / "mirror"]) as manager:
+            manager.save_async({"own": PerRank(torch.full((4,), rank))})
+        return manager._places in waited
+
+    assert run_threads(3, saves) == [True, False, False]
+    assert CheckpointManager(tmp_path / "mirror").verify().world_size == 3
