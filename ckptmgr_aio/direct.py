@@ -10,6 +10,7 @@ from time import perf_counter
 
 from ckptmgr_aio import system
 from ckptmgr_aio.buffers import PAGE, address_of, round_down, round_up
+from ckptmgr_aio.descriptors import Descriptors
 from ckptmgr_aio.engines import Engine
 from ckptmgr_aio.stats import Tally
 
@@ -50,9 +51,10 @@ class DirectFile:
         self.direct = False
         self._engine, self._cached_engine = engine, cached
         self._read_unit = _READ_UNIT
-        self._direct_fd = -1
-        self._fd = os.open(self.path, flags, 0o666)
+        self._fd = self._direct_fd = -1
+        self._descriptors = Descriptors()
         try:
+            self._fd = self._descriptors.open(self.path, flags)
             with naming(self.path):
                 status = os.fstat(self._fd)
             if stat.S_ISDIR(status.st_mode):
@@ -69,7 +71,7 @@ class DirectFile:
         if needed == 0 or not hasattr(os, "O_DIRECT"):
             return
         try:
-            self._direct_fd = os.open(self.path, access | os.O_DIRECT)
+            self._direct_fd = self._descriptors.open(self.path, access | os.O_DIRECT)
         except OSError as error:
             self._give_up_direct(error)
             return
@@ -173,15 +175,9 @@ class DirectFile:
 
     def close(self) -> None:
         """Close both descriptors, even if the first one fails. No transfer may be running."""
-        fd, direct_fd = self._fd, self._direct_fd
         self._fd = self._direct_fd = -1
         with naming(self.path):
-            try:
-                if direct_fd >= 0:
-                    os.close(direct_fd)
-            finally:
-                if fd >= 0:
-                    os.close(fd)
+            self._descriptors.close()
 
     def __enter__(self) -> "DirectFile":
         return self

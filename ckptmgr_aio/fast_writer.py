@@ -14,6 +14,7 @@ from ckptmgr_aio.buffers import MIB, PAGE, address_of, round_down
 from ckptmgr_aio.direct import naming
 from ckptmgr_aio.engines import check_int
 from ckptmgr_aio.handle import AioHandle
+from ckptmgr_aio.locks import new_future
 from ckptmgr_aio.memory import Memory, memory_of
 from ckptmgr_aio.parts import Splitter
 from ckptmgr_aio.pool import abandon, settle
@@ -154,7 +155,7 @@ class FastFileWriter(Writer):
             with suppress(OSError):  # A guess that does not fit says nothing about the real size.
                 self._file.reserve(offset, self._reserved - offset)
         # Noted before it can start: a Ctrl-C in between must not leave a write that nobody awaits.
-        done: Future[None] = Future()
+        done: Future[None] = new_future()
         self._draining.append(done)
         self._handle._pool.start(done, partial(self._write, view, offset, block))
 

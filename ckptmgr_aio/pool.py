@@ -4,11 +4,13 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.locks import new_future
 
 T = TypeVar("T")
 _Task = tuple["Future[Any]", Callable[[], Any]]
@@ -33,7 +35,8 @@ class Pool(ForkSafe):
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._wake = threading.Condition(self._lock)
+        # Not a Condition: a Ctrl-C within its `notify` makes a later one wake nobody.
+        self._wake: SimpleQueue[None] = SimpleQueue()
         self._tasks: deque[_Task] = deque()
         self._threads: set[threading.Thread] = set()
         self._idle = 0
@@ -41,7 +44,7 @@ class Pool(ForkSafe):
 
     def submit(self, fn: Callable[..., T], *args: Any) -> "Future[T]":
         """Call `fn(*args)` on one of the threads."""
-        future: Future[T] = Future()
+        future: Future[T] = new_future()
         self.start(future, partial(fn, *args))
         return future
 
@@ -57,7 +60,8 @@ class Pool(ForkSafe):
             return
         with self._lock:
             self._closing = True
-            self._wake.notify_all()
+            for _ in range(self._idle):
+                self._wake.put(None)
             threads = self._threads - {threading.current_thread()}
         try:
             for thread in threads:
@@ -67,7 +71,9 @@ class Pool(ForkSafe):
 
     def _enqueue(self, task: _Task) -> bool:
         with self._lock:
-            if len(self._tasks) >= self._idle and len(self._threads) < self._max_threads:
+            if len(self._tasks) < self._idle:
+                self._wake.put(None)
+            elif len(self._threads) < self._max_threads:
                 thread = threading.Thread(target=self._work, name=self._name, daemon=True)
                 try:
                     thread.start()
@@ -75,7 +81,6 @@ class Pool(ForkSafe):
                     return False
                 self._threads.add(thread)
             self._tasks.append(task)
-            self._wake.notify()
         return True
 
     def _work(self) -> None:
@@ -91,9 +96,20 @@ class Pool(ForkSafe):
                     self._threads.discard(threading.current_thread())
                     return None
                 self._idle += 1
-                woken = self._wake.wait(IDLE_SECONDS)
+                woken = self._sleep()
                 self._idle -= 1
             return self._tasks.popleft()
+
+    def _sleep(self) -> bool:
+        """Wait without the lock. No signal is raised on these threads."""
+        self._lock.release()
+        try:
+            self._wake.get(timeout=IDLE_SECONDS)
+        except Empty:
+            return False
+        finally:
+            self._lock.acquire()
+        return True
 
 
 def _run(future: "Future[T]", call: Callable[[], T]) -> None:
@@ -115,9 +131,10 @@ def settle(futures: Iterable["Future[Any]"]) -> None:
             if not waiting[-1].done():
                 waiting[-1].exception()
             waiting.pop()
+        except CancelledError:
+            pass
         except BaseException as error:
-            if not (waiting and waiting[-1].cancelled()):
-                interrupt = error
+            interrupt = error
     if interrupt is not None:
         raise interrupt
 
@@ -154,12 +171,21 @@ class _Batch:
             self.work()
 
 
-def run_all(pool: Pool, jobs: Iterable[Callable[[], T]], *, limit: int) -> list[T]:
+def run_all(
+    pool: Pool,
+    jobs: Iterable[Callable[[], T]],
+    *,
+    limit: int,
+    call_off: Callable[[BaseException], None] = lambda error: None,
+) -> list[T]:
     """Run `jobs`, at most `limit` at once, and return their results in order.
 
     After a failure no new job starts, and the first error is raised. No job is still running when
     this returns or raises, on Ctrl-C either. The calling thread takes jobs too, so a single job
     costs no hand-off, and a job may itself call `run_all` on the same pool.
+
+    `call_off` is told of an error before this waits for the running jobs, so that it can end them
+    early. That is the only way for them to learn of a Ctrl-C that strikes between jobs.
     """
     batch = _Batch(jobs)
     helpers = [threading.Lock() for _ in range(min(limit, len(batch.todo)) - 1)]
@@ -173,6 +199,8 @@ def run_all(pool: Pool, jobs: Iterable[Callable[[], T]], *, limit: int) -> list[
     while helpers:
         try:
             batch.todo.clear()
+            if batch.errors:
+                call_off(batch.errors[0])
             with helpers[-1]:
                 helpers.pop()
         except BaseException as error:

@@ -1,33 +1,18 @@
 """The aligned blocks through which all unaligned memory passes on its way to or from a disk."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
-from queue import SimpleQueue
 from time import perf_counter
 
 from ckptmgr_aio.buffers import PAGE, aligned_buffer, round_down
 from ckptmgr_aio.direct import DirectFile
 from ckptmgr_aio.engines import Knobs
 from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.locks import semaphore
 from ckptmgr_aio.pool import Pool, run_all
 
 # Called with a block and its position within the range being moved.
 BlockCall = Callable[[memoryview, int], object]
-
-
-def _semaphore(count: int) -> "AbstractContextManager[object, None]":
-    """Lets `count` threads in at once, and like a lock loses no permit to a Ctrl-C.
-
-    `threading.Semaphore` can, since it is written in Python, and a lost permit ends in a hang.
-    Here both ends of the `with` statement are single C calls; `put` ignores its last two arguments.
-    """
-    permits: SimpleQueue[object] = SimpleQueue()
-    for _ in range(count):
-        permits.put(None)
-    kind = type("Semaphore", (), {"__enter__": permits.get, "__exit__": permits.put})
-    semaphore: AbstractContextManager[object, None] = kind()
-    return semaphore
 
 
 class Staging(ForkSafe):
@@ -59,8 +44,8 @@ class Staging(ForkSafe):
         super().__init__()
 
     def _reset(self) -> None:
-        self._loans = _semaphore(self.count)
-        self._queue = _semaphore(self._in_flight)
+        self._loans = semaphore(self.count)
+        self._queue = semaphore(self._in_flight)
         # Last in, first out: a light load keeps to the same few blocks.
         self._free: list[memoryview] = []
         if self._memory is not None:

@@ -10,6 +10,7 @@ import sys
 from contextlib import suppress
 
 from ckptmgr_aio.buffers import PAGE, address_of, aligned_buffer
+from ckptmgr_aio.descriptors import Descriptors
 
 StrPath = str | os.PathLike[str]
 
@@ -51,9 +52,9 @@ def probed_alignment(folder: str) -> int:
 
 
 def _probe(folder: str) -> int:
-    # A file with no name: no listing ever shows it, and no crash leaves it behind.
-    fd = os.open(folder, os.O_TMPFILE | os.O_WRONLY | os.O_DIRECT, 0o600)
-    try:
+    with Descriptors() as descriptors:
+        # A file with no name: no listing ever shows it, and no crash leaves it behind.
+        fd = descriptors.open(folder, os.O_TMPFILE | os.O_WRONLY | os.O_DIRECT, 0o600)
         buffer = aligned_buffer(2 * _PROBED_SIZES[-1])
         for size in _PROBED_SIZES:
             try:
@@ -64,8 +65,6 @@ def _probe(folder: str) -> int:
             else:
                 return size
         return PAGE
-    finally:
-        os.close(fd)
 
 
 def preallocate(fd: int, offset: int, length: int) -> None:
@@ -96,14 +95,12 @@ def sync(fd: int) -> None:
 
 def sync_folder(folder: str) -> None:
     """Make the names in `folder` durable, unless it may be written to but not opened."""
-    try:
-        fd = os.open(folder, os.O_RDONLY)
-    except PermissionError:
-        return
-    try:
+    with Descriptors() as descriptors:
+        try:
+            fd = descriptors.open(folder, os.O_RDONLY)
+        except PermissionError:
+            return
         sync(fd)
-    finally:
-        os.close(fd)
 
 
 def lock_pages(view: memoryview) -> bool:

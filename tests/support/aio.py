@@ -1,6 +1,7 @@
 """Helpers for the tests of ckptmgr_aio."""
 
 import fcntl
+import itertools
 import os
 import random
 import signal
@@ -104,6 +105,25 @@ def succeeds_in_fork(call):
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def is_interrupted(stop, call, *args):
+    """Run `call` with a Ctrl-C at its `stop`th chance. False if it has fewer."""
+    events, struck = itertools.count(), []
+
+    def interrupt(frame, event, arg):
+        if event in ("call", "c_return") and next(events) == stop:
+            struck.append(stop)
+            raise KeyboardInterrupt
+
+    sys.setprofile(interrupt)
+    try:
+        call(*args)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+    return bool(struck)
 
 
 def run_script(source, folder):
