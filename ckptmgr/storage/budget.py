@@ -1,11 +1,12 @@
 """Working memory: a limit on the bytes in use, and aligned buffers that are used again."""
 
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptmgr.format.files import BLOCK
+from ckptmgr.storage.backends.stopping import GLANCE, should_give_up
 from ckptmgr_aio.buffers import aligned_buffer
+from ckptmgr_aio.locks import Condition
 
 _NO_BUFFER = memoryview(bytearray())
 
@@ -27,7 +28,7 @@ class Budget:
         self.total = total
         self._lent = 0
         self._idle: list[memoryview] = []
-        self._changed = threading.Condition()
+        self._changed = Condition()
 
     @contextmanager
     def take(self, nbytes: int, *, extra: int = 0) -> Iterator[memoryview]:
@@ -44,18 +45,24 @@ class Budget:
                     self._idle.append(buffer)
                 self._changed.notify_all()
 
+    def trim(self, most: int) -> None:
+        """Free idle buffers until they and the loans take `most` bytes, or none is left."""
+        with self._changed:
+            while self._idle and self._lent + sum(map(len, self._idle)) > most:
+                del self._idle[0]
+
     def _borrow(self, nbytes: int, extra: int) -> tuple[memoryview | None, int]:
         capacity = capacity_for(nbytes)
         with self._changed:
-            self._changed.wait_for(
-                lambda: not self._lent or self._lent + capacity + extra <= self.total
-            )
+            while self._lent and self._lent + capacity + extra > self.total:
+                # Ctrl-C can lose a loan. A job that is called off stops before it uses its own.
+                if not self._changed.wait(GLANCE) and should_give_up():
+                    break
             room = max(self.total - self._lent - extra, capacity)
             buffer = self._best_idle(capacity, room) if nbytes else _NO_BUFFER
             cost = (capacity if buffer is None else len(buffer)) + extra
             self._lent += cost
-            while self._idle and self._lent + sum(map(len, self._idle)) > self.total:
-                del self._idle[0]
+            self.trim(self.total)
             return buffer, cost
 
     def _best_idle(self, least: int, most: int) -> memoryview | None:

@@ -17,12 +17,13 @@ from ckptmgr.errors import (
 )
 from ckptmgr.format.files import FileRecord, spans
 from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, decode_manifest
+from ckptmgr.storage.backends.stopping import should_give_up
 from ckptmgr.storage.cache_slot import Slot
 from ckptmgr.storage.meter import Kind
 from ckptmgr.storage.sources import storage_error
 from ckptmgr.storage.stored import Stored
 from ckptmgr.storage.wants import Sink, Want
-from ckptmgr.storage.workshop import DRIVER_COPIES, SLACK, Crew
+from ckptmgr.storage.workshop import SLACK, Crew
 from ckptmgr_aio.buffers import copy_bytes
 
 log = logging.getLogger(__name__)
@@ -124,6 +125,9 @@ class Fetcher:
                 error: CheckpointError = want.damage or missing_file(copy.url, want.record.name)
             except _Lacking as lacking:
                 error = lacking.error
+                # A request that was given up says nothing about its copy.
+                if should_give_up():
+                    raise error from None
             self._copies.failed(copy, want.record.name, error)
             problems.append((copy, error))
         raise verdict(problems)
@@ -176,7 +180,7 @@ class Fetcher:
         # Bytes can go bad on the way. Only those that are bad twice are bad in the store.
         for _ in range(2):
             for start, stop in want.missing:
-                with self._shop.downloads.take(0, extra=DRIVER_COPIES * (stop - start)):
+                with self._shop.downloads.take(0, extra=copy.backend.memory_to_read(stop - start)):
                     self._crew.check()
                     self._request(want, copy, start, stop)
 

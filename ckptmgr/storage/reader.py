@@ -177,6 +177,10 @@ class Reader:
             # Peers must cut alike, and the manifest is what they have in common.
             size = _request_size(shop, self.manifest.nbytes if share else total, copying)
             limit = shop.config.max_requests
+            if not copying:
+                # The idle buffers of the last save stay only as far as this read leaves room.
+                needed = DRIVER_COPIES * min(limit * size, total) + min(shop.chunks.total, total)
+                shop.uploads.trim(shop.config.memory_budget - needed)
 
         def counted(record: FileRecord, offset: int, view: memoryview) -> None:
             sink(record, offset, view)

@@ -10,7 +10,7 @@ from ckptmgr.format.files import FileRecord
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.cache_slot import Slot
 from ckptmgr.storage.reuse import Previous
-from ckptmgr.storage.sources import Digests, Source, as_storage_error, bytes_of, steps
+from ckptmgr.storage.sources import Digests, Source, StoredSource, as_storage_error, bytes_of, steps
 from ckptmgr.storage.workshop import DRIVER_COPIES, Crew, whole_blocks
 from ckptmgr.storage.writer import Writer
 from ckptmgr_aio.pool import settle
@@ -27,6 +27,7 @@ class Uploader(Writer):
         shop = crew.shop
         self.limit = shop.config.max_requests
         self._slot = slot
+        shop.chunks.trim(0)  # Uploads may take the whole budget.
         fits = shop.uploads.total // (2 + DRIVER_COPIES)
         # One request carries any shard that the budget has room for.
         self._largest = min(fits, max(128 * MIB, 2 * (shop.config.shard_size or 0)), GIB)
@@ -60,7 +61,10 @@ class Uploader(Writer):
     def _send_whole(self, source: Source, digests: Digests) -> None:
         size = source.size
         own = size if source.memory is None else 0
-        with self.shop.uploads.take(own, extra=DRIVER_COPIES * size) as buffer:
+        extra = max(
+            _memory_to_fill(source, min(size, self.step)), self.backend.memory_to_write(size)
+        )
+        with self.shop.uploads.take(own, extra=extra) as buffer:
             for start, stop in steps(0, size, self.step):
                 self.take(source, digests, start, stop, buffer[start:])
             view = buffer if source.memory is None else source.memory
@@ -77,7 +81,10 @@ class Uploader(Writer):
                 self.meter.advance(stop - start)
 
         own = self._part if source.memory is None else 0
-        extra = max(DRIVER_COPIES * self._part, min(source.size, _PART))
+        gathered = min(source.size, _PART)
+        extra = gathered + max(
+            _memory_to_fill(source, self._part), self.backend.memory_to_write(self._part)
+        )
         with (
             self.shop.uploads.take(own, extra=extra) as buffer,
             closing(parts(buffer)) as each,
@@ -122,3 +129,10 @@ class Uploader(Writer):
     def _keep_part(self, name: str, offset: int, view: memoryview) -> None:
         if self._slot and self._slot.put(name, offset, view):
             self.meter.count("written", len(view))
+
+
+def _memory_to_fill(source: Source, nbytes: int) -> int:
+    """What a source may take to give `nbytes`: a download, or a packed copy of a tensor."""
+    if source.memory is not None:
+        return 0
+    return nbytes * (1 + DRIVER_COPIES if isinstance(source, StoredSource) else 1)

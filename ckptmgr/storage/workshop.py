@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.format.files import BLOCK
+from ckptmgr.storage.backends.stopping import give_up_when
 from ckptmgr.storage.budget import Budget, capacity_for
 from ckptmgr.storage.meter import Meter
 from ckptmgr.storage.sources import as_storage_error
@@ -23,7 +23,8 @@ T = TypeVar("T")
 
 # What a direct read needs beyond its own bytes, to start and end on a boundary of the disk.
 SLACK = 8192
-# A driver holds the body of a request about twice: as bytes, and in its transport's buffers.
+# Requests are sized for a backend that holds each body twice. The budget is charged what the
+# backend itself says that it takes.
 DRIVER_COPIES = 2
 
 
@@ -44,7 +45,8 @@ class Workshop(ForkSafe):
         self._local = min(config.memory_budget // 4, 128 * MIB)
         #: The bytes of one read from the local disk, and how many of those are in flight.
         self.chunk = whole_blocks(min(config.aio.block_size, self._local // 2))
-        self.depth = max(min(config.aio.queue_depth, self._local // self.chunk, 64), 1)
+        in_flight = config.aio.queue_depth * config.aio.intra_op_parallelism
+        self.depth = max(min(in_flight, self._local // self.chunk, 64), 1)
         self.cores = min(os.cpu_count() or 1, 8)
         # An upper bound only: each operation has its own limit, and threads start on demand.
         most = config.max_requests + 2 * config.writer.io_multiplier + self.depth + self.cores
@@ -104,7 +106,10 @@ class _Stopped(Exception):
 
 
 class Crew:
-    """Runs the jobs of one operation. When one fails, the others stop at their next block."""
+    """Runs the jobs of one operation.
+
+    After a failure or a Ctrl-C the others stop at their next block, and retry no request.
+    """
 
     def __init__(self, shop: Workshop, meter: Meter) -> None:
         self.shop = shop
@@ -129,14 +134,27 @@ class Crew:
 
     def run(self, jobs: Sequence[Callable[[], T]], limit: int) -> list[T]:
         """The results of `jobs`, `limit` at a time. None is running when this returns or raises."""
-        with suppress(_Stopped):
-            return run_all(self.shop.pool, [partial(self._do, job) for job in jobs], limit=limit)
+        calls = [partial(self._do, job) for job in jobs]
+        try:
+            return run_all(self.shop.pool, calls, limit=limit, call_off=self._failures.append)
+        except Exception as error:
+            self._failures.append(error)
+        # The first is the cause. The others may be requests that were given up because of it.
         raise self._failures[0]
 
     def _do(self, job: Callable[[], T]) -> T:
         try:
             self.check()
-            return job()
+            with give_up_when(self._has_stopped):
+                return job()
         except BaseException as error:
             self._failures.append(error)
             raise
+
+    def _has_stopped(self) -> bool:
+        if not self._failures:
+            try:
+                self.meter.check()
+            except Exception as error:
+                self._failures.append(error)
+        return bool(self._failures)

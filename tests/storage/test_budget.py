@@ -1,3 +1,4 @@
+import itertools
 import threading
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from ckptmgr.config import MIB
 from ckptmgr.storage.budget import Budget, capacity_for
 from ckptmgr_aio.buffers import address_of
+from tests.support.aio import is_interrupted
 
 
 def waits_for(budget, nbytes, **extra):
@@ -56,3 +58,16 @@ def test_a_failure_gives_the_loan_back():
 @pytest.mark.parametrize("nbytes", [MIB, MIB + 1, 32 * MIB + 4096, 300 * MIB - 1])
 def test_rounding_wastes_little(nbytes):
     assert nbytes <= capacity_for(nbytes) <= nbytes * 1.07
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_anywhere_in_a_loan_locks_no_other_thread_out():
+    def borrow(budget):
+        with budget.take(100):
+            pass
+
+    for stop in itertools.count():
+        if not is_interrupted(stop, borrow, budget := Budget(8 * MIB)):
+            break
+        assert waits_for(budget, MIB).wait(30)
+    assert stop > 10

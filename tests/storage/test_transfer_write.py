@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -202,6 +203,31 @@ def test_uploads_and_the_drivers_copies_stay_within_the_budget(memory_store):
     make_transfer(memory_budget=2 * MIB).write(backend, "c", ID, sources, Meter())
     assert len(backend.of("write")) == 24
     assert 3 * backend.most_bytes <= 2 * MIB
+
+
+def test_the_budget_is_charged_what_the_backend_takes(memory_store):
+    together = threading.Barrier(4, timeout=30)
+    backend = Watched(memory_store.open(), lambda verb, path: together.wait())
+    backend.memory_to_write = lambda nbytes: nbytes // 2
+    sources = [in_aligned_memory(f"f{i}", blocks(8)) for i in range(8)]
+    make_transfer(memory_budget=2 * MIB, max_requests=4).write(backend, "c", ID, sources, Meter())
+    assert backend.most_calls == 4
+
+
+def test_a_load_frees_the_buffers_of_the_last_save_where_it_needs_the_room(memory_store):
+    transfer, buffers = make_transfer(memory_budget=4 * MIB, max_requests=8), []
+
+    class Noted(MemorySource):
+        def fill(self, view, offset):
+            buffers.append(weakref.ref(view.obj))
+
+    stored = save(make_transfer(), memory_store.open(), "c", {"f": blocks(64)}).stored
+    source = Noted("g", b"-" + blocks(8))
+    transfer.write(stored.backend, "d", ID, [source], Meter())
+    transfer.reader([stored], Meter()).index()
+    assert buffers[0]() is not None
+    load(transfer, stored)
+    assert buffers[0]() is None
 
 
 def test_the_cache_is_written_while_the_upload_runs(memory_store, tmp_path):

@@ -1,15 +1,15 @@
 """What the commit and the transfers need from a store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from ckptmgr.config import CheckpointConfig
+from ckptmgr.storage.backends.temporary import temporary_folder
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -104,14 +104,23 @@ class Backend(ABC):
         raise NotImplementedError
 
     def copy(self, source: str, target: str) -> bool:
-        """Link or copy a file within the store, to the end. False if the store has no such call."""
+        """Link or copy a file within the store, to the end. False if the store has no such call.
+
+        If `renames`, it makes no folder: one that is gone was taken from a save that has lost.
+        """
         return False
 
-    @contextmanager
-    def temporary_folder(self) -> Iterator[Path]:
-        """A private local folder, removed with its content when the block ends."""
-        with TemporaryDirectory(prefix="ckptmgr-") as folder:
-            yield Path(folder)
+    def memory_to_read(self, nbytes: int) -> int:
+        """The most memory that a `read` of `nbytes` takes, its result included."""
+        return 2 * nbytes
+
+    def memory_to_write(self, nbytes: int) -> int:
+        """The most memory that it takes to `write` `nbytes`, or one part, beyond the caller's."""
+        return 2 * nbytes
+
+    def temporary_folder(self) -> AbstractContextManager[Path]:
+        """A private local folder, removed with its content when this process ends the block."""
+        return temporary_folder()
 
     def close(self) -> None:  # noqa: B027
         """Release connections. A later call opens them again."""

@@ -112,7 +112,8 @@ class DiskBackend(Backend):
         old, new = self._full(source), self._full(target)
         folder = os.path.dirname(new)
         with self._failing(f"link {old} to", target):
-            posix.make_folders(folder)
+            if not self.renames:
+                posix.make_folders(folder)
             try:
                 _link_over(old, new)
             except OSError as error:

@@ -45,6 +45,12 @@ class _DrivenBackend(Backend):
     def copy(self, source: str, target: str) -> bool:
         return self._driver.copy(source, target)
 
+    def memory_to_read(self, nbytes: int) -> int:
+        return self._driver.memory_to_read(nbytes)
+
+    def memory_to_write(self, nbytes: int) -> int:
+        return self._driver.memory_to_write(nbytes)
+
     def close(self) -> None:
         self._driver.close()
 

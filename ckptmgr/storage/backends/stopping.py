@@ -14,9 +14,11 @@ _condition: ContextVar[Callable[[], object]] = ContextVar("stopping", default=bo
 def give_up_when(condition: Callable[[], object]) -> Iterator[None]:
     """Once `condition()` is true, a request of this thread that fails or stalls raises soon.
 
-    A request that makes progress goes on, so that cleaning up still works.
+    A request that makes progress goes on, so that cleaning up still works. The condition of an
+    enclosing block holds too.
     """
-    token = _condition.set(condition)
+    outer = _condition.get()
+    token = _condition.set(lambda: outer() or condition())
     try:
         yield
     finally:
@@ -24,4 +26,5 @@ def give_up_when(condition: Callable[[], object]) -> Iterator[None]:
 
 
 def should_give_up() -> bool:
+    """Whether the operation that this thread works for has ended."""
     return bool(_condition.get()())

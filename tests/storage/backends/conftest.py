@@ -5,6 +5,13 @@ import pytest
 from ckptmgr.config import CheckpointConfig
 
 
+@pytest.fixture(autouse=True)
+def _short_waits(monkeypatch):
+    """The same tries, with less idling between them. One test is about the pauses themselves."""
+    monkeypatch.setattr("ckptmgr.storage.backends.drivers.retry._FIRST_PAUSE", 0.005)
+    monkeypatch.setattr("ckptmgr.storage.backends.drivers.loop._LAST_WAIT", 0.3)
+
+
 @pytest.fixture
 def opened():
     """Opens a Store with some settings, and closes it after the test."""

@@ -32,10 +32,11 @@ class OtherFileSystem(LocalFileSystem):
 fsspec.register_implementation("other", OtherFileSystem, clobber=True)
 
 
-@pytest.fixture(params=[*KINDS, "mount", "other-object", "other-rename"])
+@pytest.fixture(params=[*KINDS, "mount", "mount-rename", "other-object", "other-rename"])
 def place(request, tmp_path):
-    if request.param == "mount":
-        return Store("mount", str(tmp_path / "run"), backend="object")
+    if request.param.startswith("mount"):
+        name = request.param.partition("-")[2] or "object"
+        return Store("mount", str(tmp_path / "run"), backend=name)
     if request.param.startswith("other"):
         return Store("other", f"other://{tmp_path}/run", backend=request.param.partition("-")[2])
     return request.getfixturevalue(f"{request.param}_store")
@@ -201,6 +202,8 @@ def test_remove_folder_spares_files(backend):
 
 def test_a_copy_outlives_its_source(place, backend):
     backend.write("old/file", DATA)
+    if backend.renames:
+        backend.create("new/claim", b"")
     copied = backend.copy("old/file", "new/file")
     assert copied == (place.kind not in ("sftp", "outside", "other"))
     if copied:
@@ -221,6 +224,10 @@ def test_a_folder_is_brought_back_only_where_folders_are_not_real(backend):
     with pytest.raises(FileNotFoundError):
         backend.write_parts("gone/file", 1, [memoryview(b"1")], parents=False)
     assert names(backend) == {}
+    backend.write("file", b"1")
+    with suppress(StorageError):
+        backend.copy("file", "gone/file")
+    assert list(names(backend)) == ["file"]
 
 
 @pytest.mark.parametrize("place", ["disk", "sftp", "other-rename"], indirect=True)

@@ -66,11 +66,12 @@ def test_a_rename_is_synced_before_and_after(backend, steps):
 
 def test_a_copy_is_a_synced_hard_link_or_is_declined(backend, steps, monkeypatch):
     backend.write("a/file", b"1")
+    backend.write("b/claim", b"")
     assert backend.copy("a/file", "b/file")
     assert os.path.samefile(backend.url_of("a/file"), backend.url_of("b/file"))
     assert steps[-1] == "fsync run/b"
     fail(monkeypatch, errno.EMLINK, "link")
-    assert not backend.copy("a/file", "c/file")
+    assert not backend.copy("a/file", "b/other")
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES, errno.EIO])

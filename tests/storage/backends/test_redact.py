@@ -73,3 +73,10 @@ def test_a_refused_url_is_not_repeated(url):
     with pytest.raises(ConfigError) as caught:
         Store("any", url).open()
     assert "s3cr3t" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("scheme", ["ftp", "sftp"])
+def test_a_password_with_a_slash_is_refused_and_not_quoted(scheme):
+    with pytest.raises(ConfigError) as caught:
+        Store(scheme, f"{scheme}://user:hunter/two@127.0.0.1/run").open()
+    assert "hunter" not in str(caught.value) and caught.value.__context__ is None

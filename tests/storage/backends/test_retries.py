@@ -176,6 +176,7 @@ def test_ctrl_c_ends_a_request_and_leaves_the_backend_usable(connected):
 
 def test_pauses_grow_with_jitter_and_spare_the_trainers_generator(monkeypatch):
     pauses, timeouts = [], []
+    monkeypatch.undo()  # The real pauses.
     monkeypatch.setattr("ckptmgr.storage.backends.drivers.retry._sleep", pauses.append)
 
     def attempt(timeout):

@@ -49,4 +49,5 @@ def open_driver(
             f"{driver.url} has no atomic rename, so the backend 'rename' cannot publish there. "
             "Use the backend 'object'"
         )
+    driver.renames = must_rename
     return driver

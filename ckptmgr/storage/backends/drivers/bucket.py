@@ -18,6 +18,7 @@ from ckptmgr.storage.backends.drivers.loop import Body, Watch, get_loop
 from ckptmgr.storage.backends.drivers.remote import RemoteDriver, check_url
 from ckptmgr.storage.backends.drivers.retry import Failure, Kind
 from ckptmgr.storage.backends.paths import exactly, flat
+from ckptmgr.storage.backends.stopping import give_up_when
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ T = TypeVar("T")
 LARGEST_REQUEST = 256 * MIB
 PART_SIZE = 16 * MIB
 _MOST_PARTS = 10_000
+# A body passes through the transport in pieces of up to 1 MiB, of which it holds a few at a time.
+_IN_TRANSIT = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -122,6 +125,13 @@ class BucketDriver(RemoteDriver[C]):
         with suppress(FileNotFoundError):
             self._delete(path)
 
+    def memory_to_read(self, nbytes: int) -> int:
+        return nbytes + min(nbytes, _IN_TRANSIT)
+
+    def memory_to_write(self, nbytes: int) -> int:
+        last_part = PART_SIZE if nbytes > LARGEST_REQUEST else 0
+        return min(2 * nbytes, _IN_TRANSIT) + last_part
+
     def _call(
         self, verb: str, path: str, work: Callable[[C, Watch], Awaitable[T]], *expected: Kind
     ) -> T:
@@ -150,9 +160,11 @@ class BucketDriver(RemoteDriver[C]):
     def _undone_on_failure(self, path: str, undo: Callable[[], object]) -> Iterator[None]:
         try:
             yield
-        except BaseException:
+        except BaseException as cause:
+            interrupted = not isinstance(cause, Exception)
             try:
-                undo()
+                with give_up_when(lambda: interrupted):
+                    undo()
             except FileNotFoundError:
                 pass
             except StorageError as error:

@@ -7,7 +7,6 @@ from datetime import datetime
 from typing import Any
 
 import aiohttp
-from gcsfs.checkers import get_consistency_checker
 from gcsfs.core import GCSFileSystem
 from gcsfs.retry import ChecksumError, HttpError, is_retriable
 from google.auth import exceptions as auth
@@ -20,7 +19,7 @@ from ckptmgr.storage.backends.drivers.bucket import (
     range_header,
 )
 from ckptmgr.storage.backends.drivers.connection import detach_finalizers
-from ckptmgr.storage.backends.drivers.gcs_client import Answer, Client, Upload, quoted
+from ckptmgr.storage.backends.drivers.gcs_client import Answer, Checker, Client, Upload, quoted
 from ckptmgr.storage.backends.drivers.loop import Watch
 from ckptmgr.storage.backends.drivers.retry import Failure, Kind
 
@@ -147,10 +146,9 @@ class GCSDriver(BucketDriver[Client]):
             body, headers = (view, {}) if view else _empty_multipart(key)
             url = client.url("o", "/upload", uploadType="media" if view else "multipart", **query)
             answer = _in_bucket(client, "POST", url, timeout, body, headers)
-            checker = get_consistency_checker(client.fs.consistency)
-            if client.fs.consistency not in (None, "none"):
-                checker.update(view.tobytes())
-            checker.validate_json_response(answer.json())
+            checker = Checker(client.fs.consistency)
+            checker.update(view)
+            checker.validate(answer.json())
 
         self._request("write", path, put, *([Kind.EXISTS] if only_if_absent else []))
 
@@ -176,7 +174,7 @@ class GCSDriver(BucketDriver[Client]):
                 upload.take(part)
                 self._request("write", path, upload.send)
         try:
-            upload.checker.validate_json_response(upload.result)
+            upload.checker.validate(upload.result)
         except (ChecksumError, AssertionError):
             raise StorageError(
                 f"Cannot write {self.url_of(path)}: it was changed on the way. Save again"

@@ -11,10 +11,8 @@ import aiohttp
 from gcsfs.checkers import get_consistency_checker
 from yarl import URL
 
-from ckptmgr.storage.backends.drivers.bucket import (
-    body_of,
-    read_range,
-)
+from ckptmgr.config import MIB
+from ckptmgr.storage.backends.drivers.bucket import body_of, read_range
 from ckptmgr.storage.backends.drivers.loop import Watch, close_on_loop
 from ckptmgr.storage.backends.drivers.retry import Failure, Kind, kind_of_status
 
@@ -93,13 +91,28 @@ class Client:
         close_on_loop(self.fs.session.close)
 
 
+class Checker:
+    """The check of an upload that gcsfs's option `consistency` asks for."""
+
+    def __init__(self, consistency: str | None) -> None:
+        self._checker = get_consistency_checker(consistency)
+        self._is_on = consistency not in (None, "none")
+
+    def update(self, view: memoryview) -> None:
+        # It takes only bytes, and a copy of the whole would not be within the memory budget.
+        for start in range(0, len(view), MIB) if self._is_on else ():
+            self._checker.update(view[start : start + MIB].tobytes())
+
+    def validate(self, answer: Any) -> None:
+        self._checker.validate_json_response(answer)
+
+
 class Upload:
     """A resumable upload. After a failure it asks how much arrived, and sends the rest."""
 
     def __init__(self, url: str, size: int, consistency: str | None) -> None:
-        self.checker = get_consistency_checker(consistency)
+        self.checker = Checker(consistency)
         self.result: Any = None
-        self._is_checked = consistency not in (None, "none")
         self._url = url
         self._size = size
         self._part = _NO_BODY
@@ -108,8 +121,7 @@ class Upload:
 
     def take(self, part: memoryview) -> None:
         self._part, self._end = part, self._end + len(part)
-        if self._is_checked:
-            self.checker.update(part.tobytes())
+        self.checker.update(part)
 
     def send(self, client: Client, timeout: float) -> None:
         if self._stored is None:

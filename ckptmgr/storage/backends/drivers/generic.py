@@ -43,7 +43,16 @@ class GenericDriver(RemoteDriver[_Client]):
             raise ConfigError(
                 f"There is no driver for {scheme}:// URLs: {error}. Check the URL, or install one"
             ) from error
-        super().__init__(url, {**self._class._get_kwargs_from_urls(url), **storage_options}, config)
+        try:
+            login = self._class._get_kwargs_from_urls(url)
+        except ValueError:
+            login = None
+        if login is None:  # Outside the handler, whose error would quote a part of the password.
+            raise ConfigError(
+                f"The host or port of the {scheme}:// URL cannot be read. "
+                "Check them, and pass any password in storage_options"
+            )
+        super().__init__(url, {**login, **storage_options}, config)
         self._root = self._class._strip_protocol(url)
         self.url = without_password(url)
         # fsspec's own `mv` copies and then deletes.
