@@ -108,6 +108,7 @@ def test_the_aio_defaults_are_the_handles():
         ({"aio": {"queue_depth": True}}, "aio.queue_depth"),
         ({"aio": {"use_gds": "True"}}, "use_gds.*not supported"),
         ({"memory_budget": -1}, "memory_budget"),
+        ({"claim_timeout": 1e12}, "claim_timeout .*at most"),
         ({"request_timeout": float("nan")}, "request_timeout"),
         ({"claim_timeout": 0}, "claim_timeout.*above 0"),
         ({"writer": {"io_bufer_size": 1}}, "mean 'writer.io_buffer_size'.*show_statistics"),

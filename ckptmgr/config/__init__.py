@@ -108,7 +108,7 @@ class CheckpointConfig(_Block):
     )
     # Hard-link or copy server-side the shards that equal the previous checkpoint's.
     incremental: bool = _setting(True, flag)
-    # Tensor bytes in one shard. None: 32 MiB if any place is remote, else 256 MiB.
+    # Tensor bytes in one shard. None: 256 MiB if all places are local, else 32 MiB at most.
     shard_size: int | None = _setting(None, size(1))
     # Working memory of one save or load, beyond the snapshot of an async save.
     memory_budget: int = _setting(GIB, size(1))

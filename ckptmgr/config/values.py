@@ -12,6 +12,9 @@ from typing import Any
 # begins "<key> is <value>, but".
 Parser = Callable[[Any], Any]
 
+# Locks and sockets refuse a timeout that is much longer.
+_LONGEST = 10**9
+
 
 def nearest(word: object, choices: Iterable[str], *, cutoff: float = 0.0) -> str | None:
     """The choice most like `word`, if it is at least `cutoff` alike, from 0 to 1."""
@@ -63,6 +66,8 @@ def seconds(*, zero_ok: bool = False) -> Parser:
             raise ValueError(
                 f"must be a number of seconds, {'0 or more' if zero_ok else 'above 0'}"
             )
+        if number > _LONGEST:
+            raise ValueError(f"must be at most {_LONGEST} seconds, which is over 30 years")
         return number
 
     return parse
