@@ -26,10 +26,6 @@ class Rule(ABC):
     def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
         """The numbers to keep among `checkpoints`, which come oldest first."""
 
-    def select_by_number(self, numbers: Sequence[int]) -> set[int] | None:
-        """The same from the numbers alone, which saves reading manifests. None if it cannot."""
-        return None
-
     def __or__(self, other: "Rule | int") -> "Rule":
         return _Union((*_parts(self), *_parts(other)))
 
@@ -81,6 +77,28 @@ def as_rule(keep: Rule | int | None) -> Rule | None:
     if isinstance(keep, bool) or not hasattr(keep, "__index__"):
         raise ConfigError(f"keep must be None, an int or a rule such as keep_last(3), not {keep!r}")
     return _Last(_whole(keep, "keep (None keeps all)", 1))
+
+
+def kept_by(rule: Rule, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+    """What `rule` selects. A user's rule that returns something else must not empty the run."""
+    chosen: object = rule.select(list(checkpoints), now)
+    what = f"{type(rule).__name__}.select must return the numbers to keep"
+    if not isinstance(chosen, Iterable):
+        raise ConfigError(f"{what}, not {chosen!r}")
+    return {
+        item.number if isinstance(item, Checkpoint) else _whole(item, f"{what}, and each", 0)
+        for item in chosen
+    }
+
+
+def kept_by_number(rule: Rule, numbers: Sequence[int]) -> set[int] | None:
+    """The same from the numbers alone, which saves reading manifests. None if it cannot."""
+    kept: set[int] = set()
+    for part in _parts(rule):
+        if not isinstance(part, _ByNumber):
+            return None
+        kept |= part._among(numbers)
+    return kept
 
 
 def as_number(number: object) -> int:
@@ -136,14 +154,19 @@ def _parts(keep: Rule | int) -> tuple[Rule, ...]:
     return rule.rules if isinstance(rule, _Union) else (rule,)
 
 
+class _ByNumber(Rule):
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        return self._among([c.number for c in checkpoints])
+
+    @abstractmethod
+    def _among(self, numbers: Sequence[int]) -> set[int]: ...
+
+
 @dataclass(frozen=True, repr=False)
-class _Last(Rule):
+class _Last(_ByNumber):
     n: int
 
-    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
-        return self.select_by_number([c.number for c in checkpoints])
-
-    def select_by_number(self, numbers: Sequence[int]) -> set[int]:
+    def _among(self, numbers: Sequence[int]) -> set[int]:
         return set(numbers[-self.n :])
 
     def __repr__(self) -> str:
@@ -151,13 +174,10 @@ class _Last(Rule):
 
 
 @dataclass(frozen=True, repr=False)
-class _Numbers(Rule):
+class _Numbers(_ByNumber):
     numbers: frozenset[int]
 
-    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
-        return self.select_by_number([c.number for c in checkpoints])
-
-    def select_by_number(self, numbers: Sequence[int]) -> set[int]:
+    def _among(self, numbers: Sequence[int]) -> set[int]:
         return set(numbers) & self.numbers
 
     def __repr__(self) -> str:
@@ -236,16 +256,7 @@ class _Union(Rule):
     rules: tuple[Rule, ...]
 
     def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
-        return {number for rule in self.rules for number in rule.select(checkpoints, now)}
-
-    def select_by_number(self, numbers: Sequence[int]) -> set[int] | None:
-        kept: set[int] = set()
-        for rule in self.rules:
-            part = rule.select_by_number(numbers)
-            if part is None:
-                return None
-            kept |= part
-        return kept
+        return {number for rule in self.rules for number in kept_by(rule, checkpoints, now)}
 
     def __repr__(self) -> str:
         return " | ".join(map(repr, self.rules))

@@ -16,6 +16,7 @@ from ckptmgr.retention import (
     keep_last,
     keep_numbers,
     keep_within,
+    kept_by_number,
 )
 
 NOW = datetime(2030, 1, 1, tzinfo=timezone.utc)
@@ -115,8 +116,8 @@ def test_rules_join_to_their_union_and_read_as_written():
 
 
 def test_only_rules_of_numbers_do_without_manifests():
-    assert (keep_last(1) | keep_numbers(2)).select_by_number([1, 2, 3, 4]) == {2, 4}
-    assert (keep_last(1) | keep_within(HOUR)).select_by_number([1, 2]) is None
+    assert kept_by_number(keep_last(1) | keep_numbers(2), [1, 2, 3, 4]) == {2, 4}
+    assert kept_by_number(keep_last(1) | keep_within(HOUR), [1, 2]) is None
 
 
 def test_an_int_is_keep_last_and_a_checkpoint_is_its_number():

@@ -10,7 +10,7 @@ from datetime import datetime, timezone
 
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.retention import Rule
+from ckptmgr.retention import Rule, kept_by, kept_by_number
 from ckptmgr.storage.catalog import Catalog, Slot
 from ckptmgr.storage.contents import reading
 from ckptmgr.storage.layout import Names
@@ -49,7 +49,7 @@ class Pruning:
         if committed is not None:
             self._fresh[committed.number] = committed
         self._look(names.finals & names.tmps)
-        if self._rule.select_by_number(()) is None:
+        if kept_by_number(self._rule, ()) is None:
             self._look(names.finals - self._remembered.keys())
         rechecks = _RECHECKS
         while True:
@@ -99,11 +99,11 @@ class Pruning:
         return sorted(keepers, reverse=True), [n for n in reversed(numbers) if n not in kept]
 
     def _select(self, numbers: list[int]) -> set[int]:
-        chosen = self._rule.select_by_number(numbers)
+        chosen = kept_by_number(self._rule, numbers)
         if chosen is None:
             slots = filter(None, map(self._slot, numbers))
-            chosen = self._rule.select([s.checkpoint for s in slots if s.checkpoint], self._now)
-        return set(chosen).intersection(numbers)
+            chosen = kept_by(self._rule, [s.checkpoint for s in slots if s.checkpoint], self._now)
+        return chosen.intersection(numbers)
 
     def _slot(self, number: int) -> Slot | None:
         return self._fresh.get(number) or self._remembered.get(number)
