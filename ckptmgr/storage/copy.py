@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -13,6 +13,7 @@ from ckptmgr.errors import (
     ConfigError,
     CorruptCheckpointError,
     StorageError,
+    UnsupportedFormatError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import as_number
@@ -23,6 +24,7 @@ from ckptmgr.storage.finding import lone_slot, number_in_name
 from ckptmgr.storage.layout import ALIVE, CLAIM
 from ckptmgr.storage.meter import Meter
 from ckptmgr.storage.removal import remove_tmp
+from ckptmgr.storage.reuse import Previous
 from ckptmgr.storage.run import Run
 from ckptmgr.storage.transfer import Transfer
 
@@ -53,7 +55,7 @@ def copy_checkpoints(
     A damaged checkpoint raises, once the others are copied.
     """
     config = read_config(config)
-    number = None if number is None else as_number(number)
+    asked, number = number, None if number is None else as_number(number)
     with ExitStack() as stack:
         origin, run = (
             stack.enter_context(closing(Run(backend, prefix, config)))
@@ -66,35 +68,80 @@ def copy_checkpoints(
                 ),
             )
         )
-        transfer = stack.enter_context(closing(Transfer(config)))
+        copier = Copier(run, stack.enter_context(closing(Transfer(config))))
         if not origin.catalog.names(run_only=False).is_checkpoint:
-            return _copy_run(origin, run, number, transfer, progress)
+            if asked is None:
+                return _copy_run(origin, copier, progress)
+            return _copy_all([origin.existing(asked)], copier, progress, may_vanish=False)
         slot, named = lone_slot(origin.backend), number_in_name(origin.backend.url)
         if number is not None and number != named:
             raise ConfigError(f"{slot.path} is one checkpoint's folder. Leave the number out")
+        slot.check_is(asked)
         if named is None:
-            return _copy_unnumbered(slot, run, transfer, progress)
-        return _copy_all([slot], run, transfer, progress, may_vanish=False)
+            return _copy_unnumbered(slot, copier, progress)
+        return _copy_all([slot], copier, progress, may_vanish=False)
 
 
-def copy_one(
-    source: Slot, target: Run, number: int | None, transfer: Transfer, meter: Meter
-) -> Checkpoint:
-    """Commit the bytes of `source` in `target`, under `number` or else the next one."""
-    stored = source.stored
-    if stored is None or source.status != "ok":
-        raise source.error()
-    reader = transfer.reader([stored], meter)
-    records = reader.files()
-    claim = target.claim(stored.manifest.id, number=number)
-    try:
-        sources = [reader.source(record) for record in records]
-        transfer.write(target.backend, claim.folder, claim.id, sources, meter)
-        sizes = {record.name: record.size for record in records}
-        return claim.publish(stored.manifest_bytes, sizes, pinned=source.pinned)
-    except BaseException:
-        claim.abandon()
-        raise
+class Copier:
+    """Commits copies in `target`. A file that an earlier copy there holds is not sent again.
+
+    A reused file is not read, so it passes its damage on. That is why only this copier's own copies
+    are reused, and what the target held before only if it `trusts_target`.
+    """
+
+    def __init__(self, target: Run, transfer: Transfer, *, trusts_target: bool = False) -> None:
+        self.target = target
+        self._transfer = transfer
+        self._trusts_target = trusts_target
+        self._outlived: Set[int] = frozenset()
+        #: The highest copy that it made, and the last. New ones are like the first of them, and
+        #: those that it catches up on are like the second.
+        self._made: dict[int, Previous] = {}
+
+    def copy(self, source: Slot, number: int | None, meter: Meter) -> Checkpoint:
+        """Commit the bytes of `source` under `number`, or else under the next one."""
+        stored, target = source.stored, self.target
+        if stored is None or source.status != "ok":
+            raise source.error()
+        reader = self._transfer.reader([stored], meter)
+        records = reader.files()
+        previous = self._previous(source.number) if target.config.incremental else None
+        claim = target.claim(stored.manifest.id, number=number)
+        try:
+            sources = [reader.source(record) for record in records]
+            self._transfer.write(target.backend, claim.folder, claim.id, sources, meter, previous)
+            sizes = {record.name: record.size for record in records}
+            copied = claim.publish(stored.manifest_bytes, sizes, pinned=source.pinned)
+        except BaseException:
+            claim.abandon()
+            raise
+        made = Previous(target.catalog.layout.final(claim.number), claim.id, records)
+        self._made = {**dict(sorted(self._made.items())[-1:]), claim.number: made}
+        return copied
+
+    def beware_of(self, damaged: Set[int]) -> None:
+        """If any of these numbers is news, reuse nothing that was copied until now."""
+        if not damaged <= self._outlived:
+            self._trusts_target, self._made = False, {}
+        self._outlived = damaged
+
+    def check_sizes(self, there: Slot) -> None:
+        """Another tool may have been cut short after it had copied the manifest."""
+        if there.stored is not None:
+            self._transfer.reader([there.stored], Meter()).check_sizes()
+
+    def _previous(self, number: int) -> Previous | None:
+        if self._made:
+            return self._made[min(self._made, key=lambda made: abs(made - number))]
+        stored = self.target.previous() if self._trusts_target else None
+        if stored is None:
+            return None
+        try:
+            files = self._transfer.reader([stored], Meter()).files()
+        except (CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError) as error:
+            logger.warning("Reusing nothing of %s: %s", stored.url, error)
+            return None
+        return Previous(stored.folder, stored.manifest.id, files)
 
 
 def is_there(source: Slot, there: Slot) -> bool:
@@ -125,15 +172,11 @@ def complete(source: Slot, there: Slot, target: Run) -> None:
             remove_tmp(target.catalog, there.number, {CLAIM, ALIVE})
 
 
-def _copy_run(
-    origin: Run, target: Run, number: int | None, transfer: Transfer, progress: bool
-) -> list[Checkpoint]:
-    if number is not None:
-        return _copy_all([origin.catalog.look(number)], target, transfer, progress, False)
+def _copy_run(origin: Run, copier: Copier, progress: bool) -> list[Checkpoint]:
     # A live run may prune all that was listed. Then what has replaced it is copied.
     while slots := [slot for slot in origin.survey() if slot.exists]:
         try:
-            return _copy_all(slots, target, transfer, progress, may_vanish=True)
+            return _copy_all(slots, copier, progress, may_vanish=True)
         except CheckpointNotFoundError:
             continue
     raise CheckpointNotFoundError(
@@ -142,22 +185,23 @@ def _copy_run(
     )
 
 
-def _copy_unnumbered(
-    slot: Slot, target: Run, transfer: Transfer, progress: bool
-) -> list[Checkpoint]:
+def _copy_unnumbered(slot: Slot, copier: Copier, progress: bool) -> list[Checkpoint]:
+    target = copier.target
     if slot.checkpoint is None or slot.status != "ok":
         raise slot.error()
     for there in target.survey():
         if there.status == "ok" and there.checkpoint and there.checkpoint.id == slot.checkpoint.id:
+            copier.check_sizes(there)
             complete(slot, there, target)
             return []
-    return [copy_one(slot, target, None, transfer, Meter(progress))]
+    return [copier.copy(slot, None, Meter(progress))]
 
 
 def _copy_all(
-    slots: Sequence[Slot], target: Run, transfer: Transfer, progress: bool, may_vanish: bool
+    slots: Sequence[Slot], copier: Copier, progress: bool, may_vanish: bool
 ) -> list[Checkpoint]:
     """Newest first, so that a copy that is cut short has what a resume wants."""
+    target = copier.target
     names = target.catalog.names()
     pairs = list(zip(slots, target.catalog.look_all([s.number for s in slots], names), strict=True))
     # Every conflict is found before anything is written.
@@ -169,10 +213,10 @@ def _copy_all(
         for slot, there in reversed(pairs):
             try:
                 if slot.number in present:
-                    _check_sizes(there, transfer)
+                    copier.check_sizes(there)
                     complete(slot, there, target)
                 elif slot.status == "ok":
-                    copied.append(copy_one(slot, target, slot.number, transfer, meter))
+                    copied.append(copier.copy(slot, slot.number, meter))
                 else:
                     logger.warning("Cannot copy checkpoint %d: %s", slot.number, slot.error())
                     failure = failure or slot.error()
@@ -186,9 +230,3 @@ def _copy_all(
     if failure is not None:
         raise failure
     return copied[::-1]
-
-
-def _check_sizes(slot: Slot, transfer: Transfer) -> None:
-    """Another tool may have been cut short after it had copied the manifest."""
-    if slot.stored is not None:
-        transfer.reader([slot.stored], Meter()).check_sizes()

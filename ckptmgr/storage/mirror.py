@@ -11,7 +11,7 @@ from dataclasses import replace
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
 from ckptmgr.retention import Rule
 from ckptmgr.storage.catalog import Slot
-from ckptmgr.storage.copy import ConflictError, complete, copy_one, is_there
+from ckptmgr.storage.copy import ConflictError, Copier, complete, is_there
 from ckptmgr.storage.layout import Names
 from ckptmgr.storage.meter import Meter
 from ckptmgr.storage.run import Run
@@ -33,14 +33,25 @@ class Origin(ForkSafe):
         self.run = run
         self.rule = rule
         self.deleted: set[int] = set()
+        #: Those of the damaged that a copy came upon. Nobody knows yet, so `wait` must raise.
+        self.spoiled: set[int] = set()
         self.late_prunes = 0
         super().__init__()
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
         self._held: Counter[int] = Counter()
-        self.has_committed = False
+        self.last_commit = -1
         self._owes_prune = False
+
+    @property
+    def has_committed(self) -> bool:
+        return self.last_commit >= 0
+
+    def to_copy(self, names: Names) -> list[int]:
+        """Newest first."""
+        passed = (self.run.catalog.damaged - self.spoiled) | self.deleted
+        return sorted(names.finals - passed, reverse=True)
 
     @contextmanager
     def pruning(self) -> Iterator[set[int]]:
@@ -50,7 +61,7 @@ class Origin(ForkSafe):
 
     def committed(self, number: int) -> None:
         with self.pruning() as held:
-            self.has_committed, self._owes_prune = True, bool(held)
+            self.last_commit, self._owes_prune = number, bool(held)
             self.run.tidy(self.rule, number, held)
 
     @contextmanager
@@ -85,6 +96,7 @@ class Mirror(ForkSafe):
         self.run = run
         self._origin = origin
         self._transfer = Transfer(run.config)
+        self._copier = Copier(run, self._transfer, trusts_target=True)
         #: Numbers that the mirror was seen to hold with the right id, and whether pinned.
         self._copied: dict[int, bool] = {}
         self._refused: set[int] = set()
@@ -97,6 +109,7 @@ class Mirror(ForkSafe):
         self._progress = time.monotonic()
         self._newest: int | None = None
         self._failure: Exception | None = None
+        self._ahead: str | None = None
 
     def committed(self) -> None:
         self._behind += 1
@@ -128,7 +141,7 @@ class Mirror(ForkSafe):
             return self._asked
 
     def wait(self, ticket: int) -> str | None:
-        """Wait for that pass, as long as it moves. Returns why the newest is lacking, if it is."""
+        """Wait for that pass, as long as it moves. Returns what is wrong, if anything is."""
         if not self._running and self._done < ticket:
             self._attempt()
         # Longer than any request and its retries can take without an end.
@@ -141,7 +154,7 @@ class Mirror(ForkSafe):
                     break
                 self._changed.wait(left)
             if self._newest is not None and (self._newest < 0 or self._newest in self._copied):
-                return None
+                return self._ahead
             why = self._failure if self._done >= ticket else "it gives no answer"
         what = "the newest checkpoint" if self._newest is None else f"checkpoint {self._newest}"
         return f"The mirror {self.run.backend.url} lacks {what}: {why}"
@@ -192,9 +205,10 @@ class Mirror(ForkSafe):
     def _pass(self, ticket: int, thorough: bool) -> bool:
         """False if it gave way to a later pass."""
         source, target = self._origin.run.catalog, self.run.catalog
-        self._newest = None
+        if ticket > self._done:  # A retry must not blank the answer that a `wait` has yet to take.
+            self._newest = self._ahead = None
         ours = source.names()
-        numbers = sorted(ours.finals - source.damaged - self._origin.deleted, reverse=True)
+        numbers = self._origin.to_copy(ours)
         if thorough:
             source.look_all(numbers[:_RECENT], ours)
         newest = next((n for n in numbers if self._is_checkpoint(n, ours)), -1)
@@ -203,6 +217,7 @@ class Mirror(ForkSafe):
             return True
         theirs = target.names()
         self._copied = {n: pin for n, pin in self._copied.copy().items() if n in theirs.finals}
+        self._ahead = self._find_ahead(ours, theirs)
         self._refused.discard(newest)
         if self._is_due(newest):
             self._bring(newest)
@@ -215,6 +230,23 @@ class Mirror(ForkSafe):
             self._bring(number)
         self._prune()
         return self._asked == ticket
+
+    def _find_ahead(self, ours: Names, theirs: Names) -> str | None:
+        """A save that was numbered while the mirror was silent may sort before an older one."""
+        last = self._origin.last_commit
+        if last < 0 or max(theirs.finals, default=-1) <= max([last, *ours.finals]):
+            return None
+        # Another writer may have saved here, and copied, between the two listings.
+        top = max([last, *self._origin.run.catalog.names().finals])
+        for number in sorted((n for n in theirs.finals if n > top), reverse=True):
+            if (slot := self.run.catalog.look(number, theirs)).status == "ok":
+                problem = (
+                    f"A resume would take the mirror's {slot.path} and not checkpoint {last}, "
+                    "which was just saved. Save again, which numbers after it, or delete it"
+                )
+                logger.warning("%s", problem)
+                return problem
+        return None
 
     def _is_checkpoint(self, number: int, names: Names) -> bool:
         catalog = self._origin.run.catalog
@@ -246,6 +278,10 @@ class Mirror(ForkSafe):
             self._failure = error
         except (ConflictError, CorruptCheckpointError, UnsupportedFormatError) as error:
             logger.error("Checkpoint %d is not mirrored: %s", number, error)
+            if isinstance(error, CorruptCheckpointError):
+                # Or the next save would link the damaged file.
+                self._origin.spoiled.add(number)
+                self._origin.run.catalog.damaged.add(number)
             self._refused.add(number)
             self._failure = error
 
@@ -253,9 +289,12 @@ class Mirror(ForkSafe):
         number = slot.number
         there = self.run.catalog.look(number)
         if is_there(slot, there):
+            self._check_sizes(there)
             complete(slot, there, self.run)
         else:
-            copy_one(slot, self.run, number, self._transfer, Meter(check=self._tick))
+            # A read that several copies made good is noted at the first place, whichever was bad.
+            self._copier.beware_of(self.run.catalog.damaged | self._origin.run.catalog.damaged)
+            self._copier.copy(slot, number, Meter(check=self._tick))
             self._has_copied = True
             # An unpin or a delete that came meanwhile found nothing here to act on.
             if slot.pinned and not self._origin.run.catalog.look(number).pinned:
@@ -265,6 +304,13 @@ class Mirror(ForkSafe):
                 self.run.delete(number)
                 return
         self._copied[number] = slot.pinned
+
+    def _check_sizes(self, there: Slot) -> None:
+        try:
+            self._copier.check_sizes(there)
+        except CorruptCheckpointError as error:
+            self.run.catalog.damaged.add(there.number)
+            raise ConflictError(f"{error}. Remove {there.path} to have it copied again") from error
 
     def _prune(self) -> None:
         """What the first place still holds stays: it may be pinned there, and would come again."""

@@ -4,7 +4,7 @@ import time
 
 from ckptmgr.errors import CheckpointNotFoundError, StorageError
 from ckptmgr.format.manifest import MANIFEST
-from ckptmgr.storage.catalog import Catalog
+from ckptmgr.storage.catalog import Catalog, Slot
 from ckptmgr.storage.layout import PINNED, is_marker
 from ckptmgr.storage.sweep import Sweep
 
@@ -12,12 +12,10 @@ from ckptmgr.storage.sweep import Sweep
 _PAUSES = (0.02, 0.05, 0.1, 0.3, 0.5, 0.0)
 
 
-def pin(catalog: Catalog, number: int, sweep: Sweep) -> None:
+def pin(catalog: Catalog, slot: Slot, sweep: Sweep) -> None:
     """Return only if no prune, under way or to come, will remove the checkpoint."""
+    number = slot.number
     backend, folder = catalog.backend, catalog.layout.final(number)
-    slot = catalog.look(number)
-    if not slot.exists:
-        raise slot.error()
     gone = CheckpointNotFoundError(f"{slot.path} was removed while it was being pinned")
     try:
         backend.write(f"{folder}/{PINNED}", b"", parents=False)
@@ -39,12 +37,9 @@ def pin(catalog: Catalog, number: int, sweep: Sweep) -> None:
         )
 
 
-def unpin(catalog: Catalog, number: int) -> None:
-    slot = catalog.look(number)
-    if not slot.exists:
-        raise slot.error()
-    catalog.backend.remove(f"{catalog.layout.final(number)}/{PINNED}")
-    catalog.known.pop(number, None)
+def unpin(catalog: Catalog, slot: Slot) -> None:
+    catalog.backend.remove(f"{catalog.layout.final(slot.number)}/{PINNED}")
+    catalog.known.pop(slot.number, None)
 
 
 def _outwait_removers(catalog: Catalog, number: int, sweep: Sweep) -> bool:

@@ -21,15 +21,13 @@ from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.catalog import Slot
 from ckptmgr.storage.claim import Claim
 from ckptmgr.storage.contents import reading
-from ckptmgr.storage.finding import Found, Listings, latest_of, lone_slot, newest_first
+from ckptmgr.storage.finding import Found, Listings, latest_of, newest_first
 from ckptmgr.storage.meter import Meter
 from ckptmgr.storage.run import Checkpoints, Paths, Run, readable
 from ckptmgr.storage.stored import Stored
 
 if TYPE_CHECKING:
     from ckptmgr.storage.mirror import Mirror, Origin
-
-__all__ = ["Found", "Places", "locate"]
 
 logger = logging.getLogger(__name__)
 
@@ -99,26 +97,17 @@ class Places:
             mirror.committed()
 
     def candidates(self, number: int | Checkpoint | None = None) -> Iterator[Found]:
-        """Newest first among all places, or that one. Empty only if every place answered so."""
+        """Newest first among all places, or that one. It ends only if every place answered."""
         if number is not None:
-            found = self.find(number)
-            if not found.exists:
-                self._panel.ask(lambda run: run.catalog.names(), lambda _: True, [self.primary])
-                raise found.best.error()
-            found.best.check_is(number)
-            yield found
+            yield self._named(number)
             return
         failed = Answers[Any]({}, {})
-        is_empty = True
-        for found in newest_first(lambda: self._list_all(failed), self._look_listed):
-            is_empty = False
-            yield found
-        if is_empty:
-            failed.require_all("It is unknown whether the run has a checkpoint")
+        yield from newest_first(lambda: self._list_all(failed), self._look_listed)
+        # The caller has found none to its liking, and a silent place may hold one.
+        failed.require_all("It is unknown whether the run has an intact checkpoint")
 
-    def find(self, number: int | Checkpoint) -> Found:
+    def find(self, number: int) -> Found:
         """What stands under `number`, with no listing of the run."""
-        number = as_number(number)
         return _found(number, self._look(number))
 
     def mark_damaged(self, number: int) -> None:
@@ -196,9 +185,8 @@ class Places:
             self.primary.delete(number)
             return
         asked, number = number, as_number(number)
-        holders, answers = self._holders(number)
+        holders, answers = self._holders(asked)
         for slot in holders.values():
-            slot.check_is(asked)
             if slot.pinned:
                 raise ConfigError(f"{slot.path} is pinned. Unpin it first")
         if self.primary in holders:
@@ -212,24 +200,30 @@ class Places:
 
     def pin(self, number: int | Checkpoint) -> None:
         """Pin it in the first place; the mirrors follow. Failing that, wherever it is."""
-        number = as_number(number)
         try:
             self.primary.pin(number)
         except CheckpointNotFoundError:
-            if not self._mirrors:
+            if self._origin is None:
                 raise
-            holders, answers = self._holders(number)
-            for run in holders:
-                run.pin(number)
-            answers.require_all(f"Checkpoint {number} may be unpinned in a mirror; pin it again")
-        else:
+            self._pin_in_mirrors(number)
+            return
+        for mirror in self._mirrors:
+            mirror.compare_again(as_number(number))
+        if self._origin is None:
+            return
+        # Every rank may pin, but only the one that commits may start the mirrors' copies.
+        if self._origin.has_committed:
             for mirror in self._mirrors:
-                mirror.compare_again(number)
                 mirror.wake()
+            return
+        try:
+            self._pin_in_mirrors(number)
+        except (StorageError, CheckpointNotFoundError) as error:
+            logger.warning("A mirror gets the pin when it catches up: %s", error)
 
     def unpin(self, number: int | Checkpoint) -> None:
-        number = as_number(number)
         holders, answers = self._holders(number)
+        number = as_number(number)
         for run in holders:
             run.unpin(number)
         for mirror in self._mirrors:
@@ -257,6 +251,22 @@ class Places:
         self._panel.close()
         self.primary.close()
 
+    def _named(self, asked: int | Checkpoint) -> Found:
+        number = as_number(asked)
+
+        def look(run: Run) -> Slot:
+            if run is not self.primary:
+                run.catalog.names()  # A save may follow, which must number after the mirror's.
+            return run.catalog.look(number)
+
+        found = _found(number, self._panel.ask(look, _is_ok))
+        if not found.exists:
+            # This raises the better error if the path is a checkpoint's own folder.
+            self._panel.ask(lambda run: run.catalog.names(), lambda _: True, [self.primary])
+            raise found.best.error()
+        found.best.check_is(asked)
+        return found
+
     def _list_all(self, failed: Answers[Any]) -> Listings:
         """A place that has failed is not asked again within one search."""
         self._has_listed = True
@@ -281,9 +291,10 @@ class Places:
         return self._panel.ask(lambda run: run.catalog.look(number), _is_ok)
 
     def _holders(
-        self, number: int, like: Slot | None = None
+        self, asked: int | Checkpoint, like: Slot | None = None
     ) -> tuple[dict[Run, Slot], Answers[Slot]]:
-        """The places that hold `number`, less those where it is another checkpoint."""
+        """The places that hold that number, less those where it is another checkpoint."""
+        number = as_number(asked)
         answers = self._look(number)
         if self.primary in answers.errors:
             raise answers.errors[self.primary]
@@ -291,8 +302,17 @@ class Places:
             like = _found(number, answers).best
             if not like.exists:
                 raise like.error()
+            like.check_is(asked)
         holders = {run: s for run, s in answers.values.items() if s.exists and _same(s, like)}
         return holders, answers
+
+    def _pin_in_mirrors(self, asked: int | Checkpoint) -> None:
+        holders, answers = self._holders(asked)
+        number = as_number(asked)
+        for run in holders:
+            if run is not self.primary:
+                run.pin(number)
+        answers.require_all(f"Checkpoint {number} may be unpinned in a mirror; pin it again")
 
     def _verify(self, slot: Slot, meter: Meter) -> None:
         try:
@@ -305,23 +325,6 @@ class Places:
                 if run.backend.url_of(run.catalog.layout.final(slot.number)) == slot.path:
                     run.catalog.damaged.add(slot.number)
             raise
-
-
-def locate(
-    path: Path,
-    *,
-    prefix: str = "checkpoint",
-    storage_options: Options = None,
-    backend: str | None = None,
-    config: CheckpointConfig,
-) -> Iterator[Found]:
-    """The checkpoint whose folder is `path`, under any name, or else the run's candidates."""
-    opened = open_backend(path, storage_options=storage_options, backend=backend, config=config)
-    run = Run(opened, prefix, config)
-    if run.catalog.names(run_only=False).is_checkpoint:
-        slot = lone_slot(opened)
-        return iter([Found(slot.number, [slot])])
-    return run.candidates()
 
 
 def _is_ok(slot: Slot) -> bool:

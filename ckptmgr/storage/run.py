@@ -8,7 +8,7 @@ from datetime import timedelta
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.retention import Mode, Rule, as_number, as_rule, best_of, check_ranking
+from ckptmgr.retention import Rule, as_number, as_rule
 from ckptmgr.storage import pins
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.catalog import Catalog, Slot
@@ -70,10 +70,13 @@ class Run:
     def latest(self) -> Checkpoint | None:
         return latest_of(self.candidates())
 
-    def best(self, metric: str, mode: Mode = "min") -> Checkpoint | None:
-        check_ranking(metric, mode)
-        intact = [c for c in self.list() if c.number not in self.catalog.damaged]
-        return best_of(intact, metric, mode)
+    def existing(self, number: int | Checkpoint) -> Slot:
+        """The checkpoint that a caller means, damaged or not. Raises if it is not there."""
+        slot = self.catalog.look(as_number(number))
+        if not slot.exists:
+            raise slot.error()
+        slot.check_is(number)
+        return slot
 
     def previous(self) -> Stored | None:
         """The newest readable checkpoint as of the last listing. It may have gone since."""
@@ -149,10 +152,10 @@ class Run:
             raise ConfigError(f"{slot.path} is pinned. Unpin it first")
 
     def pin(self, number: int | Checkpoint) -> None:
-        pins.pin(self.catalog, as_number(number), self._sweep())
+        pins.pin(self.catalog, self.existing(number), self._sweep())
 
     def unpin(self, number: int | Checkpoint) -> None:
-        pins.unpin(self.catalog, as_number(number))
+        pins.unpin(self.catalog, self.existing(number))
 
     def gc(self, older_than: timedelta | float | None = None, dry_run: bool = False) -> Paths:
         """Remove what dead writers left, and return the `.tmp` folders that it cleared."""

@@ -174,9 +174,9 @@ def test_a_live_run_that_prunes_all_that_was_listed_gives_its_new_checkpoint(
     def after_a_save(*args):
         monkeypatch.undo()
         source.prune(1, spare=[save(source).number])
-        return copy.copy_one(*args)
+        return copy.Copier.copy(*args)
 
-    monkeypatch.setattr(copy, "copy_one", after_a_save)
+    monkeypatch.setattr(copy.Copier, "copy", after_a_save)
     assert cp(source, target) == [3]
 
 
@@ -185,3 +185,29 @@ def test_nothing_to_copy_is_an_error(source, target, tmp_path):
         with pytest.raises(CheckpointNotFoundError):
             cp(origin, target, **options)
     assert files_of(target.backend) == []
+
+
+def test_a_record_of_another_run_is_not_taken_for_its_number(source, target, disk_store):
+    foreign = save(open_run(disk_store.sibling().open()))
+    for origin in (source, source.list()[0].path):
+        with pytest.raises(CheckpointNotFoundError, match="another checkpoint"):
+            cp(origin, target, number=foreign)
+    assert files_of(target.backend) == []
+
+
+@pytest.mark.parametrize(("incremental", "inodes"), [(True, 1), (False, 3)])
+def test_a_shard_that_several_checkpoints_share_is_copied_once(disk_store, incremental, inodes):
+    source, target = open_run(disk_store.open()), open_run(disk_store.sibling().open())
+    for _ in range(3):
+        save(source)
+    cp(source, target, config={"incremental": incremental})
+    assert len({p.stat().st_ino for p in target.backend.local_path.glob(f"*/{SHARD}")}) == inodes
+    assert contents_of(target.backend) == contents_of(source.backend)
+
+
+def test_nothing_is_taken_unread_from_what_the_target_held_before(disk_store, target):
+    source = open_run(disk_store.open())
+    save(source), cp(source, target), save(source)
+    flip_bit(target.backend, f"checkpoint.0/{SHARD}")
+    assert cp(source, target) == [1]
+    assert contents_of(target.backend)[f"checkpoint.1/{SHARD}"] == b"weights 0"

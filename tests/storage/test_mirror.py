@@ -5,7 +5,12 @@ from dataclasses import replace
 
 import pytest
 
-from ckptmgr.errors import ConfigError, CorruptCheckpointError, StorageError
+from ckptmgr.errors import (
+    CheckpointNotFoundError,
+    ConfigError,
+    CorruptCheckpointError,
+    StorageError,
+)
 from ckptmgr.retention import keep_best
 from ckptmgr.storage import asking, mirror
 from ckptmgr.storage.backends import open_backend
@@ -299,7 +304,9 @@ def test_damage_is_not_copied_and_costs_the_mirror_nothing(manage, one):
     save_to(alone := manage(keep=1))
     flip_bit(alone.primary.backend, f"checkpoint.1/{SHARD}")
     with pytest.raises(StorageError, match=r"lacks checkpoint 1.*checksum"):
-        manage(one, keep=1).wait()
+        (places := manage(one, keep=1)).wait()
+    with pytest.raises(StorageError, match=r"lacks checkpoint 1.*checksum"):
+        places.wait()
     assert (numbers(one.run), leftovers(one.backend)) == ([0], [])
 
 
@@ -362,6 +369,81 @@ def test_a_delete_during_the_copy_is_not_undone_by_it(manage, one):
     one.released.set()
     places.wait()
     assert (one.published, places.latest()) == ([0], None)
+
+
+def test_a_manager_that_has_not_saved_pins_in_the_mirrors_but_starts_no_copy(manage, one, two):
+    """So does every rank but the first."""
+    mirrored(manage(one), 1)
+    save_to(manage())
+    two.is_down = True
+    places = manage(one, two, keep=1)
+    places.latest(), places.find(1), places.list(), places.pin(0), places.pin(1)
+    assert not any(mirror._asked for mirror in places._mirrors)
+    assert [(c.number, c.pinned) for c in one.run.list()] == [(0, True)]
+
+
+@pytest.mark.parametrize("verb", ["pin", "unpin", "delete"])
+def test_a_record_of_another_run_is_refused_where_only_a_mirror_has_its_number(
+    manage, one, two, verb
+):
+    own, foreign = save(one.run), save(two.run)
+    with pytest.raises(CheckpointNotFoundError, match="another checkpoint"):
+        getattr(manage(one), verb)(foreign)
+    assert one.run.list() == [own]
+
+
+def test_after_a_resume_by_number_a_save_is_numbered_after_a_mirror_that_is_ahead(manage, one):
+    mirrored(manage(one), 1)
+    save(one.run), save(one.run)
+    places = manage(one)
+    assert next(places.candidates(0)).number == 0
+    one.holds = lambda verb, path: True
+    assert save_to(places).number == 3
+
+
+def test_wait_says_so_if_a_resume_would_prefer_the_mirrors_to_the_last_save(manage, one):
+    mirrored(old := manage(one, keep=1), 3)
+    wipe(old)
+    one.is_down = True
+    places = manage(one)
+    assert save_to(places).number == 0
+    one.is_down = False
+    with pytest.raises(StorageError, match=r"checkpoint\.2.*Save again"):
+        places.wait()
+    assert mirrored(places, 1) == [places.latest()]
+
+
+def test_a_mirror_that_is_ahead_is_no_error_for_a_manager_that_has_not_saved(manage, one):
+    mirrored(manage(one), 1)
+    save(one.run)
+    manage(one, keep=1).wait()
+    assert numbers(one.run) == [0, 1]
+
+
+def test_a_run_is_not_called_all_damaged_while_a_mirror_is_silent(manage, one):
+    mirrored(places := manage(one), 1)
+    flip_bit(places.primary.backend, "checkpoint.0/manifest.json")
+    one.is_down = True
+    with pytest.raises(StorageError, match="unreachable"):
+        places.latest()
+
+
+def test_a_short_copy_of_the_newest_does_not_pass_for_one(manage, one):
+    mirrored(manage(one), 2)
+    one.backend.remove(f"checkpoint.1/{SHARD}")
+    with pytest.raises(StorageError, match=f"lacks checkpoint 1.*{SHARD}"):
+        manage(one, keep=1).wait()
+    assert numbers(one.run) == [0, 1]
+
+
+def test_the_best_outlives_the_node_and_the_prunes_of_the_next(manage, one):
+    for losses in ([3, 1, 2], [4, 5]):
+        places = manage(one, keep=keep_best("loss"))
+        for loss in losses:
+            save_to(places, metrics={"loss": loss})
+            places.wait()
+        wipe(places)
+    assert manage(one).best("loss").metrics == {"loss": 1}
 
 
 def test_gc_collects_in_the_mirrors_too(manage, one):

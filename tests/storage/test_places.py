@@ -10,8 +10,10 @@ from ckptmgr.errors import (
     CorruptCheckpointError,
     StorageError,
 )
+from ckptmgr.pipeline.choices import choices_at
+from ckptmgr.retention import Rule
 from ckptmgr.storage.meter import Meter
-from ckptmgr.storage.places import Places, locate
+from ckptmgr.storage.places import Places
 from tests.support.runs import SERIAL, SHARD, flip_bit, save_to
 
 
@@ -56,7 +58,8 @@ def test_a_number_gives_that_one_or_raises(places):
 
 def test_a_record_of_another_run_is_not_taken_for_its_number(places, disk_store):
     own, foreign = save_to(places), save_to(Places(disk_store.sibling().url, config=SERIAL))
-    for call in (places.delete, lambda record: list(places.candidates(record))):
+    verbs = (places.delete, places.pin, places.unpin, lambda record: places.verify(record, Meter()))
+    for call in (*verbs, lambda record: list(places.candidates(record))):
         with pytest.raises(CheckpointNotFoundError, match="another checkpoint"):
             call(foreign)
     assert places.list() == [own]
@@ -76,12 +79,13 @@ def test_a_users_own_manifest_does_not_make_a_folder_a_checkpoint(places):
     assert save_to(places) == places.latest()
 
 
-def test_locate_takes_a_run_or_a_checkpoints_folder_under_any_name(places, tmp_path):
+def test_a_load_takes_a_run_or_a_checkpoints_folder_under_any_name(places, tmp_path):
     first, second = save_to(places), save_to(places)
     shutil.copytree(second.path, tmp_path / "best model")
 
     def found(path):
-        return [(c.number, c.id) for c in (f.open()[0] for f in locate(path, config=SERIAL))]
+        candidates = choices_at(Places(path, config=SERIAL)).candidates()
+        return [(c.number, c.id) for c in (f.open()[0] for f in candidates)]
 
     assert found(places.primary.backend.url) == [(1, second.id), (0, first.id)]
     assert found(second.path) == [(1, second.id)]
@@ -117,3 +121,25 @@ def test_prune_defaults_to_the_managers_rule(disk_store, places):
     saved = [save_to(places) for _ in range(3)]
     assert places.prune() == []
     assert Places(disk_store.url, keep=2, config=SERIAL).prune() == saved[:1]
+
+
+class Selects(Rule):
+    def __init__(self, pick):
+        self.pick = pick
+
+    def select(self, checkpoints, now):
+        return self.pick(checkpoints[0])
+
+
+def test_a_users_rule_may_return_records_for_numbers(places):
+    saved = [save_to(places) for _ in range(3)]
+    assert places.prune(Selects(lambda first: [first]) | 1) == [saved[1]]
+
+
+@pytest.mark.parametrize("pick", [lambda c: {c.id}, lambda c: [True], lambda c: None, lambda c: 0])
+def test_a_users_rule_that_returns_no_numbers_removes_nothing(places, pick):
+    saved = [save_to(places) for _ in range(3)]
+    for rule in (Selects(pick), Selects(pick) | 1):
+        with pytest.raises(ConfigError, match=r"Selects\.select"):
+            places.prune(rule)
+    assert places.list() == saved

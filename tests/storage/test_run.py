@@ -50,10 +50,10 @@ def folders(run):
 
 def test_the_verbs_work_on_every_store(store):
     run, other = open_run(store.open(), CheckpointConfig()), open_run(store.open())
-    assert (other.list(), other.latest(), other.best("loss"), other.gc()) == ([], None, None, [])
+    assert (other.list(), other.latest(), other.gc()) == ([], None, [])
     saved = [save(run, step, metrics={"loss": loss}) for step, loss in enumerate([3, 1, 2, 4])]
     # What another process saved is seen at once.
-    assert (other.list(), other.latest(), other.best("loss")) == (saved, saved[3], saved[1])
+    assert (other.list(), other.latest()) == (saved, saved[3])
     other.pin(saved[0])
     assert run.prune(keep_best("loss")) == [saved[2]]
     assert [(c.number, c.pinned) for c in other.list()] == [(0, True), (1, False), (3, False)]
@@ -70,7 +70,7 @@ def test_reading_only_lists_and_reads(run):
     watched = Watched(run.backend)
     reader = open_run(watched)
     assert watched.calls == []
-    reader.list(), reader.latest(), reader.best("loss"), reader.survey(), reader.previous()
+    reader.list(), reader.latest(), reader.survey(), reader.previous()
     assert [c.number for c in reader.prune(1, dry_run=True)] == [0]
     assert {verb for verb, _ in watched.calls} == {"list", "read"}
 
