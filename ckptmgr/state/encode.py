@@ -150,7 +150,8 @@ class Encoder:
         if cls is str:
             return tree.text_node(value)
         if cls is bytes or cls is bytearray:
-            return [cls.__name__, self._data(np.frombuffer(value, np.uint8), path)]
+            # A view of a bytearray would keep its owner from resizing it until the save ends.
+            return [cls.__name__, self._data(np.frombuffer(bytes(value), np.uint8), path)]
         if tag := text_tag(value):
             return [tag, tree.text_node(TO_TEXT[tag](value))]
         if cls is np.ndarray or (isinstance(value, np.generic) and cls is value.dtype.type):

@@ -358,3 +358,10 @@ def test_immutable_objs_work_until_a_value_would_be_replaced():
 def test_load_names_the_objects_that_are_there():
     with pytest.raises(StateMismatchError, match=r"'modle'.*'model'"):
         Memory({"model": 1}).load(keys=["modle"])
+
+
+def test_a_bytearray_may_grow_while_its_save_is_under_way():
+    data = bytearray(100_000)
+    saved = Memory({"data": data})
+    data.extend(b"more")
+    assert saved.load()["data"] == bytearray(100_000)
