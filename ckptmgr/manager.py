@@ -80,6 +80,7 @@ class CheckpointManager:
             "config": read_config(config),
         }
         how: dict[str, Any] = {
+            "prefix": prefix,
             "config": where["config"],
             "cache_dir": cache_dir,
             "trainer_id": trainer_id,

@@ -297,3 +297,17 @@ def test_a_manager_that_was_used_pickles_with_its_arguments(tmp_path):
     manager.save({"x": torch.ones(1)})
     copy = pickle.loads(pickle.dumps(manager))
     assert [copy.save({"x": 2})] == manager.list()
+
+
+def test_two_prefixes_in_one_folder_each_keep_their_newest_in_the_cache(memory_store):
+    managers = [CheckpointManager(memory_store.url, prefix=name) for name in ("checkpoint", "ema")]
+    for manager in managers:
+        manager.save({"x": torch.ones(9)})
+    assert [m.resume({"x": torch.ones(9)}).stats.bytes_downloaded for m in managers] == [0, 0]
+
+
+def test_an_export_refuses_the_record_of_another_run(tmp_path):
+    ours, theirs = (CheckpointManager(tmp_path / name).save({"x": 1}) for name in "ab")
+    for source in (tmp_path / "a", ours.path):
+        with pytest.raises(ckptmgr.CheckpointNotFoundError, match="another checkpoint"):
+            ckptmgr.export_checkpoint(source, tmp_path / "out.pt", number=theirs)

@@ -36,19 +36,16 @@ def own_folder(run: Run) -> Slot | None:
 
 def choose(run: Run, number: int | Checkpoint | None) -> Slot:
     """The checkpoint that is meant, damaged or not. Without a number it is the newest."""
-    number = None if number is None else as_number(number)
     if slot := own_folder(run):
-        if number is not None and number != number_in_name(slot.path):
+        if number is not None and as_number(number) != number_in_name(slot.path):
             raise ConfigError(f"{slot.path} is one checkpoint's folder. Leave the number out")
+        slot.check_is(number)
         return slot
     if number is None:
         if found := next(run.candidates(), None):
             return found.best
         raise nothing_in(run)
-    slot = run.catalog.look(number)
-    if not slot.exists:
-        raise slot.error()
-    return slot
+    return run.existing(number)
 
 
 def nothing_in(run: Run) -> CheckpointNotFoundError:

@@ -33,6 +33,7 @@ class Context:
     """The group and the cache are looked up at first use: a manager may be older than the group."""
 
     run_url: str
+    prefix: str = "checkpoint"
     config: CheckpointConfig = field(default_factory=CheckpointConfig)
     cache_dir: CacheDir = None
     trainer_id: str | int | None = None
@@ -83,4 +84,7 @@ class Context:
 
     def _open_cache(self) -> Cache | None:
         trainer = global_rank() if self.trainer_id is None else self.trainer_id
+        if self.prefix != "checkpoint":
+            # Runs that share a folder must not push each other's newest out of the cache.
+            trainer = f"{self.prefix}.{trainer}"
         return open_cache(self.cache_dir, self.run_url, trainer, self.config)
