@@ -85,9 +85,9 @@ def test_ctrl_c_counts_when_the_caller_is_only_waiting(remote, ctrl_c):
 
 def test_a_refused_upload_ends_the_others_and_is_the_error(remote):
     backend, proxy = remote
-    proxy.inject("403", skip=2, match="f0")
+    proxy.inject("403", skip=2, match="/c/f0")
     proxy.inject("503", times=None)
-    with pytest.raises(StorageError, match=r"f0.*403"):
+    with pytest.raises(StorageError, match=r"/c/f0.*403"):
         make_transfer().write(backend, "c", ID, small_files(4), Meter())
 
 
