@@ -170,6 +170,7 @@ class Saver(ForkSafe):
                 objs,
                 allow_pickle=context.allow_pickle,
                 rank=session.rank,
+                world_size=session.size,
                 scratch=lambda: stack.enter_context(backend.temporary_folder()),
             )
         with meter.phase("plan"):

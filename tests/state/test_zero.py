@@ -1,13 +1,15 @@
-"""ZeroRedundancyOptimizer. A fake process group plays one rank at a time."""
+"""ZeroRedundancyOptimizer. Mostly, a fake process group plays one rank at a time."""
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from ckptmgr import CheckpointManager
 from tests.state.compare import assert_same
 from tests.state.memory import Memory
 from tests.state.test_dtensors import as_rank
+from tests.support.processes import run_ranks
 
 
 def build(*, zero):
@@ -59,3 +61,19 @@ def test_each_rank_reads_only_the_state_that_it_keeps():
 def test_a_rank_that_saves_alone_does_not_pass_its_part_off_as_the_whole():
     with as_rank(0, 2), pytest.raises(RuntimeError, match="consolidate"):
         Memory({"optimizer": step(*build(zero=True))})
+
+
+def save_and_resume(rank, path):
+    unbroken, resumed = build(zero=True), build(zero=True)
+    step(*unbroken).consolidate_state_dict()  # stale after the next step
+    step(*unbroken)
+    with CheckpointManager(path) as manager:
+        manager.save(list(unbroken))
+        manager.resume(list(resumed))
+    assert_same(step(*resumed).optim.state_dict(), step(*unbroken).optim.state_dict())
+    assert_same(resumed[0].state_dict(), unbroken[0].state_dict())
+    return "done"
+
+
+def test_real_ranks_go_on_exactly(tmp_path):
+    assert run_ranks(2, save_and_resume, tmp_path) == ["done", "done"]
