@@ -7,10 +7,11 @@ from pathlib import Path
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import CheckpointNotFoundError, StorageError
 from ckptmgr.storage.backends import Backend
+from ckptmgr.storage.backends.stopping import run_requests
 from ckptmgr.storage.meter import Meter
 from ckptmgr.storage.sources import as_storage_error, steps
 from ckptmgr.storage.workshop import DRIVER_COPIES, whole_blocks
-from ckptmgr_aio.pool import Pool, run_all
+from ckptmgr_aio.pool import Pool
 
 
 class Inputs:
@@ -68,7 +69,7 @@ class Inputs:
         ):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-            run_all(pool, [partial(get, *span) for span in steps(0, size, step)], limit=limit)
+            run_requests(pool, [partial(get, *span) for span in steps(0, size, step)], limit)
 
     def _missing(self, name: str) -> CheckpointNotFoundError:
         url = self.backend.url_of(name)

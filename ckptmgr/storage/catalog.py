@@ -16,6 +16,7 @@ from ckptmgr.errors import (
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.backends.stopping import run_requests
 from ckptmgr.storage.layout import CLAIM, PINNED, Layout, Names, has_marker, is_data, is_marker
 from ckptmgr.storage.stored import Stored, open_stored
 
@@ -142,11 +143,11 @@ class Catalog:
         """`call` for each item, several at once."""
         if len(items) <= (1 if self.backend.local_path is None else _FEW):
             return [call(item) for item in items]
-        from ckptmgr_aio.pool import Pool, run_all
+        from ckptmgr_aio.pool import Pool
 
         limit = self.config.max_requests
         self._pool = self._pool or Pool(limit, "ckptmgr-catalog")
-        return run_all(self._pool, [partial(call, item) for item in items], limit=limit)
+        return run_requests(self._pool, [partial(call, item) for item in items], limit)
 
     def close(self) -> None:
         if self._pool is not None:

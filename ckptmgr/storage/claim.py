@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -11,6 +12,7 @@ from ckptmgr.errors import StorageError
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
 from ckptmgr.format.manifest import MANIFEST, decode_manifest
 from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.backends.stopping import give_up_when
 from ckptmgr.storage.catalog import Catalog
 from ckptmgr.storage.layout import ALIVE, CLAIM, PINNED, Layout, has_marker
 from ckptmgr.storage.removal import collect, remove_tree, remove_unwhole
@@ -20,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 _REFRESHES_PER_TIMEOUT = 5
 _MAX_CLAIM = 4096
+# An error or a Ctrl-C is waiting to be raised, so cleaning up retries only this long. gc follows.
+_CLEANING_SECONDS = 3.0
 
 
 def claim_owner(backend: Backend, tmp: str) -> str | None:
@@ -109,8 +113,9 @@ class Claim:
         may_clean, self._may_clean = self._may_clean, False
         if not may_clean:
             return
+        deadline = time.monotonic() + _CLEANING_SECONDS
         try:
-            with self._refreshing:
+            with self._refreshing, give_up_when(lambda: time.monotonic() > deadline):
                 if self._backend.renames:
                     # First, since a full disk has no room for the marker.
                     remove_tree(self._catalog, self.folder)
@@ -233,7 +238,7 @@ class Claim:
 
     def _refresh(self) -> None:
         while not self._ended.wait(self._catalog.config.claim_timeout / _REFRESHES_PER_TIMEOUT):
-            with self._refreshing:
+            with self._refreshing, give_up_when(self._ended.is_set):
                 if self._ended.is_set():
                     return
                 self._refreshed = True

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from ckptmgr import CheckpointManager
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import StorageError
 from ckptmgr.format.files import BLOCK
@@ -141,3 +142,22 @@ def test_no_job_waits_for_a_loan_that_ctrl_c_has_lost():
 
     with pytest.raises(KeyboardInterrupt), Crew(shop, Meter()) as crew:
         crew.run([interrupted, waiting], 2)
+
+
+@pytest.mark.parametrize("verb", ["save", "list"])
+def test_ctrl_c_ends_a_call_of_the_manager_during_an_outage(s3_store, ctrl_c, verb, monkeypatch):
+    monkeypatch.setattr("ckptmgr.storage.claim._CLEANING_SECONDS", 0.1)
+    with s3_store.behind_proxy() as (store, proxy):
+        manager = CheckpointManager(store.url, **store.kwargs, config=PATIENT)
+        for _ in range(3):
+            manager.save({"x": 1})
+
+        def outage(request):
+            if ".json" in request.target and "claim" not in request.target:
+                proxy.inject("503", times=None)
+                at_failure(proxy, 2, ctrl_c)
+
+        proxy.on_request = outage
+        with pytest.raises(KeyboardInterrupt):
+            manager.save({"x": 2}) if verb == "save" else manager.list()
+    assert len(CheckpointManager(s3_store.url, **s3_store.kwargs).list()) == 3

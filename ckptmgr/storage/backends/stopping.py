@@ -1,8 +1,15 @@
 """Lets an operation that failed or was interrupted call off the retries of its other threads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from ckptmgr_aio.pool import Pool
+
+T = TypeVar("T")
 
 #: How often a waiting request looks, in seconds.
 GLANCE = 0.25
@@ -23,6 +30,21 @@ def give_up_when(condition: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         _condition.reset(token)
+
+
+def run_requests(pool: "Pool", jobs: Iterable[Callable[[], T]], limit: int) -> list[T]:
+    """`run_all`, but after a failure or a Ctrl-C the other jobs wait out no outage."""
+    from ckptmgr_aio.pool import run_all
+
+    ended: list[bool] = []
+    outer = _condition.get()
+
+    def run(job: Callable[[], T]) -> T:
+        with give_up_when(lambda: ended or outer()):
+            return job()
+
+    calls = [partial(run, job) for job in jobs]
+    return run_all(pool, calls, limit=limit, call_off=lambda _: ended.append(True))
 
 
 def should_give_up() -> bool:
