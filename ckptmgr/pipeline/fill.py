@@ -14,10 +14,11 @@ from ckptmgr.format.boxes import Box, Shape, byte_ranges, slices
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import BLOCK, FileRecord
 from ckptmgr.format.index import Piece
-from ckptmgr.pipeline.memory import TORCH_DTYPES, address, copier_for, copy_in, move
+from ckptmgr.pipeline.memory import TORCH_DTYPES, address, copy_in, devices_of, move
 from ckptmgr.pipeline.saved import SavedCheckpoint
 from ckptmgr.state.records import Target
 from ckptmgr_aio.buffers import address_of
+from ckptmgr_aio.device import DeviceCopier
 
 
 class _Move(msgspec.Struct, gc=False):
@@ -70,7 +71,7 @@ class Fill:
             name: list(accumulate([m.stop for m in moves], max))
             for name, moves in self._moves.items()
         }
-        self._copier = copier_for(block for target in targets for _, block in target.blocks)
+        self._copier = DeviceCopier(devices_of(block for t in targets for _, block in t.blocks))
 
     def wanted(self) -> list[tuple[FileRecord, list[tuple[int, int]]]]:
         """The ranges to read of each file."""

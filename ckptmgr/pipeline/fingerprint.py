@@ -8,13 +8,14 @@ from pathlib import Path
 import torch
 from xxhash import xxh3_64, xxh3_64_digest
 
+from ckptmgr.pipeline.memory import INTEGERS
+
 DIGEST_SIZE = 8
 # Tensors up to WHOLE elements are compared whole, and larger ones at SAMPLES places.
 WHOLE = 4096
 SAMPLES = 1024
 _FILE_WINDOW = 1 << 16
 _FILE_WINDOWS = 16
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def tensor_digests(tensors: Sequence[torch.Tensor]) -> bytes:
@@ -45,7 +46,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.resolve_conj().resolve_neg()
     if tensor.dtype == torch.complex128:
         tensor = torch.view_as_real(tensor)
-    bits = tensor.view(_INTEGERS[tensor.element_size()])
+    bits = tensor.view(INTEGERS[tensor.element_size()])
     return torch.take(bits, _places(bits.numel(), bits.device)).view(torch.uint8)
 
 

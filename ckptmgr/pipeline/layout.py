@@ -10,7 +10,7 @@ from ckptmgr.config import CheckpointConfig
 from ckptmgr.distributed.session import Session
 from ckptmgr.distributed.world import cpu_sockets, machine
 from ckptmgr.errors import StateMismatchError
-from ckptmgr.format.boxes import Box, tiling_problem, whole
+from ckptmgr.format.boxes import Box, Shape, tiling_problem, whole
 from ckptmgr.pipeline.fingerprint import DIGEST_SIZE, tensor_digests
 from ckptmgr.pipeline.memory import view_of
 from ckptmgr.pipeline.packing import Item, Kind, Scope, Shard, pack
@@ -28,7 +28,13 @@ class Layout:
 
     def views(self, shard: Shard) -> list[torch.Tensor]:
         """The live values of each item of a shard."""
-        return [view_of(self.tensors[item.tensor].blocks, item.box) for item in shard.items]
+        tensors = self.tensors
+        return [
+            tensors[item.tensor].blocks[0][1]
+            if item.box[1] == item.shape
+            else view_of(tensors[item.tensor].blocks, item.box)
+            for item in shard.items
+        ]
 
 
 @dataclass(frozen=True)
@@ -99,10 +105,15 @@ class Planner:
 def describe(tensors: Sequence[LocalTensor]) -> tuple[list[Spec], Holdings]:
     """What the planner needs to know of one rank's shared tensors."""
     patterns: dict[tuple[Box, ...], int] = {}
+    of_whole: dict[Shape, int] = {}
     specs = []
     for t in tensors:
-        boxes = tuple([(offset, tuple(block.shape)) for offset, block in t.blocks])
-        pattern = patterns.setdefault(boxes, len(patterns))
+        is_whole = len(t.blocks) == 1 and t.blocks[0][1].shape == t.shape
+        if not is_whole or (pattern := of_whole.get(t.shape)) is None:
+            boxes = tuple([(offset, tuple(block.shape)) for offset, block in t.blocks])
+            pattern = patterns.setdefault(boxes, len(patterns))
+            if is_whole:
+                of_whole[t.shape] = pattern
         specs.append(Spec(t.name, t.dtype, t.shape, t.is_buffer, t.frozen, pattern))
     return specs, Holdings(list(patterns), machine(), cpu_sockets())
 

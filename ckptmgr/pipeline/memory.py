@@ -18,7 +18,7 @@ _small_move = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_
 )
 
 TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def move(target: int, source: int, nbytes: int) -> None:
@@ -33,9 +33,9 @@ def address(tensor: torch.Tensor) -> int:
     return 0
 
 
-def copier_for(tensors: Iterable[torch.Tensor]) -> DeviceCopier:
-    """A copier that runs after the work which this thread has queued on the tensors' devices."""
-    return DeviceCopier({tensor.device for tensor in tensors if not tensor.is_cpu})
+def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
+    """The accelerators that hold them, whose queued work a `DeviceCopier` has to follow."""
+    return {tensor.device for tensor in tensors if not tensor.is_cpu}
 
 
 def view_of(blocks: list[Block], box: Box) -> torch.Tensor:
@@ -83,7 +83,7 @@ def _pairs(
     tensor = tensor.detach()
     # As integers, every bit survives, and dtypes that have no copy kernel move too.
     if tensor.dtype == dtype and not tensor.is_conj() and not tensor.is_neg():
-        dtype = _INTEGERS.get(dtype.itemsize, dtype)
+        dtype = INTEGERS.get(dtype.itemsize, dtype)
         tensor = tensor.view(dtype)
     flat = torch.frombuffer(view, dtype=dtype)
     first, at = start // dtype.itemsize, 0

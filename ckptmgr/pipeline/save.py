@@ -19,13 +19,14 @@ from ckptmgr.pipeline.context import Context, Destination
 from ckptmgr.pipeline.decoupled import WriterProcess, check_reachable
 from ckptmgr.pipeline.labels import read_labels, step_or_none
 from ckptmgr.pipeline.layout import Planner
-from ckptmgr.pipeline.memory import copier_for
+from ckptmgr.pipeline.memory import devices_of
 from ckptmgr.pipeline.overlap import StepGuard
 from ckptmgr.pipeline.snapshot import COPY_THREADS, Snapshot
 from ckptmgr.pipeline.source import ShardSource
 from ckptmgr.state.capture import capture
 from ckptmgr.storage.meter import Meter
 from ckptmgr.storage.places import Places
+from ckptmgr_aio.device import DeviceCopier
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.pool import Pool
 
@@ -56,7 +57,7 @@ class Saver(ForkSafe):
         with self._turn_to_save(), ExitStack() as stack:
             save = self._prepare(stack, objs, step, metrics, metadata, self._context.shows_bars)
             views = [save.layout.views(shard) for shard in save.layout.shards]
-            copier = copier_for(view for shard in views for view in shard)
+            copier = DeviceCopier(devices_of(view for shard in views for view in shard))
             sources = [
                 ShardSource(shard, tensors, copier)
                 for shard, tensors in zip(save.layout.shards, views, strict=True)

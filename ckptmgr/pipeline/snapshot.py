@@ -1,7 +1,7 @@
 """Copies a rank's shards into the arena, each laid out as the file that it will be."""
 
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from functools import partial
 from itertools import accumulate
 from mmap import PAGESIZE
@@ -10,9 +10,11 @@ import torch
 
 from ckptmgr.pipeline.arena import Arena
 from ckptmgr.pipeline.layout import Layout
-from ckptmgr.pipeline.memory import copier_for
+from ckptmgr.pipeline.memory import devices_of
+from ckptmgr.pipeline.packing import Shard
 from ckptmgr.pipeline.source import ShardSource
 from ckptmgr.storage.sources import MemorySource, steps
+from ckptmgr_aio.device import DeviceCopier
 from ckptmgr_aio.pool import Pool, run_all
 
 _CHUNK = 32 << 20
@@ -20,7 +22,7 @@ _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else o
 # A few threads use up the bandwidth of memory.
 COPY_THREADS = min(_CORES, 8)
 
-_Views = Sequence[Sequence[torch.Tensor | None]]
+_Views = list[list[torch.Tensor | None]]
 
 
 class Snapshot:
@@ -29,24 +31,22 @@ class Snapshot:
     def __init__(self, layout: Layout, arena: Arena, pool: Pool, deferred: Container[int]) -> None:
         self._shards, self._pool = layout.shards, pool
         views = [layout.views(shard) for shard in self._shards]
-        self._copier = copier_for(view for shard in views for view in shard)
+        devices = devices_of(view for shard in views for view in shard)
+        self._copier = DeviceCopier(devices)
         sizes = [shard.size + -shard.size % PAGESIZE for shard in self._shards]
         *starts, total = accumulate(sizes, initial=0)
-        memory = arena.reserve(total, pinned=any(v.is_cuda for shard in views for v in shard))
+        memory = arena.reserve(total, pinned=any(device.type == "cuda" for device in devices))
         #: The name, start and size of each file within the arena.
         self.extents = [(s.name, at, s.size) for s, at in zip(self._shards, starts, strict=True)]
         self._memory = [memory[at : at + size] for _, at, size in self.extents]
         self.sources = [MemorySource(name, memory[at : at + n]) for name, at, n in self.extents]
-        self._now: _Views = views
+        self._now: _Views = [[*shard] for shard in views]
         self._later: _Views = []
         if deferred:
-            pairs = [
-                [(view, item.tensor in deferred) for view, item in zip(v, s.items, strict=True)]
-                for v, s in zip(views, self._shards, strict=True)
+            self._later = [
+                _take_out(now, shard, deferred)
+                for now, shard in zip(self._now, self._shards, strict=True)
             ]
-            self._now = [[None if late else view for view, late in shard] for shard in pairs]
-            # Detached, a view keeps its memory even if the parameter is given other `.data`.
-            self._later = [[v.detach() if late else None for v, late in shard] for shard in pairs]
 
     def copy_now(self) -> None:
         views, self._now = self._now, []
@@ -64,3 +64,15 @@ class Snapshot:
                 for start, stop in steps(0, shard.size, _CHUNK):
                     jobs.append(partial(source.fill, memory[start:stop], start))
         run_all(self._pool, jobs, limit=threads)
+
+
+def _take_out(
+    views: list[torch.Tensor | None], shard: Shard, deferred: Container[int]
+) -> list[torch.Tensor | None]:
+    """Move the deferred of a shard's views to a list of their own."""
+    later: list[torch.Tensor | None] = [None] * len(views)
+    for i, item in enumerate(shard.items):
+        if item.tensor in deferred and (view := views[i]) is not None:
+            # Detached, a view keeps its memory even if the parameter is given other `.data`.
+            views[i], later[i] = None, view.detach()
+    return later

@@ -10,9 +10,10 @@ from ckptmgr.format.files import BLOCK, DIGEST_SIZE, FileRecord, block_sums
 from ckptmgr.storage.sources import Source, StoredSource, bytes_of, steps
 from ckptmgr.storage.workshop import Crew, Workshop, whole_blocks
 
-# One thread's share at a time, and how much of it is filled at once: that stays in the CPU's cache.
-_SHARE = 8 * MIB
-_STEP = MIB
+# One thread's share at a time, and how much of it is filled at once. That stays in the CPU's last
+# cache, and smaller steps lose more to passing the GIL around than they gain.
+_SHARE = 16 * MIB
+_STEP = 4 * MIB
 
 
 class Previous(msgspec.Struct, frozen=True):
