@@ -99,7 +99,7 @@ def disk(bench):
     state = states.reference(bench.scale)
     everyone = ("safetensors", "DCP", "torch.save")
     results = compare(
-        bench, "Local disk", state, everyone, Raw(states.nbytes(state)), 2 * bench.rounds + 1
+        bench, "Local disk", state, everyone, Raw(states.nbytes(state)), bench.rounds + 2
     )
     for verb, seconds, bound in zip(
         ("Durable save", "Cold resume"), results, (1.1, 1.35), strict=True

@@ -1,6 +1,7 @@
 """Object stores on loopback: MinIO with its data in memory, and all three behind a slow proxy."""
 
 import os
+import shutil
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,25 +22,34 @@ RATE = 50e6
 
 
 class Bare:
-    """As many bytes as the state, in concurrent 32 MiB calls of the driver, with its defaults."""
+    """As many bytes as the state, in 8 threads of 32 MiB calls of the driver, as it comes."""
 
-    def __init__(self, store, nbytes, threads):
+    def __init__(self, store, nbytes):
         self.fs, self.root = fsspec.url_to_fs(store.url, **store.storage_options)
         self._paths = [f"{self.root}/{i}" for i in range(max(round(nbytes / PART), 1))]
-        self._data, self._pool = os.urandom(PART), ThreadPoolExecutor(threads)
+        self._data, self._pool = os.urandom(PART), ThreadPoolExecutor(8)
 
     def save(self):
         list(self._pool.map(lambda path: self.fs.pipe_file(path, self._data), self._paths))
 
     def load(self):
-        list(self._pool.map(lambda path: len(self.fs.cat_file(path, 0, PART)), self._paths))
+        list(
+            self._pool.map(lambda path: len(self.fs.cat_file(path, start=0, end=PART)), self._paths)
+        )
 
 
-def clear(store):
+def clear(server, store):
     backend = store.open()
     for entry in backend.list("", recursive=True):
         backend.remove(entry.name)
     backend.close()
+    empty_trash(server)
+
+
+def empty_trash(server):
+    """MinIO keeps what was deleted for minutes, and here that is in memory."""
+    for path in server.folder.glob(".minio.sys/tmp/.trash/*") if server.folder else ():
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def _connector(store, state, target):
@@ -70,7 +80,7 @@ def minio(bench):
         ours, raw, theirs = server.store(), server.store(), server.store()
         cache, options = bench.folder / "cache", theirs.storage_options
         manager = CheckpointManager(ours.url, **ours.kwargs, cache_dir=cache)
-        bare = Bare(raw, states.nbytes(state), threads=4)
+        bare = Bare(raw, states.nbytes(state))
 
         def resume():
             with CheckpointManager(ours.url, **ours.kwargs, cache_dir=cache) as fresh:
@@ -93,7 +103,7 @@ def minio(bench):
         } | _connector(server.store(), state, target)
 
         def time_save(store, save, _):
-            clear(store)
+            clear(server, store)
             emptied(cache)
             return timed(save)
 
@@ -101,11 +111,13 @@ def minio(bench):
             emptied(cache)
             return timed(load)
 
-        saves = bench.race("MinIO: save", {k: partial(time_save, *v) for k, v in tools.items()})
+        saves = bench.race("MinIO: save", {k: partial(time_save, *v) for k, v in tools.items()}, 3)
         loads = {
             k: states.checked_load(partial(time_load, *v), state, target) for k, v in tools.items()
         }
-        loads = bench.race("MinIO: cold resume", loads | {BARE: partial(time_load, *tools[BARE])})
+        loads = bench.race(
+            "MinIO: cold resume", loads | {BARE: partial(time_load, *tools[BARE])}, 3
+        )
         manager.close()
     for label, seconds, other, bound in (
         ("save", saves, BARE, 1.25),
@@ -138,29 +150,28 @@ def minio_memory(bench):
 
 def slow_links(bench):
     """Each connection gets 50 MB/s and 30 ms. Bare calls with no such limit show the server's."""
-    state = states.reference(bench.scale / 2)
+    state = states.reference(bench.scale / 3)
     for name, start in (
         ("MinIO", partial(servers.minio, "/dev/shm")),
         ("the GCS emulator", servers.gcs_emulator),
-        ("Azurite", partial(servers.azurite, "/dev/shm")),
+        ("Azurite", partial(servers.azurite, bench.folder)),
     ):
         with (
             start() as server,
             servers.proxy_process(server.endpoint, server.kind, latency=0.03, rate=RATE) as slow,
             servers.proxy_process(server.endpoint, server.kind) as free,
         ):
-            _slow_link(
-                bench, name, state, server.store().through(slow), server.store().through(free)
-            )
+            _slow_link(bench, name, state, server, slow, free)
 
 
-def _slow_link(bench, name, state, store, unlimited):
+def _slow_link(bench, name, state, server, slow, free):
+    store, unlimited = server.store().through(slow), server.store().through(free)
     size, cache = states.nbytes(state), bench.folder / "cache"
-    bare = Bare(unlimited, size, threads=8)
+    bare = Bare(unlimited, size)
     manager = CheckpointManager(store.url, **store.kwargs, cache_dir=cache)
 
     def save(store, call):
-        clear(store)
+        clear(server, store)
         return timed(call)
 
     def resume():

@@ -1,14 +1,18 @@
 """What a save costs the training loop: async, overlapped, decoupled and incremental."""
 
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import fsspec
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from benchmarks import states
 from benchmarks.harness import MIB, OURS, emptied, memory, ratio, timed
+from benchmarks.remote import empty_trash
 from ckptmgr import CheckpointManager
 from tests.support import servers
 
@@ -96,7 +100,7 @@ def slowdown(bench):
         end = time.perf_counter() + 2
         return seconds_for_each_turn(lambda: time.perf_counter() < end)
 
-    state, lasted = states.reference(bench.scale), {}
+    state, lasted = states.reference(bench.scale / 5), {}
 
     def during(name, manager):
         states.change(state.values())
@@ -104,6 +108,7 @@ def slowdown(bench):
         seconds = seconds_for_each_turn(lambda: not future.done())
         lasted.setdefault(name, []).append(time.perf_counter() - start)
         future.result()
+        empty_trash(server)
         return seconds
 
     with servers.minio("/dev/shm") as server:
@@ -115,7 +120,10 @@ def slowdown(bench):
                 during, name, CheckpointManager(store.url, **store.kwargs, **options)
             )
         seconds = bench.race("One turn of a Python loop during an upload", contenders, 3)
-    bench.table("Length of that upload", {name: times[1:] for name, times in lasted.items()})
+    bench.table(
+        f"Length of that upload, of {states.nbytes(state) / 1e9:.2g} GB",
+        {name: times[1:] for name, times in lasted.items()},
+    )
     for name in ("thread", "process"):
         bench.figure(
             f"Slowdown of a Python loop, upload by a {name}", ratio(seconds, name, "no save"), "x"
@@ -127,14 +135,11 @@ def incremental(bench):
     model = torch.nn.ParameterList(state.values()).requires_grad_(False)
     adapters = [torch.rand(states.nbytes(state) // 4 // 100 // 96) for _ in range(96)]
     model.extend(adapters)
+    _lora(bench, "disk", CheckpointManager(bench.folder / "lora"), model, adapters)
     with servers.minio("/dev/shm") as server:
         store = server.store()
-        for place, url, options in (
-            ("disk", bench.folder / "lora", {}),
-            ("MinIO", store.url, store.kwargs),
-        ):
-            manager = CheckpointManager(url, cache_dir=bench.folder / "cache", **options)
-            _lora(bench, place, manager, model, adapters)
+        manager = CheckpointManager(store.url, **store.kwargs, cache_dir=bench.folder / "cache")
+        _lora(bench, "MinIO", manager, model, adapters, server)
     managers = {
         name: CheckpointManager(bench.folder / name, config={"incremental": name == "on"})
         for name in ("on", "off")
@@ -143,12 +148,12 @@ def incremental(bench):
     def changed(manager):
         states.change(state.values())
         manager.prune(1)
-        emptied(bench.folder / "nothing")
+        os.sync()
         return timed(manager.save, {"state": state})
 
     contenders = {name: partial(changed, manager) for name, manager in managers.items()}
     seconds = bench.race(
-        "Everything changed, incremental saves on and off", contenders, 4 * bench.rounds + 1
+        "Everything changed, incremental saves on and off", contenders, 3 * bench.rounds
     )
     bench.figure(
         "Cost of incremental saves when everything changed",
@@ -158,20 +163,34 @@ def incremental(bench):
     )
 
 
-def _lora(bench, place, manager, model, adapters):
-    seconds, moved = {"first save": [], "second save": []}, 0
-    for _ in range(bench.rounds + 1):
-        for times in seconds.values():
+def _lora(bench, place, manager, model, adapters, server=None):
+    first, second, copies = "first save", "second save", "bare copies by the server"
+    seconds = {}
+    for _ in range(4):
+        for name in (first, second):
             states.change(adapters)
-            times.append(timed(manager.save, {"model": model}))
-        states.change(adapters)
-        last = manager.save({"model": model})
-        moved = max(last.stats.bytes_written, last.stats.bytes_uploaded) / last.nbytes
+            start = time.perf_counter()
+            saved = manager.save({"model": model})
+            seconds.setdefault(name, []).append(time.perf_counter() - start)
+        if server is not None:
+            seconds.setdefault(copies, []).append(_bare_copies(server, saved))
         for checkpoint in manager.list():
             manager.delete(checkpoint)
-        emptied(bench.folder / "nothing")
+        if server is not None:
+            empty_trash(server)
+        os.sync()
     manager.close()
     seconds = bench.table(f"1% trainable, on {place}", {k: v[1:] for k, v in seconds.items()})
+    moved = max(saved.stats.bytes_written, saved.stats.bytes_uploaded) / saved.nbytes
     bench.figure(f"1% trainable on {place}, bytes moved again", 100 * moved, "%", at_most=2)
-    faster = ratio(seconds, "first save", "second save")
+    faster = ratio(seconds, first, second)
     bench.figure(f"1% trainable on {place}, speed of the second save", faster, "x", at_least=5)
+
+
+def _bare_copies(server, checkpoint):
+    fs, folder = fsspec.url_to_fs(checkpoint.path, **server.storage_options)
+    paths = fs.find(folder)
+    with ThreadPoolExecutor(16) as pool:
+        seconds = timed(lambda: list(pool.map(lambda p: fs.cp_file(p, f"{p}.copy"), paths)))
+    fs.rm([f"{path}.copy" for path in paths])
+    return seconds
