@@ -95,15 +95,20 @@ def test_all_is_synced_before_the_rename_and_the_parent_before_any_prune(
 
 
 @linux
-@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
+@pytest.mark.parametrize(
+    ("verb", "code"), [("save", errno.ENOSPC), ("save", errno.EACCES), ("save_async", errno.EDQUOT)]
+)
 @pytest.mark.parametrize("names", [("pwrite", "pwritev"), ("fsync", "fdatasync"), ("close",)])
-def test_a_full_disk_is_named_leaves_nothing_and_prunes_nothing(tmp_path, monkeypatch, names, code):
+def test_a_full_disk_is_named_leaves_nothing_and_prunes_nothing(
+    tmp_path, monkeypatch, names, verb, code
+):
     manager = CheckpointManager(tmp_path, keep=1, config=THREADS)
     first = manager.save({"x": torch.zeros(300_000)})
     with monkeypatch.context() as patch:
         fail(patch, names, code, is_shard)
         with pytest.raises(StorageError, match=f"{tmp_path}.*{os.strerror(code)}") as error:
-            manager.save({"x": torch.ones(300_000)})
+            getattr(manager, verb)({"x": torch.ones(300_000)})
+            manager.wait()
     assert error.value.errno == code
     assert manager.list() == [manager.verify()] == [first]
     assert [path.parent.name for path in tmp_path.rglob("*.safetensors")] == ["checkpoint.0"]

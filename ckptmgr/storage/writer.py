@@ -142,8 +142,10 @@ class DiskWriter(Writer):
             if self.shop.config.writer.type == "python":
                 self._write_buffered(path, source, digests)
             elif source.memory is not None:
+                # The crew raises a job's error as it is, so the job itself must name the path.
+                write = as_storage_error("write", path)(self.shop.write_memory)
                 jobs = [
-                    partial(self.shop.write_memory, path, source.memory, durable=True),
+                    partial(write, path, source.memory, durable=True),
                     partial(super().store, source, digests),
                 ]
                 self.crew.run(jobs, 2 if source.size > MIB else 1)
