@@ -63,7 +63,7 @@ def _draw(tables):
         reach = [
             [abs(end(t) - m) for (_, t), m in zip(rows, medians, strict=True)] for end in (min, max)
         ]
-        colors = ["#1f6feb" if name == OURS else "#adb5bd" for name in names]
+        colors = ["#1f6feb" if name.startswith(OURS) else "#adb5bd" for name in names]
         axis.bar_label(
             axis.barh(names, medians, xerr=reach, color=colors), map(number, medians), padding=4
         )

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import statistics
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -82,7 +83,7 @@ def minio(bench):
         manager = CheckpointManager(ours.url, **ours.kwargs, cache_dir=cache)
         bare = Bare(raw, states.nbytes(state))
 
-        def resume():
+        def resume(cache=cache):
             with CheckpointManager(ours.url, **ours.kwargs, cache_dir=cache) as fresh:
                 fresh.resume({"state": target})
 
@@ -115,9 +116,9 @@ def minio(bench):
         loads = {
             k: states.checked_load(partial(time_load, *v), state, target) for k, v in tools.items()
         }
-        loads = bench.race(
-            "MinIO: cold resume", loads | {BARE: partial(time_load, *tools[BARE])}, 3
-        )
+        loads[BARE] = partial(time_load, *tools[BARE])
+        loads[f"{OURS}, cache off"] = partial(timed, resume, False)
+        loads = bench.race("MinIO: cold resume", loads)
         manager.close()
     for label, seconds, other, bound in (
         ("save", saves, BARE, 1.25),
@@ -149,8 +150,8 @@ def minio_memory(bench):
 
 
 def slow_links(bench):
-    """Each connection gets 50 MB/s and 30 ms. Bare calls with no such limit show the server's."""
-    state = states.reference(bench.scale / 3)
+    """Each connection gets 50 MB/s and 30 ms. The same calls with no limit show the server's."""
+    state = states.reference(bench.scale * 2 / 3)
     for name, start in (
         ("MinIO", partial(servers.minio, "/dev/shm")),
         ("the GCS emulator", servers.gcs_emulator),
@@ -161,39 +162,31 @@ def slow_links(bench):
             servers.proxy_process(server.endpoint, server.kind, latency=0.03, rate=RATE) as slow,
             servers.proxy_process(server.endpoint, server.kind) as free,
         ):
-            _slow_link(bench, name, state, server, slow, free)
+            _slow_link(bench, name, state, server, {"slow link": slow, "free link": free})
 
 
-def _slow_link(bench, name, state, server, slow, free):
-    store, unlimited = server.store().through(slow), server.store().through(free)
-    size, cache = states.nbytes(state), bench.folder / "cache"
-    bare = Bare(unlimited, size)
-    manager = CheckpointManager(store.url, **store.kwargs, cache_dir=cache)
+def _slow_link(bench, name, state, server, links):
+    size, cache, store = states.nbytes(state), bench.folder / "cache", server.store()
+    managers = {
+        link: CheckpointManager(store.url, **store.through(url).kwargs, cache_dir=cache)
+        for link, url in links.items()
+    }
 
-    def save(store, call):
-        clear(server, store)
-        return timed(call)
-
-    def resume():
+    def call(manager, verb):
+        if verb == "save":
+            clear(server, store)
         emptied(cache)
-        return timed(manager.resume, {"state": state})
+        return timed(getattr(manager, verb), {"state": state})
 
-    limit = "bare calls, no limit on the link"
-    for verb, ours, theirs in (
-        (
-            "save",
-            partial(save, store, partial(manager.save, {"state": state})),
-            partial(save, unlimited, bare.save),
-        ),
-        ("resume", resume, partial(timed, bare.load)),
-    ):
-        title = f"{name} behind a slow link, {size / 1e9:.2g} GB: {verb}"
-        seconds = bench.race(title, {OURS: ours, limit: theirs}, 3)
-        seconds = seconds | {"one connection": [size / RATE] * 3}
-        bound = min(4, ratio(seconds, "one connection", limit))
-        label = f"Slow link to {name}, {verb} rate against one connection's"
-        bench.figure(label, ratio(seconds, "one connection", OURS), "x", at_least=bound)
-    manager.close()
+    for verb in ("save", "resume"):
+        contenders = {link: partial(call, manager, verb) for link, manager in managers.items()}
+        seconds = bench.race(f"{name}, {size / 1e9:.2g} GB: {verb}", contenders, 3)
+        rate = size / RATE / statistics.median(seconds["slow link"])
+        bench.figure(
+            f"Slow link to {name}, {verb} rate against one connection's", rate, "x", at_least=4
+        )
+    for manager in managers.values():
+        manager.close()
 
 
 def listing(bench):
