@@ -9,7 +9,7 @@ from operator import attrgetter
 import msgspec
 import torch
 
-from ckptmgr.errors import UnsupportedTypeError
+from ckptmgr.errors import CorruptCheckpointError, UnsupportedTypeError
 from ckptmgr.format.boxes import Box, Shape, byte_ranges, slices
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import BLOCK, FileRecord
@@ -61,7 +61,11 @@ class Fill:
                 box = offset, tuple(block.shape)
                 for record, piece, part in saved.locate(target.name, target.rank, entry, box):
                     view = block if part == box else block.detach()[slices(part, offset)]
-                    self._records[record.name] = record
+                    known = self._records.setdefault(record.name, record)
+                    if known is not record and known != record:
+                        raise CorruptCheckpointError(
+                            f"{saved.path} lists two different files as {record.name!r}"
+                        )
                     moves = self._moves.setdefault(record.name, [])
                     moves.append(_plan_move(piece, part, dtype, ITEMSIZE[entry.dtype], view))
         for moves in self._moves.values():

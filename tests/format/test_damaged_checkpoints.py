@@ -242,3 +242,11 @@ def test_a_resealed_index_raises_only_checkpoint_errors(pristine, newest, random
     index = json.loads(original(pristine, "index.json"))
     put_index(pristine, newest, dumps(mutate_json(index, random)))
     use_and_let_only_our_errors_pass(newest)
+
+
+def test_two_sections_that_give_one_name_to_different_files_are_damage(pristine, newest):
+    index = json.loads(original(pristine, "index.json"))
+    index["shared"]["files"][0]["name"] = "own.00000.safetensors"
+    put_index(pristine, newest, dumps(index))
+    with pytest.raises(CorruptCheckpointError, match="two different files"):
+        CheckpointManager(newest.parent).load(1)
