@@ -41,10 +41,9 @@ def ls(
       ckptmgr ls s3://bucket/run -o endpoint_url=http://localhost:9000
       ckptmgr ls runs/a --json | jq '.[-1].step'
     """
-    from ckptmgr.convert.opening import own_folder
 
     with opt.opened(path, prefix, storage, backend, config) as run:
-        own = own_folder(run)
+        own = run.own_folder()
         slots = run.catalog.each(partial(_weighed, run), [own] if own else run.survey())
     if as_json and everything:
         out.say_json([_with_status(slot) for slot in slots])
@@ -76,10 +75,10 @@ def latest(
     Examples:
       python evaluate.py "$(ckptmgr latest runs/a)"
     """
-    from ckptmgr.convert.opening import nothing_in, own_folder
+    from ckptmgr.convert.opening import nothing_in
 
     with opt.opened(path, prefix, storage, backend, config) as run:
-        own = own_folder(run)
+        own = run.own_folder()
         if own and own.status != "ok":
             raise own.error()
         checkpoint = own.checkpoint if own else run.latest()
@@ -111,13 +110,13 @@ def verify(
       ckptmgr verify gs://bucket/run --all
       ckptmgr verify backup/checkpoint.7
     """
-    from ckptmgr.convert.opening import choose, nothing_in, own_folder
+    from ckptmgr.convert.opening import choose, nothing_in
 
     if everything and number is not None:
         raise ConfigError("Pass a number or --all, but not both")
     results = []
     with opt.opened(path, prefix, storage, backend, config) as run:
-        if everything and not own_folder(run):
+        if everything and not run.own_folder():
             slots = [slot for slot in run.survey() if slot.exists]
         else:
             slots = [choose(run, number)]

@@ -12,7 +12,7 @@ from ckptmgr.retention import as_number
 from ckptmgr.storage.backends import Backend, open_backend
 from ckptmgr.storage.backends.paths import normalize_url, scheme_of
 from ckptmgr.storage.catalog import Slot
-from ckptmgr.storage.finding import lone_slot, number_in_name
+from ckptmgr.storage.finding import number_in_name
 from ckptmgr.storage.run import Run
 
 Location = str | os.PathLike[str]
@@ -29,14 +29,9 @@ def open_run(
         yield run
 
 
-def own_folder(run: Run) -> Slot | None:
-    """The checkpoint, if `run` was opened on a checkpoint's own folder."""
-    return lone_slot(run.backend) if run.catalog.names(run_only=False).is_checkpoint else None
-
-
 def choose(run: Run, number: int | Checkpoint | None) -> Slot:
     """The checkpoint that is meant, damaged or not. Without a number it is the newest."""
-    if slot := own_folder(run):
+    if slot := run.own_folder():
         if number is not None and as_number(number) != number_in_name(slot.path):
             raise ConfigError(f"{slot.path} is one checkpoint's folder. Leave the number out")
         slot.check_is(number)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ckptmgr.errors import CheckpointNotFoundError
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.storage.finding import Found, lone_slot
+from ckptmgr.storage.finding import Found
 from ckptmgr.storage.places import Places
 
 
@@ -35,9 +35,8 @@ def choices_in(places: Places, number: int | Checkpoint | None) -> Choices:
 
 def choices_at(places: Places) -> Choices:
     """The checkpoint whose own folder `places` was opened on, or else the run's."""
-    if not places.primary.catalog.names(run_only=False).is_checkpoint:
+    if (slot := places.primary.own_folder()) is None:
         return choices_in(places, None)
-    slot = lone_slot(places.primary.backend)
     found = Found(slot.number, [slot])
     return replace(
         choices_in(places, found.number), candidates=lambda: iter([found]), find=lambda _: found

@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from ckptmgr.errors import CorruptCheckpointError, UnsupportedTypeError
-from ckptmgr.format.boxes import Box, Shape, byte_ranges, slices
+from ckptmgr.format.boxes import Box, Shape, byte_ranges, slices, whole
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import BLOCK, FileRecord
 from ckptmgr.format.index import Piece
@@ -104,7 +104,7 @@ class Fill:
             if m.address:
                 move(m.address + start - m.start, base + start, stop - start)
             else:
-                box = m.box or ((0,) * len(m.shape), m.shape)
+                box = m.box or whole(m.shape)
                 part = view[start - offset : stop - offset]
                 copy_in(part, start - m.start, m.dtype, m.shape, box, m.target, self._copier)
 

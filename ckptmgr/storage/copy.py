@@ -20,7 +20,7 @@ from ckptmgr.retention import as_number
 from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.catalog import Slot
 from ckptmgr.storage.claim import claim_owner
-from ckptmgr.storage.finding import lone_slot, number_in_name
+from ckptmgr.storage.finding import number_in_name
 from ckptmgr.storage.layout import ALIVE, CLAIM
 from ckptmgr.storage.meter import Meter
 from ckptmgr.storage.removal import remove_tmp
@@ -69,11 +69,11 @@ def copy_checkpoints(
             )
         )
         copier = Copier(run, stack.enter_context(closing(Transfer(config))))
-        if not origin.catalog.names(run_only=False).is_checkpoint:
+        if (slot := origin.own_folder()) is None:
             if asked is None:
                 return _copy_run(origin, copier, progress)
             return _copy_all([origin.existing(asked)], copier, progress, may_vanish=False)
-        slot, named = lone_slot(origin.backend), number_in_name(origin.backend.url)
+        named = number_in_name(origin.backend.url)
         if number is not None and number != named:
             raise ConfigError(f"{slot.path} is one checkpoint's folder. Leave the number out")
         slot.check_is(asked)

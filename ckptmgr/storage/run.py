@@ -14,7 +14,7 @@ from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.catalog import Catalog, Slot
 from ckptmgr.storage.claim import Claim
 from ckptmgr.storage.clock import StoreClock
-from ckptmgr.storage.finding import Found, latest_of, newest_first
+from ckptmgr.storage.finding import Found, latest_of, lone_slot, newest_first
 from ckptmgr.storage.layout import Names
 from ckptmgr.storage.meter import Meter
 from ckptmgr.storage.numbering import take_given, take_next
@@ -69,6 +69,10 @@ class Run:
 
     def latest(self) -> Checkpoint | None:
         return latest_of(self.candidates())
+
+    def own_folder(self) -> Slot | None:
+        """The checkpoint, if this was opened on a checkpoint's own folder and not on a run."""
+        return lone_slot(self.backend) if self.catalog.names(run_only=False).is_checkpoint else None
 
     def existing(self, number: int | Checkpoint) -> Slot:
         """The checkpoint that a caller means, damaged or not. Raises if it is not there."""
