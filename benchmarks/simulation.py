@@ -24,10 +24,10 @@ from ckptmgr.format.index import (
     encode,
     section_name,
 )
-from ckptmgr.pipeline.indexing import Contribution, build_index, split_sections
-from ckptmgr.pipeline.layout import Planner, describe
-from ckptmgr.pipeline.plan import Holdings
-from ckptmgr.pipeline.saved import SavedCheckpoint
+from ckptmgr.pipeline.load.saved import SavedCheckpoint
+from ckptmgr.pipeline.save.indexing import Contribution, build_index, split_sections
+from ckptmgr.pipeline.save.layout import Planner, describe
+from ckptmgr.pipeline.save.plan import Holdings
 from ckptmgr.state.records import LocalTensor
 
 _LAYER = [(8192,), (8192, 8192), (1024, 8192), (1024, 8192), (8192, 8192), (8192,)]

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from ckptmgr.format.checkpoint import Checkpoint, Stats
     from ckptmgr.manager import CheckpointManager, load, restore
     from ckptmgr.retention import Rule, keep_best, keep_every, keep_last, keep_numbers, keep_within
-    from ckptmgr.state.markers import PerRank, RNGState, Sharded
     from ckptmgr.state.registry import register_type
+    from ckptmgr.state.wrappers import PerRank, RNGState, Sharded
     from ckptmgr.storage.backends import Backend, Entry, get_backend, register_backend
 
 __version__ = "0.1.0"
@@ -77,7 +77,7 @@ _MODULES = {
     "format.checkpoint": ("Checkpoint", "Stats"),
     "manager": ("CheckpointManager", "load", "restore"),
     "retention": ("Rule", "keep_best", "keep_every", "keep_last", "keep_numbers", "keep_within"),
-    "state.markers": ("PerRank", "RNGState", "Sharded"),
+    "state.wrappers": ("PerRank", "RNGState", "Sharded"),
     "state.registry": ("register_type",),
     "storage.backends": ("Backend", "Entry", "get_backend", "register_backend"),
 }

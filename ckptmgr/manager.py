@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.pipeline.background import at_exit
-from ckptmgr.pipeline.choices import choices_at, choices_in, nothing_there
 from ckptmgr.pipeline.context import CacheDir, Context
+from ckptmgr.pipeline.load.choices import choices_at, choices_in, nothing_there
+from ckptmgr.pipeline.save.background import at_exit
 from ckptmgr.retention import Rule
-from ckptmgr.storage.meter import Meter
-from ckptmgr.storage.places import Places
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.replication.replicated_run import Places
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from ckptmgr.pipeline.save import Saver
+    from ckptmgr.pipeline.save.saver import Saver
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ class CheckpointManager:
         Gives None only if `missing_ok`, no number was given, and storage answered that the run is
         empty. `strict` is a bool, or the names of the objects whose keys must all match.
         """
-        from ckptmgr.pipeline.resume import resume_objects
+        from ckptmgr.pipeline.load.resume import resume_objects
 
         self._join()
         choose = partial(choices_in, self._places, number)
@@ -147,7 +147,7 @@ class CheckpointManager:
         self, number: int | Checkpoint | None = None, *, keys: Iterable[str] | None = None
     ) -> dict[str, Any]:
         """The saved objects, or those named in `keys`, as plain values and whole CPU tensors."""
-        from ckptmgr.pipeline.resume import load_objects
+        from ckptmgr.pipeline.load.resume import load_objects
 
         self._join()
         return load_objects(self._context, choices_in(self._places, number), keys)
@@ -240,7 +240,7 @@ class CheckpointManager:
         self._mirror_at_exit()
         if self._saver is not None:
             return self._saver
-        from ckptmgr.pipeline.save import Saver
+        from ckptmgr.pipeline.save.saver import Saver
 
         # Atomic, so that two threads which save for the first time get the same one.
         saver: Saver = vars(self).setdefault("_saver", Saver(self._context, self._places))
@@ -276,7 +276,7 @@ def load(
     The result is that of `CheckpointManager.load`. The options are the manager's `prefix`,
     `storage_options`, `backend`, `cache_dir`, `trainer_id`, `config`, `allow_pickle`, `progress`.
     """
-    from ckptmgr.pipeline.resume import load_objects
+    from ckptmgr.pipeline.load.resume import load_objects
 
     with _reader_of(path, options, False) as manager:
         return load_objects(manager._context, choices_at(manager._places), keys)
@@ -294,7 +294,7 @@ def restore(
 
     Under torch.distributed every rank calls it, unless `process_group` is False.
     """
-    from ckptmgr.pipeline.resume import resume_objects
+    from ckptmgr.pipeline.load.resume import resume_objects
 
     with _reader_of(path, options, process_group) as manager:
         choose = partial(choices_at, manager._places)

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from ckptmgr import CheckpointManager, StorageError, UnsupportedTypeError
-from ckptmgr.pipeline.source import ShardSource
+from ckptmgr.pipeline.save.source import ShardSource
 from tests.support.processes import Died, run_process
 from tests.test_conformance import Vocabulary
 

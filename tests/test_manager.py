@@ -24,9 +24,9 @@ from ckptmgr import (
     UnsupportedFormatError,
     UnsupportedTypeError,
 )
-from ckptmgr.pipeline.fill import Fill
+from ckptmgr.pipeline.load.read_plan import Fill
 from ckptmgr.pipeline.memory import TORCH_DTYPES
-from ckptmgr.pipeline.source import ShardSource
+from ckptmgr.pipeline.save.source import ShardSource
 from tests.support.threads import run_threads
 from tests.support.training import assert_same, flip_bit, make_objs, run_script, state_of, train
 

@@ -16,7 +16,7 @@ from ckptmgr.errors import ConfigError, StorageError
 
 if TYPE_CHECKING:
     from ckptmgr.manager import CheckpointManager
-    from ckptmgr.storage.run import Run
+    from ckptmgr.storage.run.run import Run
 
 _TENSOR_BYTES = 16 << 20
 _LABELS = {"save": "save", "load": "load", "async_blocked": "save_async blocks for"}
@@ -99,7 +99,7 @@ def _size(text: str) -> int:
 @contextmanager
 def _own_folder(run: "Run") -> Iterator[str]:
     """A name that nothing in the run has. All below it is removed when the block ends."""
-    from ckptmgr.storage.removal import remove_tree
+    from ckptmgr.storage.commit.removal import remove_tree
 
     name, root = f"ckptmgr-bench-{os.urandom(8).hex()}", run.backend.local_path
     if run.backend.list(name):

@@ -9,7 +9,7 @@ from ckptmgr.cli import output as out
 from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
-    from ckptmgr.storage.cache_folders import CacheEntry
+    from ckptmgr.storage.cache.folders import CacheEntry
 
 _COLUMNS = (
     out.Column("run", wraps=True),
@@ -46,8 +46,8 @@ def cache(
       ckptmgr cache
       ckptmgr cache s3://bucket/run --clear
     """
-    from ckptmgr.storage.cache import cache_entries, cache_root, clear_cache
-    from ckptmgr.storage.cache_folders import space_of
+    from ckptmgr.storage.cache.cache import cache_entries, cache_root, clear_cache
+    from ckptmgr.storage.cache.folders import space_of
 
     url = None
     if path is not None:

@@ -12,9 +12,9 @@ from ckptmgr.convert.slabs import SlabReader, batches, buffer_size
 from ckptmgr.format import tree
 from ckptmgr.format.boxes import whole
 from ckptmgr.format.files import DIGEST_SIZE, FileRecord
+from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.pipeline.memory import TORCH_DTYPES
-from ckptmgr.pipeline.saved import SavedCheckpoint
-from ckptmgr.storage.meter import Meter
+from ckptmgr.storage.io.progress import Meter
 
 # What the arithmetic on one element takes in temporary tensors, at most.
 _WORK_BYTES = 128

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ckptmgr.cli.compare import Change
     from ckptmgr.convert.contents import Item, KeyPath
     from ckptmgr.format.checkpoint import Checkpoint
-    from ckptmgr.pipeline.saved import SavedCheckpoint
+    from ckptmgr.pipeline.load.saved import SavedCheckpoint
 
 _MARKS = {
     "changed": out.Styled("~", "yellow"),
@@ -61,9 +61,9 @@ def diff(
     """
     from ckptmgr.convert import contents
     from ckptmgr.convert.opening import choose
-    from ckptmgr.storage.finding import Found
-    from ckptmgr.storage.meter import Meter
-    from ckptmgr.storage.transfer import Transfer
+    from ckptmgr.storage.catalog.finding import Found
+    from ckptmgr.storage.io.progress import Meter
+    from ckptmgr.storage.io.transfer import Transfer
 
     with opt.opened(path, prefix, storage, backend, config) as run:
         slots = [choose(run, number) for number in (a, b)]

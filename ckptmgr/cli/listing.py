@@ -16,8 +16,8 @@ from ckptmgr.errors import (
 )
 
 if TYPE_CHECKING:
-    from ckptmgr.storage.catalog import Slot
-    from ckptmgr.storage.run import Run
+    from ckptmgr.storage.catalog.catalog import Slot
+    from ckptmgr.storage.run.run import Run
 
 
 def ls(
@@ -157,8 +157,8 @@ def _weighed(run: "Run", slot: "Slot") -> "Slot":
 
 
 def _verified(run: "Run", slot: "Slot") -> "Slot":
-    from ckptmgr.storage.contents import reading
-    from ckptmgr.storage.meter import Meter
+    from ckptmgr.storage.io.contents import reading
+    from ckptmgr.storage.io.progress import Meter
 
     if slot.stored is None or slot.status != "ok":
         return slot

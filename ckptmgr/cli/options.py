@@ -14,7 +14,7 @@ from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
     from ckptmgr.config import CheckpointConfig
-    from ckptmgr.storage.run import Run
+    from ckptmgr.storage.run.run import Run
 
 RunPath = Annotated[str, Argument(metavar="RUN", help="The run: a folder or a URL.")]
 RunOrFolder = Annotated[

@@ -15,8 +15,8 @@ from ckptmgr.errors import ConfigError
 if TYPE_CHECKING:
     from ckptmgr.format.checkpoint import Checkpoint
     from ckptmgr.retention import Rule
-    from ckptmgr.storage.catalog import Slot
-    from ckptmgr.storage.run import Run
+    from ckptmgr.storage.catalog.catalog import Slot
+    from ckptmgr.storage.run.run import Run
 
 _BEST = re.compile(r"(.*?)(?::(\d{1,18}))?(?::(min|max))?", re.DOTALL)
 
@@ -68,7 +68,7 @@ def prune(
       ckptmgr prune runs/a --keep-best accuracy:2:max --keep-within 2d
       ckptmgr prune s3://bucket/run --keep-every 10000 --yes
     """
-    from ckptmgr.storage.meter import Meter
+    from ckptmgr.storage.io.progress import Meter
 
     rule, metrics = _rule(last, best or [], every, interval, within, numbers or [])
     with opt.opened(path, prefix, storage, backend, config) as run:

@@ -48,8 +48,8 @@ def show(
     """
     from ckptmgr.convert import contents
     from ckptmgr.convert.opening import choose
-    from ckptmgr.storage.finding import Found
-    from ckptmgr.storage.transfer import Transfer
+    from ckptmgr.storage.catalog.finding import Found
+    from ckptmgr.storage.io.transfer import Transfer
 
     with (
         opt.opened(path, prefix, storage, backend, config) as run,

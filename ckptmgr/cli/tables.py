@@ -7,7 +7,7 @@ from ckptmgr.cli.output import Cell, Column, Styled, age_text, metrics_text, siz
 
 if TYPE_CHECKING:
     from ckptmgr.format.checkpoint import Checkpoint
-    from ckptmgr.storage.catalog import Slot
+    from ckptmgr.storage.catalog.catalog import Slot
 
 STYLES = {"ok": "green", "pinned": "cyan", "unfinished": "yellow", "newer format": "yellow"}
 _COLUMNS = (

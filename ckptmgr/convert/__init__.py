@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ckptmgr.convert.exporting import export_checkpoint
     from ckptmgr.convert.importing import import_checkpoint
-    from ckptmgr.storage.copy import copy_checkpoints
+    from ckptmgr.storage.replication.copy import copy_checkpoints
 
 __all__ = ["copy_checkpoints", "export_checkpoint", "import_checkpoint"]
 
 # Imported at first use, so that a copy never imports torch.
 _MODULES = {
-    "copy_checkpoints": "ckptmgr.storage.copy",
+    "copy_checkpoints": "ckptmgr.storage.replication.copy",
     "export_checkpoint": "ckptmgr.convert.exporting",
     "import_checkpoint": "ckptmgr.convert.importing",
 }

@@ -11,10 +11,10 @@ from ckptmgr.format.boxes import Shape
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import FileRecord
 from ckptmgr.format.index import Node
-from ckptmgr.pipeline.saved import SavedCheckpoint
-from ckptmgr.storage.catalog import Slot
-from ckptmgr.storage.meter import Meter
-from ckptmgr.storage.transfer import Transfer
+from ckptmgr.pipeline.load.saved import SavedCheckpoint
+from ckptmgr.storage.catalog.catalog import Slot
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.transfer import Transfer
 
 KeyPath = tuple[str, ...]
 

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 
 from ckptmgr.convert.inputs import Inputs
 from ckptmgr.convert.torch_file import parsing
-from ckptmgr.storage.sources import as_storage_error
+from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr_aio.buffers import round_up
 from ckptmgr_aio.system import preallocate
 

@@ -22,14 +22,14 @@ from ckptmgr.convert.slabs import SlabReader, batches, buffer_size
 from ckptmgr.errors import ConfigError, UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.pipeline.choices import Choices
 from ckptmgr.pipeline.context import Context
-from ckptmgr.pipeline.resume import load_objects
-from ckptmgr.pipeline.saved import SavedCheckpoint
-from ckptmgr.state.containers import as_mapping, as_sequence
+from ckptmgr.pipeline.load.choices import Choices
+from ckptmgr.pipeline.load.resume import load_objects
+from ckptmgr.pipeline.load.saved import SavedCheckpoint
+from ckptmgr.state.handlers.containers import as_mapping, as_sequence
 from ckptmgr.storage.backends import open_backend
-from ckptmgr.storage.finding import Found
-from ckptmgr.storage.meter import Meter
+from ckptmgr.storage.catalog.finding import Found
+from ckptmgr.storage.io.progress import Meter
 from ckptmgr_aio.writers import Writer
 
 logger = logging.getLogger(__name__)

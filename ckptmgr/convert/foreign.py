@@ -18,7 +18,7 @@ from ckptmgr.errors import (
 )
 from ckptmgr.format.files import name_problem
 from ckptmgr.format.manifest import MANIFEST, parse_json
-from ckptmgr.storage.sources import as_storage_error
+from ckptmgr.storage.backends.os_errors import as_storage_error
 
 _DCP_METADATA = ".metadata"
 _INDEX = ".index.json"

@@ -16,9 +16,9 @@ from ckptmgr.errors import ConfigError, CorruptCheckpointError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.manager import CheckpointManager
-from ckptmgr.pipeline.labels import read_labels, step_or_none
+from ckptmgr.pipeline.save.labels import read_labels, step_or_none
 from ckptmgr.storage.backends import Backend, open_backend
-from ckptmgr.storage.meter import Meter
+from ckptmgr.storage.io.progress import Meter
 
 logger = logging.getLogger(__name__)
 

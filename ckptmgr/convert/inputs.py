@@ -7,10 +7,11 @@ from pathlib import Path
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import CheckpointNotFoundError, StorageError
 from ckptmgr.storage.backends import Backend
+from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.backends.stopping import run_requests
-from ckptmgr.storage.meter import Meter
-from ckptmgr.storage.sources import as_storage_error, steps
-from ckptmgr.storage.workshop import DRIVER_COPIES, whole_blocks
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.resources import DRIVER_COPIES, whole_blocks
+from ckptmgr.storage.io.sources import steps
 from ckptmgr_aio.pool import Pool
 
 

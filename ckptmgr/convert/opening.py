@@ -11,9 +11,9 @@ from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import as_number
 from ckptmgr.storage.backends import Backend, open_backend
 from ckptmgr.storage.backends.paths import normalize_url, scheme_of
-from ckptmgr.storage.catalog import Slot
-from ckptmgr.storage.finding import number_in_name
-from ckptmgr.storage.run import Run
+from ckptmgr.storage.catalog.catalog import Slot
+from ckptmgr.storage.catalog.finding import number_in_name
+from ckptmgr.storage.run.run import Run
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, Any] | None

@@ -13,9 +13,9 @@ from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.convert.opening import has_file
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends import Backend, posix
+from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.backends.paths import join, scratch_name
-from ckptmgr.storage.sources import as_storage_error
-from ckptmgr.storage.workshop import whole_blocks
+from ckptmgr.storage.io.resources import whole_blocks
 from ckptmgr_aio import AioHandle, FastFileWriter, FastFileWriterConfig, PyFileWriter
 from ckptmgr_aio.writers import Writer
 

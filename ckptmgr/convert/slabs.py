@@ -10,9 +10,9 @@ from ckptmgr.config import MIB
 from ckptmgr.convert.contents import SavedTensor
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format.boxes import flat_boxes
-from ckptmgr.pipeline.fill import Fill
+from ckptmgr.pipeline.load.read_plan import Fill
+from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.pipeline.memory import TORCH_DTYPES
-from ckptmgr.pipeline.saved import SavedCheckpoint
 from ckptmgr.state.records import Target
 from ckptmgr_aio.buffers import aligned_buffer, round_up
 

@@ -10,7 +10,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-from ckptmgr.distributed.session import Session
+from ckptmgr.distributed.collective import Session
 from ckptmgr.distributed.vote import Vote
 from ckptmgr.distributed.world import find_world
 from ckptmgr.errors import ConfigError

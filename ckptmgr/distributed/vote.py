@@ -10,8 +10,8 @@ import os
 import threading
 from contextlib import suppress
 
-from ckptmgr.distributed.link import name_ranks, polling
-from ckptmgr.distributed.mailbox import Mailbox
+from ckptmgr.distributed.kv_store import Mailbox
+from ckptmgr.distributed.rendezvous import name_ranks, polling
 from ckptmgr.errors import CoordinationError
 
 _POLL_SECONDS = 0.1

@@ -13,7 +13,7 @@ from typing import Any
 
 import xxhash
 
-from ckptmgr.distributed.mailbox import Mailbox
+from ckptmgr.distributed.kv_store import Mailbox
 from ckptmgr.errors import ConfigError
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ckptmgr.errors import UnsupportedTypeError
-from ckptmgr.state.capture import capture
 from ckptmgr.state.objects import live_objects
+from ckptmgr.state.save.capture import capture
 
 logger = logging.getLogger(__name__)
 

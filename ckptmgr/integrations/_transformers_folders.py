@@ -17,7 +17,7 @@ from transformers.trainer_pt_utils import safe_globals
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.manager import CheckpointManager
-from ckptmgr.state.markers import PerRank
+from ckptmgr.state.wrappers import PerRank
 
 # Only a folder that holds this file is ever deleted.
 _MARKER = ".ckptmgr-local-copy"

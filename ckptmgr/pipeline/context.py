@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import Any, Literal
 
 from ckptmgr.config import CheckpointConfig
-from ckptmgr.distributed.session import Session
+from ckptmgr.distributed.collective import Session
 from ckptmgr.distributed.world import find_world, global_rank
 from ckptmgr.errors import ConfigError
-from ckptmgr.storage.cache import Cache, open_cache
-from ckptmgr.storage.meter import Meter
-from ckptmgr.storage.reuse import Previous
-from ckptmgr.storage.transfer import Transfer
+from ckptmgr.storage.cache.cache import Cache, open_cache
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.transfer import Transfer
 
 CacheDir = str | os.PathLike[str] | Literal[False] | None
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from ckptmgr.format.tree import SCALARS
-from ckptmgr.state.containers import MAPPING_TAGS, SEQUENCE_TAGS
-from ckptmgr.state.markers import PerRank, RNGState, Sharded
-from ckptmgr.state.texts import TEXT_TAGS
+from ckptmgr.state.handlers.containers import MAPPING_TAGS, SEQUENCE_TAGS
+from ckptmgr.state.handlers.scalars import TEXT_TAGS
+from ckptmgr.state.wrappers import PerRank, RNGState, Sharded
 
 if TYPE_CHECKING:
     from ckptmgr.state.registry import Codec

@@ -10,9 +10,9 @@ from torch import nn
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.index import MAX_DEPTH
 from ckptmgr.format.tree import SCALARS, escape, is_text
-from ckptmgr.state.containers import as_mapping, as_sequence
+from ckptmgr.state.handlers.containers import as_mapping, as_sequence
+from ckptmgr.state.handlers.modules import ModuleView
 from ckptmgr.state.kinds import REGISTERED, Kind, kind_of, type_name
-from ckptmgr.state.modules import ModuleView
 from ckptmgr.state.tensors import PLAIN
 
 _LEAVES = SCALARS | PLAIN

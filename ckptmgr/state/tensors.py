@@ -10,11 +10,11 @@ import torch
 
 from ckptmgr.format.boxes import Shape, flat_boxes
 from ckptmgr.format.dtypes import DTYPES
-from ckptmgr.state.dtensors import dtensor_blocks, is_dtensor, local_tensor
+from ckptmgr.state.handlers.dtensors import dtensor_blocks, is_dtensor, local_tensor
+from ckptmgr.state.handlers.scalars import TORCH_DTYPES, Unsupported
 from ckptmgr.state.kinds import type_name
-from ckptmgr.state.markers import Sharded
 from ckptmgr.state.records import Block
-from ckptmgr.state.texts import TORCH_DTYPES, Unsupported
+from ckptmgr.state.wrappers import Sharded
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items() if name in DTYPES}

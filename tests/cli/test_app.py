@@ -15,7 +15,7 @@ import torch
 
 from ckptmgr import CheckpointManager, ConfigError, StorageError, __version__
 from ckptmgr.cli import app, options
-from ckptmgr.storage.run import Run
+from ckptmgr.storage.run.run import Run
 
 COMMAND = [sys.executable, "-m", "ckptmgr"]
 NASTY = "[bold red]a[/x]\x1b[2J\x9b\x07\u202e:smile:\nb"

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ckptmgr import CheckpointManager, PerRank, Sharded
-from ckptmgr.pipeline.fill import Fill
+from ckptmgr.pipeline.load.read_plan import Fill
 from tests.support.processes import run_ranks
 from tests.support.training import flip_bit
 

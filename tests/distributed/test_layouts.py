@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import ckptmgr
 from ckptmgr import CheckpointManager, RNGState, Sharded, UnsupportedTypeError
-from ckptmgr.pipeline.snapshot import Snapshot
+from ckptmgr.pipeline.save.snapshot import Snapshot
 from tests.support.processes import run_ranks
 from tests.support.training import assert_same
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr import CheckpointManager, ConfigError, CoordinationError, PerRank
-from ckptmgr.storage.transfer import Transfer
+from ckptmgr.storage.io.transfer import Transfer
 from tests.support.processes import run_ranks
 from tests.support.threads import run_threads
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr import CheckpointError, CheckpointManager, PerRank, StorageError
-from ckptmgr.distributed.mailbox import Mailbox
-from ckptmgr.storage.transfer import Transfer
+from ckptmgr.distributed.kv_store import Mailbox
+from ckptmgr.storage.io.transfer import Transfer
 from tests.support.processes import Died, run_ranks
 from tests.support.threads import run_threads
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr import CheckpointManager, CoordinationError, PerRank, StateMismatchError
-from ckptmgr.storage.places import Places
+from ckptmgr.storage.replication.replicated_run import Places
 from tests.support.processes import run_ranks
 from tests.support.threads import run_threads
 from tests.support.training import assert_same, flip_bit, make_objs, state_of, train

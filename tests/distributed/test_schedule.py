@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr import ConfigError, CoordinationError, SaveSchedule
-from ckptmgr.distributed.mailbox import Mailbox
+from ckptmgr.distributed.kv_store import Mailbox
 from tests.support.processes import Died, run_process, run_ranks
 from tests.support.threads import run_threads
 

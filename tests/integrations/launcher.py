@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 # What each rank would import for itself otherwise, at a second or more a time.
-_PRELOAD = ("torch._dynamo", "s3fs", "ckptmgr.pipeline.resume", "ckptmgr.pipeline.save")
+_PRELOAD = ("torch._dynamo", "s3fs", "ckptmgr.pipeline.load.resume", "ckptmgr.pipeline.save.saver")
 KILLED = -signal.SIGKILL
 
 

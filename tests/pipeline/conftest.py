@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from ckptmgr.storage.transfer import Transfer
+from ckptmgr.storage.io.transfer import Transfer
 
 
 class Gate:

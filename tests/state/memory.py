@@ -9,10 +9,10 @@ import torch
 from ckptmgr.errors import CorruptCheckpointError
 from ckptmgr.format.boxes import slices
 from ckptmgr.format.index import TensorEntry
-from ckptmgr.state.capture import capture
-from ckptmgr.state.load import plan_load
-from ckptmgr.state.merge import merge_trees
-from ckptmgr.state.restore import judge, plan_restore
+from ckptmgr.state.load.new_values import plan_load
+from ckptmgr.state.load.restore import judge, plan_restore
+from ckptmgr.state.save.capture import capture
+from ckptmgr.state.save.merge import merge_trees
 
 
 def through_json(value):

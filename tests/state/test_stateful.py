@@ -7,11 +7,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from tests.state.test_optimizers import setup
 
 from ckptmgr import PerRank, RNGState, StateMismatchError, UnsupportedTypeError
 from tests.state.compare import assert_same
 from tests.state.memory import Memory
-from tests.state.test_optimizers import setup
 
 
 class Holder:

@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from tests.state.test_optimizers import setup
 from torch import nn
 
 from ckptmgr import CheckpointError, CorruptCheckpointError, PerRank, RNGState
 from ckptmgr.format import tree
-from ckptmgr.state.containers import MAPPING_TAGS, SEQUENCE_TAGS
-from ckptmgr.state.texts import TO_TEXT
+from ckptmgr.state.handlers.containers import MAPPING_TAGS, SEQUENCE_TAGS
+from ckptmgr.state.handlers.scalars import TO_TEXT
 from tests.state.memory import Memory, through_json
-from tests.state.test_optimizers import setup
 from tests.state.test_stateful import Files, Holder
 from tests.state.test_values import VALUES
 

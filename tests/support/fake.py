@@ -7,8 +7,8 @@ from datetime import datetime, timezone
 from ckptmgr.format.files import describe
 from ckptmgr.format.index import INDEX, Index, RankEntry, Section, encode, section_name
 from ckptmgr.format.manifest import MANIFEST, Manifest, encode_manifest, encode_metrics
-from ckptmgr.storage.sources import MemorySource
-from ckptmgr.storage.stored import open_stored
+from ckptmgr.storage.catalog.replica import open_stored
+from ckptmgr.storage.io.sources import MemorySource
 
 
 @dataclass(frozen=True)

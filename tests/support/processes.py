@@ -18,8 +18,8 @@ _context.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
         "ckptmgr.manager",
-        "ckptmgr.pipeline.resume",
-        "ckptmgr.pipeline.save",
+        "ckptmgr.pipeline.load.resume",
+        "ckptmgr.pipeline.save.saver",
         "pytest",
         "s3fs",
     ]

@@ -6,9 +6,9 @@ import threading
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.storage.backends import Backend
 from ckptmgr.storage.backends.disk import DiskBackend
-from ckptmgr.storage.contents import reading
-from ckptmgr.storage.layout import is_marker
-from ckptmgr.storage.run import Run
+from ckptmgr.storage.catalog.names import is_marker
+from ckptmgr.storage.io.contents import reading
+from ckptmgr.storage.run.run import Run
 from tests.support.fake import build_checkpoint
 
 # One request at a time, so that the n-th operation is the same in every run of a test.

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from ckptmgr.distributed.mailbox import Mailbox
+from ckptmgr.distributed.kv_store import Mailbox
 from ckptmgr.distributed.world import World
 
 

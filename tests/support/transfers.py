@@ -9,11 +9,11 @@ from ckptmgr.config import read_config
 from ckptmgr.format.files import BLOCK, FileRecord
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
-from ckptmgr.storage.cache import open_cache
-from ckptmgr.storage.meter import Meter
-from ckptmgr.storage.reuse import Previous
-from ckptmgr.storage.stored import Stored, open_stored
-from ckptmgr.storage.transfer import Transfer
+from ckptmgr.storage.cache.cache import open_cache
+from ckptmgr.storage.catalog.replica import Stored, open_stored
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.transfer import Transfer
 from tests.support.fake import build_checkpoint
 
 

@@ -8,8 +8,8 @@ from ckptmgr.config import CheckpointConfig
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
     """The same tries, with less idling between them. One test is about the pauses themselves."""
-    monkeypatch.setattr("ckptmgr.storage.backends.drivers.retry._FIRST_PAUSE", 0.005)
-    monkeypatch.setattr("ckptmgr.storage.backends.drivers.loop._LAST_WAIT", 0.3)
+    monkeypatch.setattr("ckptmgr.storage.backends.retry._FIRST_PAUSE", 0.005)
+    monkeypatch.setattr("ckptmgr.storage.backends.loop._LAST_WAIT", 0.3)
 
 
 @pytest.fixture

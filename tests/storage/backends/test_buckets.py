@@ -11,7 +11,7 @@ import pytest
 
 from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
-from ckptmgr.storage.backends.drivers import bucket
+from ckptmgr.storage.backends import bucket
 from tests.support.proxy import Reply
 from tests.support.servers import BUCKET
 

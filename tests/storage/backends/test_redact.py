@@ -5,7 +5,7 @@ import traceback
 import pytest
 
 from ckptmgr.errors import ConfigError, StorageError
-from ckptmgr.storage.backends.drivers.redact import redact
+from ckptmgr.storage.backends.redact import redact
 from tests.support.proxy import Reply
 from tests.support.stores import Store
 

@@ -86,7 +86,7 @@ def test_a_name_cannot_lead_out_of_the_folder(request, kind, opened):
     [("s3", "s3fs", "s3"), ("gs", "gcsfs.core", "gcs"), ("az", "adlfs", "azure")],
 )
 def test_a_missing_driver_names_its_extra(monkeypatch, scheme, package, extra):
-    monkeypatch.delitem(sys.modules, f"ckptmgr.storage.backends.drivers.{extra}", raising=False)
+    monkeypatch.delitem(sys.modules, f"ckptmgr.storage.backends.{extra}", raising=False)
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ConfigError, match=re.escape(f'pip install ".[{extra}]"')):
         open_url(f"{scheme}://bucket/run")

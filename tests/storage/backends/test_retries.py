@@ -11,7 +11,7 @@ import pytest
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import StorageError
-from ckptmgr.storage.backends.drivers.retry import Failure, Kind, Retries
+from ckptmgr.storage.backends.retry import Failure, Kind, Retries
 from ckptmgr.storage.backends.stopping import give_up_when
 from tests.support.proxy import Reply
 
@@ -177,7 +177,7 @@ def test_ctrl_c_ends_a_request_and_leaves_the_backend_usable(connected):
 def test_pauses_grow_with_jitter_and_spare_the_trainers_generator(monkeypatch):
     pauses, timeouts = [], []
     monkeypatch.undo()  # The real pauses.
-    monkeypatch.setattr("ckptmgr.storage.backends.drivers.retry._sleep", pauses.append)
+    monkeypatch.setattr("ckptmgr.storage.backends.retry._sleep", pauses.append)
 
     def attempt(timeout):
         timeouts.append(timeout)

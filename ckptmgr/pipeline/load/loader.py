@@ -1,0 +1,230 @@
+"""The one load path: choose a checkpoint, check, fill, apply; step back from damage together."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from ckptmgr.distributed.collective import Session
+from ckptmgr.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CoordinationError,
+    CorruptCheckpointError,
+    StateMismatchError,
+)
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.pipeline.context import Context
+from ckptmgr.pipeline.load.choices import Choices
+from ckptmgr.pipeline.load.read_plan import Fill
+from ckptmgr.pipeline.load.saved import SavedCheckpoint
+from ckptmgr.state.records import Target, WantedFolder
+from ckptmgr.storage.catalog.replica import Stored
+from ckptmgr.storage.io.progress import Meter
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_Opened = tuple[Checkpoint, list[Stored]]
+
+
+class Recipe(Protocol):
+    """What the state package has planned for one checkpoint."""
+
+    @property
+    def targets(self) -> Sequence[Target]: ...
+
+    @property
+    def folders(self) -> Sequence[WantedFolder]: ...
+
+    def apply(self, folders: Mapping[WantedFolder, Path]) -> Any: ...
+
+
+R = TypeVar("R", bound=Recipe)
+
+
+class _SetbackError(Exception):
+    """Some rank found the checkpoint damaged, or gone. All ranks raise this together."""
+
+    def __init__(self, error: CheckpointError) -> None:
+        self.error = error
+
+
+@dataclass
+class Loader(Generic[R]):
+    """One collective load. `judge` is collective, and may raise before anything has changed.
+
+    `replaces_all` says that applying a checkpoint leaves nothing of one that was tried before.
+    """
+
+    context: Context
+    session: Session
+    choices: Choices
+    plan: Callable[[SavedCheckpoint], R]
+    judge: Callable[[R, SavedCheckpoint], None] = lambda recipe, saved: None
+    in_place: bool = False
+    replaces_all: bool = True
+    _changed: set[str] = field(default_factory=set)
+    _damage: list[CheckpointError] = field(default_factory=list)
+
+    def run(self) -> tuple[Checkpoint, Any] | None:
+        """The checkpoint and what its recipe gave, or None if storage answered and holds none."""
+        try:
+            return self._search()
+        except BaseException as error:
+            if not self._changed:
+                raise
+            note = "The objects are partly overwritten: do not train on them before a good resume."
+            if not isinstance(error, Exception):
+                logger.warning(note)
+                raise
+            if isinstance(error, CheckpointError) and isinstance(error, OSError) and error.errno:
+                raise type(error)(error.errno, f"{error.strerror} {note}") from error
+            if isinstance(error, CheckpointError):
+                raise type(error)(f"{error} {note}") from error
+            raise StateMismatchError(f"{type(error).__name__}: {error}. {note}") from error
+
+    def _search(self) -> tuple[Checkpoint, Any] | None:
+        meter = Meter(self.context.shows_bars)
+        openings = self._openings()
+        opened: _Opened | None = None
+
+        def choose() -> tuple[int, str] | None:
+            nonlocal opened
+            opened = next(openings, None)
+            return opened and (opened[0].number, opened[0].id)
+
+        while True:
+            with meter.phase("list"):
+                choice = self.session.decide(choose, tuple[int, str] | None)
+            if choice is None:
+                return None
+            try:
+                checkpoint, result = self._attempt(choice, opened, meter)
+            except _SetbackError as setback:
+                self._pass_over(choice[0], setback.error)
+            else:
+                logger.info("Loaded %s (step %s)", checkpoint.path, checkpoint.step)
+                return replace(checkpoint, stats=meter.stats()), result
+
+    def _openings(self) -> Iterator[_Opened]:
+        """On rank 0, each checkpoint whose manifest can be read."""
+        for found in self.choices.candidates():
+            try:
+                opened = found.open()
+            except (CorruptCheckpointError, CheckpointNotFoundError) as error:
+                self._pass_over(found.number, error)
+            else:
+                yield opened
+        if self._damage:
+            raise CorruptCheckpointError(
+                f"Every checkpoint of {self.context.run_url} is damaged. The newest: "
+                f"{self._damage[0]}. Restore one from a backup, or delete them to start afresh."
+            ) from self._damage[0]
+        if self._changed:
+            raise CheckpointNotFoundError(f"{self.context.run_url} was emptied while it was read.")
+
+    def _pass_over(self, number: int, error: CheckpointError) -> None:
+        if isinstance(error, CorruptCheckpointError):
+            self.choices.mark_damaged(number)
+            self._damage.append(error)
+        if not self.choices.steps_back:
+            raise error
+        if isinstance(error, CorruptCheckpointError):
+            logger.warning("Passing over the damaged checkpoint %d: %s", number, error)
+
+    def _attempt(
+        self, choice: tuple[int, str], opened: _Opened | None, meter: Meter
+    ) -> tuple[Checkpoint, Any]:
+        def prepare() -> tuple[_Opened, SavedCheckpoint, R, Fill]:
+            own = opened or self.choices.find(choice[0]).open()
+            if own[0].id != choice[1]:
+                raise CheckpointNotFoundError(f"{own[0].path} is another checkpoint here")
+            reader = self.context.transfer.reader(own[1], meter, share=self.session.size > 1)
+            saved = SavedCheckpoint(reader, alone=self.session.size == 1)
+            recipe = self.plan(saved)
+            return own, saved, recipe, Fill(saved, recipe.targets)
+
+        with meter.phase("plan"):
+            (checkpoint, copies), saved, recipe, fill = self._together(choice, prepare)
+            self.judge(recipe, saved)
+            self._check_leftovers(recipe, checkpoint)
+        # Only now may another rank's failure interrupt: a mismatch is each rank's own to raise.
+        meter.check = self.session.check
+        with ExitStack() as stack:
+            with meter.phase("read"):
+                folders = self._together(
+                    choice, lambda: self._read(saved, recipe, fill, copies[0], stack)
+                )
+            with meter.phase("apply"):
+                if self.in_place:
+                    self._changed.add("all")
+                result = recipe.apply(folders)
+                if any(self.session.gather(copies[0] in saved.reader.damaged, bool)):
+                    self.choices.mark_repaired(checkpoint.number)
+                self.session.decide(lambda: None, None)
+        return checkpoint, result
+
+    def _read(
+        self, saved: SavedCheckpoint, recipe: R, fill: Fill, stored: Stored, stack: ExitStack
+    ) -> dict[WantedFolder, Path]:
+        folders = {}
+        for wanted in recipe.folders:
+            folders[wanted] = stack.enter_context(stored.backend.temporary_folder())
+            records = saved.files_under(wanted.prefix, wanted.rank)
+            saved.reader.fetch(records, wanted.prefix, folders[wanted])
+        try:
+            fill.run()
+        finally:
+            if fill.started:
+                self._changed.update(target.name for target in recipe.targets if target.is_live)
+        return folders
+
+    def _check_leftovers(self, recipe: R, checkpoint: Checkpoint) -> None:
+        # On another world size, a per-rank object may be left as it is.
+        if not self._changed or (self.replaces_all and checkpoint.world_size == self.session.size):
+            return
+        if left := self._changed - {target.name for target in recipe.targets}:
+            raise StateMismatchError(
+                f"{min(left)!r} holds values of a newer checkpoint that could not be read to its "
+                f"end, and {checkpoint.path} has none to replace them. Build the objects anew, and "
+                f"resume with number={checkpoint.number}."
+            )
+
+    def _together(self, choice: tuple[int, str], work: Callable[[], T]) -> T:
+        """Run `work` on each rank. If any meets damage or a vanished checkpoint, all step back."""
+        own: CheckpointError | None = None
+        try:
+            result = work()
+        except (CorruptCheckpointError, CheckpointNotFoundError) as error:
+            own = error
+        report = None if own is None else (isinstance(own, CorruptCheckpointError), str(own))
+        reports = self.session.gather(report, tuple[bool, str] | None)
+        verdict = self.session.decide(
+            lambda: self._verdict(choice, reports), tuple[bool, str] | None
+        )
+        if verdict is None:
+            return result
+        kind = CorruptCheckpointError if verdict[0] else CheckpointNotFoundError
+        raise _SetbackError(own if isinstance(own, kind) else kind(verdict[1]))
+
+    def _verdict(
+        self, choice: tuple[int, str], reports: list[tuple[bool, str] | None]
+    ) -> tuple[bool, str] | None:
+        rank = next((rank for rank, report in enumerate(reports) if report is not None), None)
+        if rank is None or (report := reports[rank]) is None:
+            return None
+        if rank and not report[0] and self._still_there(choice):
+            raise CoordinationError(
+                f"Rank 0 sees checkpoint {choice[0]}, but rank {rank} does not ({report[1]}). "
+                "Their paths are not the same folder: use a shared file system or a bucket."
+            )
+        return report[0], f"rank {rank}: {report[1]}" if len(reports) > 1 else report[1]
+
+    def _still_there(self, choice: tuple[int, str]) -> bool:
+        try:
+            return self.choices.find(choice[0]).open()[0].id == choice[1]
+        except CheckpointNotFoundError:
+            return False

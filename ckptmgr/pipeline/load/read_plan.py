@@ -1,0 +1,141 @@
+"""Fills target tensors from a checkpoint, reading only the ranges that they need."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from math import prod
+from operator import attrgetter
+
+import msgspec
+import torch
+
+from ckptmgr.errors import CorruptCheckpointError, UnsupportedTypeError
+from ckptmgr.format.boxes import Box, Shape, byte_ranges, slices, whole
+from ckptmgr.format.dtypes import ITEMSIZE
+from ckptmgr.format.files import BLOCK, FileRecord
+from ckptmgr.format.index import Piece
+from ckptmgr.pipeline.load.saved import SavedCheckpoint
+from ckptmgr.pipeline.memory import TORCH_DTYPES, address, copy_in, devices_of, move
+from ckptmgr.state.records import Target
+from ckptmgr_aio.buffers import address_of
+from ckptmgr_aio.device import DeviceCopier
+
+
+class _Move(msgspec.Struct, gc=False):
+    """The bytes `start:stop` of a file are an array of `shape`, whose `box` goes to `target`.
+
+    `box` is None for all of it. If `address` is not 0, the bytes go there as they are.
+    """
+
+    start: int
+    stop: int
+    address: int
+    dtype: torch.dtype
+    shape: Shape
+    box: Box | None
+    target: torch.Tensor
+
+
+class Fill:
+    """Making one checks the pieces of all targets and changes nothing. `run` changes them."""
+
+    def __init__(self, saved: SavedCheckpoint, targets: Sequence[Target]) -> None:
+        self._saved, self._targets = saved, targets
+        self._records: dict[str, FileRecord] = {}
+        self._moves: dict[str, list[_Move]] = {}
+        #: Whether any target may have changed.
+        self.started = False
+        entries = [saved.tensor(target.name, target.rank) for target in targets]
+        saved.open_sections(
+            (entry, (offset, tuple(block.shape)))
+            for target, entry in zip(targets, entries, strict=True)
+            if entry.tiling is not None
+            for offset, block in target.blocks
+        )
+        for target, entry in zip(targets, entries, strict=True):
+            if (dtype := TORCH_DTYPES.get(entry.dtype)) is None:
+                raise UnsupportedTypeError(
+                    f"{target.name!r} in {saved.path} is {entry.dtype}, which needs a newer torch"
+                )
+            for offset, block in target.blocks:
+                box = offset, tuple(block.shape)
+                for record, piece, part in saved.locate(target.name, target.rank, entry, box):
+                    view = block if part == box else block.detach()[slices(part, offset)]
+                    known = self._records.setdefault(record.name, record)
+                    if known is not record and known != record:
+                        raise CorruptCheckpointError(
+                            f"{saved.path} lists two different files as {record.name!r}"
+                        )
+                    moves = self._moves.setdefault(record.name, [])
+                    moves.append(_plan_move(piece, part, dtype, ITEMSIZE[entry.dtype], view))
+        for moves in self._moves.values():
+            moves.sort(key=attrgetter("start"))
+        # Moves of one file may overlap, where one saved tensor fills several targets.
+        self._reach = {
+            name: list(accumulate([m.stop for m in moves], max))
+            for name, moves in self._moves.items()
+        }
+        self._copier = DeviceCopier(devices_of(block for t in targets for _, block in t.blocks))
+
+    def wanted(self) -> list[tuple[FileRecord, list[tuple[int, int]]]]:
+        """The ranges to read of each file."""
+        return [(self._records[name], list(_ranges(moves))) for name, moves in self._moves.items()]
+
+    def run(self) -> None:
+        """Read, verify and copy."""
+        try:
+            self._saved.reader.read(self.wanted(), self._take)
+        finally:
+            # Copies by address pass autograd by, which must still learn that the values changed.
+            live = [block for t in self._targets if t.is_live for _, block in t.blocks]
+            torch.autograd.graph.increment_version(live)
+
+    def _take(self, record: FileRecord, offset: int, view: memoryview) -> None:
+        self.started = True
+        moves = self._moves[record.name]
+        end, base = offset + len(view), address_of(view) - offset
+        for i in range(bisect_right(self._reach[record.name], offset), len(moves)):
+            m = moves[i]
+            if m.start >= end:
+                break
+            start, stop = max(m.start, offset), min(m.stop, end)
+            if start >= stop:
+                continue
+            if m.address:
+                move(m.address + start - m.start, base + start, stop - start)
+            else:
+                box = m.box or whole(m.shape)
+                part = view[start - offset : stop - offset]
+                copy_in(part, start - m.start, m.dtype, m.shape, box, m.target, self._copier)
+
+
+def _plan_move(
+    piece: Piece, part: Box, dtype: torch.dtype, itemsize: int, target: torch.Tensor
+) -> _Move:
+    nbytes, start = prod(part[1]) * itemsize, piece.start
+    if part[1] != piece.shape:
+        box = tuple(a - b for a, b in zip(part[0], piece.offset, strict=True)), part[1]
+        first, last = next(byte_ranges(piece.shape, box, itemsize, gap=1 << 63))
+        if last - first != nbytes:
+            stop = start + prod(piece.shape) * itemsize
+            return _Move(start, stop, 0, dtype, piece.shape, box, target)
+        start += first
+    direct = address(target) if target.dtype is dtype else 0
+    return _Move(start, start + nbytes, direct, dtype, part[1], None, target)
+
+
+def _ranges(moves: Sequence[_Move]) -> Iterator[tuple[int, int]]:
+    """What sorted moves need of their file, with neighbours joined."""
+    first = last = moves[0].start
+    for m in moves:
+        if m.box is not None:
+            for start, stop in byte_ranges(m.shape, m.box, m.dtype.itemsize, gap=BLOCK):
+                yield m.start + start, m.start + stop
+        elif m.start <= last:
+            last = max(last, m.stop)
+        else:
+            if first < last:
+                yield first, last
+            first, last = m.start, m.stop
+    if first < last:
+        yield first, last

@@ -1,0 +1,63 @@
+"""The two uses of the load path: into live objects on all ranks, and into new ones on one."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+from ckptmgr.distributed.collective import Session
+from ckptmgr.distributed.world import World
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.pipeline.context import Context
+from ckptmgr.pipeline.load.choices import Choices, nothing_there
+from ckptmgr.pipeline.load.loader import Loader
+from ckptmgr.pipeline.load.saved import SavedCheckpoint
+from ckptmgr.state.load.new_values import plan_load
+from ckptmgr.state.load.restore import Restore, judge, plan_restore
+from ckptmgr.state.load.strict import strict_names
+
+
+def resume_objects(
+    context: Context, choose: Callable[[], Choices], objs: Any, strict: bool | Collection[str]
+) -> Checkpoint | None:
+    """Collective. None only if storage answered and holds no checkpoint."""
+    with context.session("resume") as session:
+        strict_names(strict)  # Now, and not only at the first restart.
+        choices = choose()
+
+        def plan(saved: SavedCheckpoint) -> Restore:
+            return plan_restore(
+                objs,
+                saved,
+                rank=session.rank,
+                world_size=session.size,
+                strict=strict,
+                allow_pickle=context.allow_pickle,
+            )
+
+        def judge_union(restore: Restore, saved: SavedCheckpoint) -> None:
+            reports = [report for _, report in session.gather_distinct(restore.report, Any)]
+            session.decide(lambda: judge(reports, strict=strict, path=saved.path), None)
+
+        loaded = Loader(
+            context, session, choices, plan, judge_union, in_place=True, replaces_all=strict is True
+        ).run()
+    if loaded is not None and context.cache is not None:
+        context.cache.settle(loaded[0].id)
+    return loaded and loaded[0]
+
+
+def load_objects(context: Context, choices: Choices, keys: Iterable[str] | None) -> dict[str, Any]:
+    """Whole tensors on the CPU, whatever ranks saved them."""
+    # A step back needs the names again.
+    names = list(keys) if isinstance(keys, Iterator) else keys
+
+    def plan(saved: SavedCheckpoint) -> Any:
+        return plan_load(saved, keys=names, allow_pickle=context.allow_pickle)
+
+    alone = Session(World(), "load", context.config.coordination_timeout)
+    loaded = Loader(context, alone, choices, plan).run()
+    if loaded is None:
+        raise nothing_there(context.run_url)
+    # A look at an older checkpoint must not push the newest out of the cache.
+    if choices.steps_back and context.cache is not None:
+        context.cache.settle(loaded[0].id)
+    return loaded[1]  # type: ignore[no-any-return]

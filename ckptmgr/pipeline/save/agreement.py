@@ -1,0 +1,71 @@
+"""What the ranks settle before a save writes anything: the step, the trees and the user files."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ckptmgr.distributed.collective import Session
+from ckptmgr.distributed.rendezvous import name_ranks
+from ckptmgr.errors import CoordinationError, StateMismatchError
+from ckptmgr.format.index import Node
+from ckptmgr.pipeline.save.fingerprint import file_digest
+from ckptmgr.state.records import Captured, LocalFile
+from ckptmgr.state.save.merge import merge_trees
+
+logger = logging.getLogger(__name__)
+
+_Shared = tuple[dict[str, Node], dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """`trees` is the union over all ranks, on rank 0. `files` are those that this rank writes."""
+
+    trees: dict[str, Node]
+    files: list[LocalFile]
+
+
+def agree(session: Session, captured: Captured, tag_validation: str) -> Agreement:
+    """Raise on every rank if the ranks differ where they should not."""
+    if session.size == 1:
+        return Agreement(captured.shared, captured.files)
+    digests = {file.name: file_digest(file.path) for file in captured.files if not file.per_rank}
+    variants = session.gather_distinct((captured.shared, digests), _Shared)
+    trees: dict[str, Node] = {}
+
+    def settle() -> dict[str, int]:
+        _validate_steps(session.steps, tag_validation)
+        trees.update(merge_trees([(ranks, shared[0]) for ranks, shared in variants]))
+        return _file_writers([(ranks, shared[1]) for ranks, shared in variants])
+
+    writers = session.decide(settle, dict[str, int])
+    files = [file for file in captured.files if file.per_rank or writers[file.name] == session.rank]
+    return Agreement(trees, files)
+
+
+def _validate_steps(steps: Sequence[int | None], mode: str) -> None:
+    ranks_at: dict[int | None, list[int]] = {}
+    for rank, step in enumerate(steps):
+        ranks_at.setdefault(step, []).append(rank)
+    if len(ranks_at) == 1 or mode == "ignore":
+        return
+    found = "; ".join(f"{step} on {name_ranks(ranks)}" for step, ranks in ranks_at.items())
+    if mode == "fail":
+        raise CoordinationError(
+            f"The ranks passed different steps: {found}. Pass the same step, or set "
+            "tag_validation to warn or ignore."
+        )
+    logger.warning("The ranks passed different steps: %s. The checkpoint gets rank 0's.", found)
+
+
+def _file_writers(variants: Sequence[tuple[list[int], dict[str, str]]]) -> dict[str, int]:
+    first: dict[str, tuple[list[int], str]] = {}
+    for ranks, digests in variants:
+        for name, digest in digests.items():
+            holders, expected = first.setdefault(name, (ranks, digest))
+            if digest != expected:
+                raise StateMismatchError(
+                    f"serialize wrote different bytes to {name!r} on {name_ranks(holders)} and on "
+                    f"{name_ranks(ranks)}. Wrap the object in PerRank to keep each rank's files."
+                )
+    return {name: ranks[0] for name, (ranks, _) in first.items()}

@@ -1,0 +1,115 @@
+"""The trainer's side of the writer process, which stores shards straight from the arena."""
+
+import logging
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ckptmgr.errors import ConfigError, StorageError
+from ckptmgr.format.files import FileRecord
+from ckptmgr.pipeline.context import Context, Destination
+from ckptmgr.pipeline.save.staging import Arena
+from ckptmgr.pipeline.save.worker import STOP, Job
+from ckptmgr.storage.backends import Backend
+from ckptmgr.storage.io.progress import Meter
+
+# Not multiprocessing: its spawn runs the script's main module again, and its fork is unsafe.
+_START = "from ckptmgr.pipeline.save.worker import main; main()"
+
+
+def check_reachable(backend: Backend) -> None:
+    """Raise unless another process can open the same store."""
+    problem = None
+    if backend.url.startswith("memory:"):
+        problem = "a memory:// store lives in this process alone"
+    elif type(backend).__module__ == "__main__":
+        problem = "its backend is defined in the main script, which that process does not run"
+    else:
+        try:
+            pickle.dumps(backend)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            problem = "its backend or its storage_options cannot be pickled"
+    if problem:
+        raise ConfigError(f"writer.decoupled needs a second process on {backend.url}: {problem}")
+
+
+class WriterProcess:
+    """It starts with the first save, and again with the save after its death."""
+
+    def __init__(self, context: Context, backend: Backend, arena: Arena) -> None:
+        self._context, self._backend, self._arena = context, backend, arena
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def write(self, extents: list[tuple[str, int, int]], to: Destination) -> list[FileRecord]:
+        """Store the arena's (name, start, size) extents. The process is idle or gone afterwards."""
+        if self._running is not None and self._running[0].poll() is not None:
+            logging.getLogger(__name__).warning("The writer process died while idle; restarting")
+            self.close()
+        try:
+            process, connection = self._running or self._start()
+            connection.send(Job(to.folder, to.checkpoint_id, extents, to.previous))
+            outcome = self._await(process, connection, to.meter)
+        except (EOFError, OSError) as error:
+            raise StorageError(
+                f"The writer process died (exit status {self.close()}) while it stored "
+                f"{self._backend.url_of(to.folder)}, so nothing was committed. "
+                "Was it out of memory? The next save starts a new one."
+            ) from error
+        except BaseException:
+            self.close()
+            raise
+        if isinstance(outcome, BaseException):
+            raise outcome
+        records, stats = outcome
+        to.meter.count("written", stats.bytes_written)
+        to.meter.count("uploaded", stats.bytes_uploaded)
+        to.meter.count("reused", stats.bytes_reused)
+        return list(records)
+
+    def close(self) -> int | None:
+        """End the process, and give its exit status."""
+        if self._running is None:
+            return None
+        (process, connection), self._running = self._running, None
+        connection.close()
+        process.kill()
+        return process.wait()
+
+    def _start(self) -> tuple["subprocess.Popen[bytes]", Connection]:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            descriptors = theirs.fileno(), self._arena.descriptor
+            process = subprocess.Popen(
+                [sys.executable, "-c", _START, *map(str, (os.getpid(), *descriptors))],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the trainer to handle.
+            )
+            self._running = process, Connection(ours.detach())
+        level = logging.getLogger("ckptmgr").getEffectiveLevel()
+        self._running[1].send((self._backend, self._context.config, self._context.cache, level))
+        return self._running
+
+    def _await(
+        self, process: "subprocess.Popen[bytes]", connection: Connection, meter: Meter
+    ) -> Any:
+        stopped: Exception | None = None
+        while True:
+            if connection.poll(0.1):
+                message = connection.recv()
+                if not isinstance(message, logging.LogRecord):
+                    return stopped or message
+                logging.getLogger(message.name).handle(message)
+            elif process.poll() is not None:
+                raise EOFError
+            if stopped is None:
+                try:
+                    meter.check()
+                except Exception as error:
+                    stopped = error
+                    connection.send(STOP)

@@ -1,0 +1,205 @@
+"""The part of a save that holds up its caller: capture, agree, plan and, if async, snapshot."""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from ckptmgr.config import MIB, CheckpointConfig
+from ckptmgr.errors import ConfigError
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.format.files import FileRecord
+from ckptmgr.pipeline.context import Context, Destination
+from ckptmgr.pipeline.memory import devices_of
+from ckptmgr.pipeline.save.agreement import agree
+from ckptmgr.pipeline.save.background import Background, SaveFuture
+from ckptmgr.pipeline.save.commit import Committer, Save
+from ckptmgr.pipeline.save.decoupled import WriterProcess, check_reachable
+from ckptmgr.pipeline.save.labels import read_labels, step_or_none
+from ckptmgr.pipeline.save.layout import Planner
+from ckptmgr.pipeline.save.overlap import StepGuard
+from ckptmgr.pipeline.save.snapshot import COPY_THREADS, Snapshot
+from ckptmgr.pipeline.save.source import ShardSource
+from ckptmgr.pipeline.save.staging import Arena
+from ckptmgr.state.save.capture import capture
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.replication.replicated_run import Places
+from ckptmgr_aio.device import DeviceCopier
+from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.pool import Pool
+
+
+class Saver(ForkSafe):
+    """An async save is the blocking one, run on a snapshot and on another thread."""
+
+    def __init__(self, context: Context, places: Places) -> None:
+        self._context, self._places = context, places
+        self._planner = Planner(context.config, _shard_size(context.config, places))
+        self._committer = Committer(context, places)
+        self._background = Background()
+        self._pool = Pool(COPY_THREADS, "ckptmgr-copy")
+        self._guards: list[StepGuard] = []
+        super().__init__()
+
+    def _reset(self) -> None:
+        # A forked child gets its own: the arena and the process of its parent may be in use.
+        decoupled = self._context.config.writer.decoupled
+        self._arena = Arena(shared=decoupled)
+        backend = self._places.primary.backend
+        self._process = WriterProcess(self._context, backend, self._arena) if decoupled else None
+        self._lock = threading.RLock()
+        self._holder: int | None = None
+        self._remove_guards()
+
+    def save(self, objs: Any, step: Any, metrics: Any, metadata: Any) -> Checkpoint:
+        with self._turn_to_save(), ExitStack() as stack:
+            save = self._prepare(stack, objs, step, metrics, metadata, self._context.shows_bars)
+            views = [save.layout.views(shard) for shard in save.layout.shards]
+            copier = DeviceCopier(devices_of(view for shard in views for view in shard))
+            sources = [
+                ShardSource(shard, tensors, copier)
+                for shard, tensors in zip(save.layout.shards, views, strict=True)
+            ]
+            return self._committer.commit(save, partial(self._committer.write, sources))
+
+    def save_async(
+        self, objs: Any, step: Any, metrics: Any, metadata: Any, overlap: bool
+    ) -> Future[Checkpoint]:
+        future, stack = SaveFuture(), ExitStack()
+        with self._turn_to_save():
+            try:
+                # A bar from the background would garble the training's own output.
+                save = self._prepare(stack, objs, step, metrics, metadata, bars=False)
+                snapshot, guard = self._snapshot(stack, save, overlap)
+                self._background.start(future, partial(self._finish, stack, save, snapshot, guard))
+            except BaseException:
+                # After a Ctrl-C the thread may have begun. Then the save goes on, and it unwinds.
+                if not future.withdraw():
+                    raise
+                with stack:
+                    raise
+        return future
+
+    def join(self) -> None:
+        """Wait for the pending save, and leave its failure to the next `wait` or save."""
+        with self._turn():
+            pass
+
+    def wait(self) -> None:
+        with self._turn() as is_nested:
+            if not is_nested:
+                self._background.raise_failure()
+
+    def close(self) -> None:
+        """Release the snapshot's memory and the writer process, once no save uses them."""
+        with self._turn() as is_nested:
+            if is_nested:
+                return
+            if self._process is not None:
+                self._process.close()
+            self._arena.close()
+            self._pool.close()
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """No save is pending within, and no other thread makes one.
+
+        That does not hold if it gives True: then this thread, as in a signal handler, has
+        interrupted its own turn, and can neither wait for that nor touch what it uses.
+        """
+        if self._holder == threading.get_ident():
+            yield True
+            return
+        while True:
+            # Outside the lock, which a callback of the pending save may need.
+            self._background.join()
+            with self._lock:
+                try:
+                    self._holder = threading.get_ident()
+                    if self._background.is_idle:
+                        if not self._background.is_current:
+                            self._remove_guards()
+                        yield False
+                        return
+                finally:
+                    self._holder = None
+
+    @contextmanager
+    def _turn_to_save(self) -> Iterator[None]:
+        with self._turn() as is_nested:
+            if is_nested:
+                raise ConfigError(
+                    "A save was called in the middle of another, as from a signal handler. "
+                    "Save from the training loop instead: SaveSchedule tells it of a signal."
+                )
+            yield
+
+    def _remove_guards(self) -> None:
+        while self._guards:
+            self._guards.pop().remove()
+
+    def _snapshot(self, stack: ExitStack, save: Save, overlap: bool) -> tuple[Snapshot, StepGuard]:
+        if not isinstance(overlap, bool):
+            raise ConfigError(f"overlap must be True or False, not {overlap!r}")
+        if self._process is not None:
+            check_reachable(self._places.primary.backend)
+        guard = StepGuard(save.captured.optimizers if overlap else (), save.layout.tensors)
+        with save.meter.phase("snapshot"):
+            snapshot = Snapshot(save.layout, self._arena, self._pool, guard.deferred)
+            snapshot.copy_now()
+        stack.callback(guard.release)
+        self._guards.append(guard)
+        guard.install()
+        return snapshot, guard
+
+    def _prepare(
+        self, stack: ExitStack, objs: Any, step: Any, metrics: Any, metadata: Any, bars: bool
+    ) -> Save:
+        context = self._context
+        # Whatever can raise on one rank alone does so within the session, which tells the others.
+        session = context.session("save", step_or_none(step))
+        afterwards = stack.enter_context(ExitStack())
+        stack.enter_context(session)
+        self._background.raise_failure()
+        meter = Meter(bars, session.check)
+        with meter.phase("capture"):
+            labels = read_labels(step, metrics, metadata)
+            backend = self._places.primary.backend
+            captured = capture(
+                objs,
+                allow_pickle=context.allow_pickle,
+                rank=session.rank,
+                world_size=session.size,
+                scratch=lambda: stack.enter_context(backend.temporary_folder()),
+            )
+        with meter.phase("plan"):
+            agreement = agree(session, captured, context.config.tag_validation)
+            layout = self._planner.lay_out(session, captured.tensors)
+        return Save(session, meter, labels, captured, agreement, layout, afterwards)
+
+    def _finish(
+        self, stack: ExitStack, save: Save, snapshot: Snapshot, guard: StepGuard
+    ) -> Checkpoint:
+        def write(destination: Destination) -> list[FileRecord]:
+            if self._process is None:
+                records = self._committer.write(snapshot.sources, destination)
+            else:
+                records = self._process.write(snapshot.extents, destination)
+            guard.check()
+            return records
+
+        with stack:
+            with save.meter.phase("overlap"):
+                guard.copy(snapshot.copy_rest)
+            return self._committer.commit(save, write)
+
+
+def _shard_size(config: CheckpointConfig, places: Places) -> int:
+    """A disk is fastest with few files. One request should carry a shard, and many be in flight."""
+    if config.shard_size is not None:
+        return config.shard_size
+    if all(run.backend.local_path is not None for run in places.runs):
+        return 256 * MIB
+    return max(min(32 * MIB, config.memory_budget // 16), MIB)

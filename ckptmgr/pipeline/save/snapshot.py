@@ -1,0 +1,78 @@
+"""Copies a rank's shards into the arena, each laid out as the file that it will be."""
+
+import os
+from collections.abc import Container
+from functools import partial
+from itertools import accumulate
+from mmap import PAGESIZE
+
+import torch
+
+from ckptmgr.pipeline.memory import devices_of
+from ckptmgr.pipeline.save.layout import Layout
+from ckptmgr.pipeline.save.packing import Shard
+from ckptmgr.pipeline.save.source import ShardSource
+from ckptmgr.pipeline.save.staging import Arena
+from ckptmgr.storage.io.sources import MemorySource, steps
+from ckptmgr_aio.device import DeviceCopier
+from ckptmgr_aio.pool import Pool, run_all
+
+_CHUNK = 32 << 20
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# A few threads use up the bandwidth of memory.
+COPY_THREADS = min(_CORES, 8)
+
+_Views = list[list[torch.Tensor | None]]
+
+
+class Snapshot:
+    """`copy_now` takes all but the tensors numbered in `deferred`, and `copy_rest` takes those."""
+
+    def __init__(self, layout: Layout, arena: Arena, pool: Pool, deferred: Container[int]) -> None:
+        self._shards, self._pool = layout.shards, pool
+        views = [layout.views(shard) for shard in self._shards]
+        devices = devices_of(view for shard in views for view in shard)
+        self._copier = DeviceCopier(devices)
+        sizes = [shard.size + -shard.size % PAGESIZE for shard in self._shards]
+        *starts, total = accumulate(sizes, initial=0)
+        memory = arena.reserve(total, pinned=any(device.type == "cuda" for device in devices))
+        #: The name, start and size of each file within the arena.
+        self.extents = [(s.name, at, s.size) for s, at in zip(self._shards, starts, strict=True)]
+        self._memory = [memory[at : at + size] for _, at, size in self.extents]
+        self.sources = [MemorySource(name, memory[at : at + n]) for name, at, n in self.extents]
+        self._now: _Views = [[*shard] for shard in views]
+        self._later: _Views = []
+        if deferred:
+            self._later = [
+                _take_out(now, shard, deferred)
+                for now, shard in zip(self._now, self._shards, strict=True)
+            ]
+
+    def copy_now(self) -> None:
+        views, self._now = self._now, []
+        self._copy(views, COPY_THREADS)
+
+    def copy_rest(self) -> None:
+        views, self._later = self._later, []
+        self._copy(views, max(1, COPY_THREADS // 2))
+
+    def _copy(self, views: _Views, threads: int) -> None:
+        jobs = []
+        for shard, tensors, memory in zip(self._shards, views, self._memory, strict=False):
+            if any(tensor is not None for tensor in tensors):
+                source = ShardSource(shard, tensors, self._copier)
+                for start, stop in steps(0, shard.size, _CHUNK):
+                    jobs.append(partial(source.fill, memory[start:stop], start))
+        run_all(self._pool, jobs, limit=threads)
+
+
+def _take_out(
+    views: list[torch.Tensor | None], shard: Shard, deferred: Container[int]
+) -> list[torch.Tensor | None]:
+    """Move the deferred of a shard's views to a list of their own."""
+    later: list[torch.Tensor | None] = [None] * len(views)
+    for i, item in enumerate(shard.items):
+        if item.tensor in deferred and (view := views[i]) is not None:
+            # Detached, a view keeps its memory even if the parameter is given other `.data`.
+            views[i], later[i] = None, view.detach()
+    return later

@@ -1,0 +1,102 @@
+"""The writer process: it hashes, writes and uploads what lies in the arena. It imports no torch."""
+
+import logging
+import logging.handlers
+import mmap
+import os
+import queue
+import signal
+import sys
+import threading
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ckptmgr.errors import CheckpointError, CoordinationError, StorageError
+from ckptmgr.storage.backends import Backend
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.sources import MemorySource
+from ckptmgr.storage.io.transfer import Transfer
+
+STOP = "stop"
+
+
+@dataclass(frozen=True)
+class Job:
+    """The files of one save, each as (name, start, size) within the arena."""
+
+    folder: str
+    checkpoint_id: str
+    extents: list[tuple[str, int, int]]
+    previous: Previous | None
+
+
+class _Worker:
+    def __init__(self, parent: int, connection: Connection, arena: int) -> None:
+        self._parent, self._connection, self._arena = parent, connection, arena
+        self._memory = memoryview(b"")
+        self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self._stop = threading.Event()
+        self._sending = threading.Lock()
+
+    def run(self) -> None:
+        backend, config, cache, level = self._connection.recv()
+        threading.Thread(target=self._listen, daemon=True).start()
+        logger = logging.getLogger("ckptmgr")
+        logger.setLevel(level)
+        logger.addHandler(logging.handlers.QueueHandler(self))  # type: ignore[arg-type]
+        transfer = Transfer(config, cache)
+        while True:
+            job = self._jobs.get()
+            try:
+                outcome = self._write(transfer, backend, job)
+            except CheckpointError as error:
+                outcome = error
+            except Exception as error:
+                outcome = StorageError(
+                    f"The writer process failed: {type(error).__name__}: {error}"
+                )
+            self.put_nowait(outcome)
+
+    def put_nowait(self, message: object) -> None:
+        """Send an outcome or a log record to the trainer."""
+        with self._sending:
+            self._connection.send(message)
+
+    def _write(self, transfer: Transfer, backend: Backend, job: Job) -> Any:
+        if (size := os.fstat(self._arena).st_size) != len(self._memory):
+            self._memory = memoryview(mmap.mmap(self._arena, size))
+        sources = [MemorySource(name, self._memory[at : at + n]) for name, at, n in job.extents]
+        meter = Meter(check=self._check)
+        records = transfer.write(
+            backend, job.folder, job.checkpoint_id, sources, meter, job.previous
+        )
+        return records, meter.stats()
+
+    def _check(self) -> None:
+        if self._stop.is_set():
+            raise CoordinationError("The trainer stopped this save")
+
+    def _listen(self) -> None:
+        # The trainer's forked children inherit the socket, so its death may bring no end of file.
+        try:
+            while os.getppid() == self._parent:
+                if not self._connection.poll(0.1):
+                    continue
+                if isinstance(message := self._connection.recv(), Job):
+                    self._stop.clear()
+                    self._jobs.put(message)
+                else:
+                    self._stop.set()
+        finally:
+            os._exit(0)
+
+
+def main() -> None:
+    """Serve the trainer whose pid, socket and arena are the arguments, until it goes."""
+    # A scheduler signals every process of the job, and the trainer's last save is still to come.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    parent, connection, arena = map(int, sys.argv[1:])
+    _Worker(parent, Connection(connection), arena).run()

@@ -1,0 +1,1 @@
+"""Typed trees and tensors into live objects, or into new ones."""

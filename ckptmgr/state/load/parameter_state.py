@@ -1,0 +1,73 @@
+"""One parameter's optimizer state: what is there is filled, and the rest is laid out like it."""
+
+from typing import Any
+
+import torch
+
+from ckptmgr.format.index import Node, TensorEntry
+from ckptmgr.state.handlers.dtensors import is_dtensor, replicated_like
+from ckptmgr.state.kinds import Kind, kind_of
+from ckptmgr.state.load.deferred import Later
+from ckptmgr.state.load.plan import Plan
+from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, local_part
+
+
+class ParameterState:
+    """`saved_dtype` is the parameter's at the save, or "" if unknown. `options` are its group's."""
+
+    __slots__ = ("_parameter", "_plan", "_saved_dtype", "_steps_on_device")
+
+    def __init__(
+        self, plan: Plan, parameter: torch.Tensor, saved_dtype: str, options: dict[str, Node]
+    ) -> None:
+        self._plan, self._parameter, self._saved_dtype = plan, parameter, saved_dtype
+        self._steps_on_device = options.get("fused") is True or options.get("capturable") is True
+
+    def value(self, node: Node, path: str, live: Any) -> Any:
+        """As `Plan.value`."""
+        plan, tag = self._plan, node[0] if type(node) is list else None
+        if tag == "tensor":
+            return self._tensor(node[1], path, live)
+        if tag == "dict":
+            return plan.mapping(node, path, live, self.value)
+        if tag in ("list", "tuple"):
+            return plan.sequence(node, path, live, self.value)
+        value = plan.value(node, path, live)
+        return Later(lambda: value.get().to(self._parameter.device)) if tag == "sparse" else value
+
+    def _tensor(self, name: str, path: str, live: Any) -> Any:
+        tensors, parameter = self._plan.tensors, self._parameter
+        is_step = path.endswith("/step")
+        if type(live) in PLAIN or (live is not None and kind_of(live) is Kind.TENSOR):
+            must_move = (
+                is_step and self._steps_on_device and local_part(live).device != parameter.device
+            )
+            if not must_move and tensors.fill(name, live, path, must=False):
+                return live
+        if is_step and not self._steps_on_device:
+            return tensors.private(name)
+        entry = tensors.entry(name)
+        if is_step or (not entry.shape and parameter.dim()):
+            return tensors.private(name, parameter.device)
+        tensor = self._empty(entry, self._dtype(name, entry, live))
+        tensors.adopt(name, tensor)
+        return tensor
+
+    def _dtype(self, name: str, entry: TensorEntry, live: Any) -> torch.dtype:
+        """State of the parameter's dtype follows it into another. Any other dtype was a choice."""
+        dtype, parameter = self._plan.tensors.dtype(name, entry), self._parameter
+        if self._saved_dtype == DTYPE_NAMES.get(parameter.dtype):
+            return dtype
+        follows = self._saved_dtype in (entry.dtype, "")
+        if follows and dtype.is_floating_point and parameter.is_floating_point():
+            return live.dtype if isinstance(live, torch.Tensor) else parameter.dtype
+        return dtype
+
+    def _empty(self, entry: TensorEntry, dtype: torch.dtype) -> Any:
+        parameter = self._parameter
+        like = parameter if self._plan.tensors.rank is None else local_part(parameter)
+        is_dense = (type(like) in PLAIN or is_dtensor(like)) and like.layout is torch.strided
+        if is_dense and like.shape == entry.shape:
+            return torch.empty_like(parameter, dtype=dtype)
+        tensor = torch.empty(entry.shape, dtype=dtype, device=parameter.device)
+        return replicated_like(parameter, tensor) if is_dtensor(parameter) else tensor

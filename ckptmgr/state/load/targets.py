@@ -1,0 +1,213 @@
+"""Where saved tensors go: into the caller's tensors, or into new ones."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
+from ckptmgr.format.boxes import Shape
+from ckptmgr.format.index import TensorEntry
+from ckptmgr.state.handlers.scalars import TORCH_DTYPES, Unsupported
+from ckptmgr.state.records import Saved, Target
+from ckptmgr.state.tensors import (
+    PLAIN,
+    held,
+    is_on_meta,
+    is_ordinary,
+    local_part,
+    may_overlap_itself,
+    same_bits,
+    view_key,
+)
+
+logger = logging.getLogger(__name__)
+
+_CPU = torch.device("cpu")
+
+
+class Targets:
+    """The tensors to fill. `rank` says whose section the names are looked up in."""
+
+    def __init__(self, saved: Saved) -> None:
+        self.saved = saved
+        self.rank: int | None = None
+        self.all: list[Target] = []
+        #: What is left to do, or to check, once the bytes are in.
+        self.finishers: list[Callable[[], None]] = []
+        #: The key paths of tensors that get another dtype than was saved.
+        self.casts: list[str] = []
+        self._wholes: dict[tuple[str, int | None], torch.Tensor] = {}
+        self._by_address: dict[int, list[Target]] = {}
+
+    def entry(self, name: str) -> TensorEntry:
+        """The dtype and shape of a saved tensor."""
+        return self.saved.tensor(name, self.rank)
+
+    def dtype(self, name: str, entry: TensorEntry) -> torch.dtype:
+        """The saved dtype, if this torch has it."""
+        if entry.dtype not in TORCH_DTYPES:
+            raise UnsupportedTypeError(
+                f"{name!r} in {self.saved.path} is {entry.dtype}, which needs a newer torch."
+            )
+        return TORCH_DTYPES[entry.dtype]
+
+    def new(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
+        """A whole tensor that will hold the saved values. A tie gives the same one again."""
+        tensor = self._wholes.get((name, self.rank))
+        if tensor is None or tensor.device != device:
+            tensor = self._wholes[name, self.rank] = self.private(name, device)
+        return tensor
+
+    def private(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
+        """As `new`, but tied to nothing."""
+        entry = self.saved.tensor(name, self.rank)
+        dtype = TORCH_DTYPES.get(entry.dtype) or self.dtype(name, entry)
+        tensor = torch.empty(entry.shape, dtype=dtype, device=device)
+        if 0 not in entry.shape:
+            self.all.append(Target(name, self.rank, [((0,) * len(entry.shape), tensor)], False))
+        return tensor
+
+    def adopt(self, name: str, value: Any) -> None:
+        """Fill a tensor of the saved shape that was made for this load, and may be sharded."""
+        if type(value) is torch.Tensor and value.numel():
+            self.all.append(Target(name, self.rank, [((0,) * value.dim(), value)], False))
+        elif blocks := held(value, per_rank=self.rank is not None).blocks:
+            self.all.append(Target(name, self.rank, blocks, False))
+
+    def fill(self, name: str, live: Any, path: str, *, must: bool, if_free: bool = False) -> bool:
+        """Plan to fill `live`, and say so.
+
+        Without `must`, a whole tensor that cannot take exactly the saved values is passed over.
+        With `if_free`, so is one whose memory is to take other values already.
+        """
+        entry = self.saved.tensor(name, self.rank)
+        shape = entry.shape
+        if (
+            type(live) in PLAIN
+            and is_ordinary(live)
+            and live.dtype is TORCH_DTYPES.get(entry.dtype)
+            and live.shape == shape
+            and live.is_contiguous()
+            and (address := live.data_ptr())
+            and address not in self._by_address
+            and 0 not in shape
+        ):
+            target = Target(name, self.rank, [((0,) * len(shape), live)], True)
+            self.all.append(target)
+            self._by_address[address] = [target]
+            self._wholes[name, self.rank] = live
+            return True
+        return self._fill_any(name, entry, live, path, must, if_free)
+
+    def _fill_any(
+        self, name: str, entry: TensorEntry, live: Any, path: str, must: bool, if_free: bool
+    ) -> bool:
+        local = local_part(live)
+        if is_on_meta(local):
+            raise StateMismatchError(
+                f"{path!r} is on the meta device, where it can hold no values. "
+                "Materialize it first, for example with to_empty()."
+            )
+        must = must or local is not live
+        try:
+            _, shape, blocks = held(live, per_rank=self.rank is not None)
+        except Unsupported as problem:
+            if not must:
+                return False
+            raise UnsupportedTypeError(f"Cannot resume into {path!r}: {problem}.") from None
+        dtype = self.dtype(name, entry)
+        if not must and (shape != entry.shape or local.dtype != dtype or _is_awkward(local)):
+            return False
+        self.check_fit(path, (entry.shape, dtype), (shape, local.dtype))
+        for offset, block in blocks:
+            if not self._fill_block(name, offset, block, path, if_free or not must):
+                return False
+        if local is live and local.dtype == dtype:
+            self._wholes[name, self.rank] = live
+        return True
+
+    def check_fit(
+        self, path: str, saved: tuple[Shape, torch.dtype], live: tuple[Shape, torch.dtype]
+    ) -> None:
+        """Raise unless a tensor of that shape and dtype can take the saved one."""
+        if saved[0] != live[0]:
+            raise StateMismatchError(
+                f"{path!r} has the shape {live[0]}, but {saved[0]} in {self.saved.path}. "
+                "Build it as it was when saved, or take the values from load()."
+            )
+        if saved[1] != live[1]:
+            if not _can_cast(saved[1], live[1]):
+                raise StateMismatchError(
+                    f"{path!r} is {live[1]}, which cannot hold the {saved[1]} in {self.saved.path}."
+                    " Build it as it was when saved, or take the values from load()."
+                )
+            self.casts.append(f"{path!r} ({saved[1]} to {live[1]})")
+
+    def _fill_block(
+        self, name: str, offset: Shape, block: torch.Tensor, path: str, if_free: bool
+    ) -> bool:
+        if block.untyped_storage().nbytes() == 0:
+            raise StateMismatchError(f"Cannot resume into {path!r}: its storage has been freed.")
+        claims, key = self._by_address.setdefault(block.data_ptr(), []), view_key(block)
+        tied = next((claim for claim in claims if view_key(claim.blocks[0][1]) == key), None)
+        if tied and (tied.name, tied.rank, tied.blocks[0][0]) == (name, self.rank, offset):
+            return True
+        if tied and if_free:
+            return False
+        target = Target(name, self.rank, [(offset, block)], True)
+        if not tied:
+            claims.append(target)
+        if tied or _is_awkward(block):
+            spare = torch.empty(block.shape, dtype=block.dtype, device=_CPU)
+            target = Target(name, self.rank, [(offset, spare)], False)
+            self.finishers.append(partial(self._finish, block, spare, path, tied))
+        self.all.append(target)
+        return True
+
+    def _finish(
+        self, block: torch.Tensor, saved: torch.Tensor, path: str, tied: Target | None
+    ) -> None:
+        if tied is None:
+            once = tuple(slice(None if step else 1) for step in block.stride())
+            with torch.inference_mode(block.is_inference()), torch.no_grad():
+                block[once].copy_(saved[once])
+        if not same_bits(block, saved):
+            other = f"with {tied.name!r}" if tied else "among its own elements"
+            raise StateMismatchError(
+                f"{path!r} shares its memory {other}, but their values in {self.saved.path} "
+                "differ. Give each its own memory, with clone()."
+            )
+
+    def log_casts(self) -> None:
+        """A cast is what `load_state_dict` does too, but the run will not go on exactly."""
+        if self.casts:
+            more = f" and {len(self.casts) - 1} more tensors" * (len(self.casts) > 1)
+            logger.warning("Casting %s%s from %s", self.casts[0], more, self.saved.path)
+
+
+def _is_awkward(tensor: torch.Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg() or may_overlap_itself(tensor)
+
+
+def _can_cast(saved: torch.dtype, live: torch.dtype) -> bool:
+    if not torch.can_cast(saved, live):
+        return False
+    if live.is_floating_point or live.is_complex:
+        return _is_number(saved) and _is_number(live)
+    # An integer that does not fit would wrap around, where a float is only rounded.
+    if not (_is_number(saved) and _is_number(live)) or saved is torch.bool:
+        return _is_number(live) and saved is torch.bool
+    a, b = torch.iinfo(saved), torch.iinfo(live)
+    return b.min <= a.min and a.max <= b.max
+
+
+def _is_number(dtype: torch.dtype) -> bool:
+    """False for packed and raw bits, which torch cannot convert."""
+    name = str(dtype)
+    return not ("bits" in name or "_x2" in name or name[-4:] in _NARROW)
+
+
+_NARROW = frozenset(f"int{bits}" for bits in range(1, 8))

@@ -1,0 +1,1 @@
+"""Live objects to typed trees and tensors."""

@@ -1,0 +1,87 @@
+"""The tensors of one save: each is named, and listed once however often it is met."""
+
+from typing import Any
+
+import torch
+
+from ckptmgr.errors import UnsupportedTypeError
+from ckptmgr.state.records import LocalTensor
+from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, held, is_on_meta, is_ordinary, view_key
+from ckptmgr.state.wrappers import Sharded
+
+
+class TensorList:
+    """Adds to `tensors` those of one scope: the shared ones, or this rank's own."""
+
+    def __init__(self, tensors: list[LocalTensor], names: set[str], *, per_rank: bool) -> None:
+        self._tensors = tensors
+        self._names = names
+        self._per_rank = per_rank
+        self._by_address: dict[int, LocalTensor] = {}
+        self._other_views: dict[int, list[LocalTensor]] = {}
+        self._by_identity: dict[int, tuple[Any, LocalTensor]] = {}
+
+    def add(self, value: Any, owner: str, path: str, is_buffer: bool, frozen: bool) -> str:
+        """The name under which `value` is stored. Raises `Unsupported`."""
+        if type(value) in PLAIN and is_ordinary(value):
+            dtype, address, shape = DTYPE_NAMES.get(value.dtype), value.data_ptr(), (*value.shape,)
+            if dtype and address and 0 not in shape:
+                first = self._by_address.get(address)
+                if first is not None and (tied := self._tied(first, value)):
+                    return self._again(tied, is_buffer, frozen)
+                blocks = [((0,) * len(shape), value)]
+                tensor = LocalTensor(
+                    path, owner, dtype, shape, blocks, value, self._per_rank, is_buffer, frozen
+                )
+                if first is None:
+                    self._by_address[address] = tensor
+                else:
+                    self._other_views.setdefault(address, []).append(tensor)
+                return self._list(tensor)
+        # Only identity ties these: an empty shard has no address, and ranks must agree on ties.
+        if id(value) in self._by_identity:
+            return self._again(self._by_identity[id(value)][1], is_buffer, frozen)
+        tensor = self._describe(value, owner, path)
+        tensor.is_buffer, tensor.frozen = is_buffer, frozen
+        self._by_identity[id(value)] = value, tensor
+        return self._list(tensor)
+
+    def add_data(self, data: torch.Tensor, owner: str, path: str) -> str:
+        """As `add`, for the bytes of a value that is no tensor, and so is tied to none."""
+        return self._list(self._describe(data, owner, path))
+
+    def _describe(self, value: Any, owner: str, path: str) -> LocalTensor:
+        if torch.nn.parameter.is_lazy(value):
+            raise UnsupportedTypeError(
+                f"Cannot save {path!r}: its lazy module has no values yet. Run one forward pass."
+            )
+        if is_on_meta(value):
+            raise UnsupportedTypeError(
+                f"Cannot save {path!r}: it is on the meta device, and has no values. "
+                "Materialize it, or leave it out."
+            )
+        local, shape, blocks = held(value, per_rank=self._per_rank)
+        if blocks and local.untyped_storage().nbytes() == 0:
+            raise UnsupportedTypeError(f"Cannot save {path!r}: its storage has been freed.")
+        blocks = [(offset, block.resolve_conj().resolve_neg()) for offset, block in blocks]
+        live = local if type(value) is Sharded else value
+        dtype = DTYPE_NAMES[local.dtype]
+        return LocalTensor(path, owner, dtype, shape, blocks, live, self._per_rank)
+
+    def _tied(self, first: LocalTensor, value: torch.Tensor) -> LocalTensor | None:
+        views = (first, *self._other_views.get(value.data_ptr(), ()))
+        return next((each for each in views if view_key(each.live) == view_key(value)), None)
+
+    def _again(self, tensor: LocalTensor, is_buffer: bool, frozen: bool) -> str:
+        tensor.is_buffer |= is_buffer and not isinstance(tensor.live, torch.nn.Parameter)
+        tensor.frozen |= frozen
+        return tensor.name
+
+    def _list(self, tensor: LocalTensor) -> str:
+        if "/" not in tensor.name:
+            tensor.name += "/"
+        while tensor.name in self._names:  # keys such as 0 and "0" spell the same path
+            tensor.name += "%"
+        self._names.add(tensor.name)
+        self._tensors.append(tensor)
+        return tensor.name

@@ -1,0 +1,217 @@
+"""What S3, GCS and Azure share: keys in a bucket, listed in pages, over HTTP."""
+
+import asyncio
+import logging
+from abc import abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import aiohttp
+
+from ckptmgr.config import MIB, CheckpointConfig
+from ckptmgr.errors import ConfigError, StorageError
+from ckptmgr.storage.backends.base import Entry
+from ckptmgr.storage.backends.connection import C
+from ckptmgr.storage.backends.loop import Body, Watch, get_loop
+from ckptmgr.storage.backends.paths import exactly, flat
+from ckptmgr.storage.backends.remote import RemoteDriver, check_url
+from ckptmgr.storage.backends.retry import Failure, Kind
+from ckptmgr.storage.backends.stopping import give_up_when
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+LARGEST_REQUEST = 256 * MIB
+PART_SIZE = 16 * MIB
+_MOST_PARTS = 10_000
+# A body passes through the transport in pieces of up to 1 MiB, of which it holds a few at a time.
+_IN_TRANSIT = 4 * MIB
+
+
+@dataclass(frozen=True)
+class Page:
+    """A part of a listing. Names are whole keys, and a folder's ends with a slash."""
+
+    entries: list[Entry]
+    next_token: str | None
+
+
+class BucketDriver(RemoteDriver[C]):
+    """fsspec's driver supplies credentials, endpoint and session; each call is one literal request.
+
+    Its own file methods are passed by: they read patterns into paths, cache listings, retry on
+    their own, and give one error for a missing bucket and an empty prefix.
+    """
+
+    #: Characters that fsspec's driver, and so other tools, would not take literally in a URL.
+    _mangled_in_url = "?#"
+
+    def __init__(
+        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
+    ) -> None:
+        super().__init__(url, storage_options, config)
+        scheme, _, rest = url.partition("://")
+        check_url(url, rest, self._mangled_in_url + self._mangled)
+        self._bucket, self._root = self._split(rest.rstrip("/"))
+        if not self._bucket or (":" in self._bucket and "@" in rest):
+            raise ConfigError(
+                f"The URL must have the form {scheme}://bucket/folder, with any credentials in "
+                "storage_options"
+            )
+        self.url = f"{scheme}://{rest.rstrip('/')}"
+        get_loop()  # Now, since Python 3.12 may start no thread once it is exiting.
+
+    def _split(self, location: str) -> tuple[str, str]:
+        bucket, _, root = location.partition("/")
+        return bucket, root
+
+    @abstractmethod
+    def _page(self, folder: str, prefix: str, recursive: bool, token: str | None) -> Page: ...
+
+    @abstractmethod
+    def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None: ...
+
+    @abstractmethod
+    def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None: ...
+
+    @abstractmethod
+    def _delete(self, path: str) -> None: ...
+
+    def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
+        key = self._key(folder)
+        prefix = f"{key}/" if key else ""
+        entries = set()
+        for entry in self._keys(folder, prefix, recursive):
+            name = entry.name.removeprefix(prefix)
+            # A key that ends in a slash is the mark that some tools leave for a folder.
+            is_folder = name.endswith("/")
+            if name.strip("/") and not (is_folder and recursive):
+                entries.add(Entry(name[:-1], True) if is_folder else replace(entry, name=name))
+        return tuple(entries)
+
+    def _keys(self, folder: str, prefix: str, recursive: bool) -> Iterator[Entry]:
+        token = None
+        while True:
+            page = self._page(folder, prefix, recursive, token)
+            yield from page.entries
+            if not (token := page.next_token):
+                return
+
+    def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
+        view = flat(data)
+        if len(view) > LARGEST_REQUEST:
+            self.write_parts(path, len(view), [view])
+        else:
+            self._put(path, view, only_if_absent=False)
+
+    def write_parts(
+        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
+    ) -> None:
+        checked = exactly(size, parts, self.url_of(path))
+        part_size = max(PART_SIZE, -(-size // (_MOST_PARTS * MIB)) * MIB)
+        even = _even_parts(checked, size, part_size)
+        if size <= part_size:
+            self._put(path, next(even), only_if_absent=False)
+        else:
+            self._put_parts(path, size, even)
+
+    def create(self, path: str, data: bytes) -> None:
+        self._put(path, flat(data), only_if_absent=True)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self._delete(path)
+
+    def memory_to_read(self, nbytes: int) -> int:
+        return nbytes + min(nbytes, _IN_TRANSIT)
+
+    def memory_to_write(self, nbytes: int) -> int:
+        last_part = PART_SIZE if nbytes > LARGEST_REQUEST else 0
+        return min(2 * nbytes, _IN_TRANSIT) + last_part
+
+    def _call(
+        self, verb: str, path: str, work: Callable[[C, Watch], Awaitable[T]], *expected: Kind
+    ) -> T:
+        """Run `work(client, watch)` on the event loop, with retries."""
+
+        def send(client: C, timeout: float) -> T:
+            watch = Watch(timeout)
+            return watch.run(lambda: work(client, watch))
+
+        return self._request(verb, path, send, *expected)
+
+    def _explain(self, error: Exception) -> Failure:
+        failure = super()._explain(error)
+        if isinstance(error, aiohttp.ClientConnectorCertificateError | aiohttp.InvalidURL):
+            return Failure(Kind.FATAL, failure.cause)
+        if isinstance(error, asyncio.TimeoutError):
+            return Failure(Kind.STALLED, failure.cause)
+        if isinstance(error, aiohttp.ClientError | aiohttp.http.HttpProcessingError):
+            return Failure(Kind.TRANSIENT, failure.cause)
+        if failure.kind in (Kind.ABSENT, Kind.EXISTS):
+            # Only the store's answer says that. This is about a local file, such as a token's.
+            return Failure(Kind.FATAL, failure.cause)
+        return failure
+
+    @contextmanager
+    def _undone_on_failure(self, path: str, undo: Callable[[], object]) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as cause:
+            interrupted = not isinstance(cause, Exception)
+            try:
+                with give_up_when(lambda: interrupted):
+                    undo()
+            except FileNotFoundError:
+                pass
+            except StorageError as error:
+                if error.errno != Kind.NO_BUCKET.errno:
+                    logger.warning("An upload to %s may be left over. %s", self.url_of(path), error)
+            raise
+
+
+@contextmanager
+def body_of(view: memoryview, watch: Watch) -> Iterator[Body]:
+    body = Body(view, watch)
+    try:
+        yield body
+    finally:
+        body.let_go()
+
+
+def range_header(start: int, stop: int) -> str:
+    return f"bytes={start}-{min(stop, 1 << 62) - 1}"
+
+
+async def read_range(
+    watch: Watch, chunks: AsyncIterator[bytes], status: int, length: int | None, wanted: range
+) -> bytes:
+    """The wanted bytes of an answer. A status of 200 means that the server sends the whole file."""
+    skip = wanted.start if status == 200 else 0
+    if length is None:
+        return (await watch.gather(chunks, None, skip))[: wanted.stop - wanted.start]
+    return await watch.gather(chunks, max(0, min(length - skip, wanted.stop - wanted.start)), skip)
+
+
+def _even_parts(parts: Iterator[memoryview], size: int, part_size: int) -> Iterator[memoryview]:
+    """Parts of `part_size` bytes but the last, which comes only once `parts` has ended well."""
+    buffer = memoryview(b"")
+    held = sent = 0
+    for part in parts:
+        while part:
+            is_last = size - sent <= part_size
+            if not held and len(part) >= part_size and not is_last:
+                yield part[:part_size]
+                part, sent = part[part_size:], sent + part_size
+                continue
+            buffer = buffer or memoryview(bytearray(min(size - sent, part_size)))
+            taken = min(len(part), part_size - held)
+            buffer[held : held + taken] = part[:taken]
+            part, held = part[taken:], held + taken
+            if held == part_size and not is_last:
+                yield buffer
+                held, sent = 0, sent + part_size
+    yield buffer[:held]

@@ -1,0 +1,217 @@
+"""Google Cloud Storage, through gcsfs's credentials and session."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import aiohttp
+from gcsfs.core import GCSFileSystem
+from gcsfs.retry import ChecksumError, HttpError, is_retriable
+from google.auth import exceptions as auth
+
+from ckptmgr.errors import StorageError
+from ckptmgr.storage.backends.base import Entry
+from ckptmgr.storage.backends.bucket import (
+    BucketDriver,
+    Page,
+    range_header,
+)
+from ckptmgr.storage.backends.connection import detach_finalizers
+from ckptmgr.storage.backends.gcs_client import Answer, Checker, Client, Upload, quoted
+from ckptmgr.storage.backends.loop import Watch
+from ckptmgr.storage.backends.retry import Failure, Kind
+
+_FIELDS = "kind,nextPageToken,prefixes,items(name,size,updated)"
+
+
+class GCSDriver(BucketDriver[Client]):
+    _is_checked = False
+
+    def _connect(self, timeout: float) -> Client:
+        # The plain class: the one that gcsfs registers would add gRPC, for zonal buckets.
+        fs = GCSFileSystem(**{**self._options, "asynchronous": True, "skip_instance_cache": True})
+
+        async def open_session() -> None:
+            if self._config.max_requests > 32:  # aiohttp's default is 100 connections.
+                fs.session_kwargs = {
+                    "connector": aiohttp.TCPConnector(limit=0),
+                    **fs.session_kwargs,
+                }
+            await fs._set_session()
+
+        Watch(timeout).run(open_session)
+        detach_finalizers(fs)
+        client = Client(fs, self._bucket)
+        try:
+            self._refuse_zonal(client, timeout)
+        except BaseException:
+            client.close()
+            raise
+        return client
+
+    def _refuse_zonal(self, client: Client, timeout: float) -> None:
+        if self._is_checked:
+            return
+        # With a prefix, this takes no more than the permission to list it.
+        url = client.url("storageLayout", prefix=f"{self._root}/" if self._root else None)
+        try:
+            layout = client.send("GET", url, timeout).json()
+        except Failure as failure:
+            # An emulator has no such call. A real refusal comes again with the request itself.
+            if failure.kind in (Kind.TRANSIENT, Kind.STALLED, Kind.EXPIRED):
+                raise
+            self._is_checked = failure.kind is Kind.UNSUPPORTED
+            return
+        if str(layout.get("locationType")).lower() == "zone":
+            raise Failure(
+                Kind.FATAL,
+                "this is a zonal bucket, which shows an object before it is whole. "
+                "Use a regional or multi-regional one",
+            )
+        self._is_checked = True
+
+    def _explain(self, error: Exception) -> Failure:
+        failure = super()._explain(error)
+        if isinstance(error, auth.RefreshError) or (
+            isinstance(error, HttpError) and error.code == 401
+        ):
+            return Failure(Kind.EXPIRED, failure.cause)
+        if isinstance(error.__cause__, auth.RefreshError):
+            return Failure(Kind.EXPIRED, failure.cause)
+        if "Network error" in failure.cause:  # gcsfs could not ask when a raw token expires.
+            return Failure(Kind.TRANSIENT, failure.cause)
+        if isinstance(error, auth.TransportError | ChecksumError) or (
+            not isinstance(error, aiohttp.ClientError) and is_retriable(error)
+        ):
+            return Failure(Kind.TRANSIENT, failure.cause)
+        return failure
+
+    def _page(self, folder: str, prefix: str, recursive: bool, token: str | None) -> Page:
+        query = {"prefix": prefix or None, "pageToken": token, "fields": _FIELDS}
+        query["delimiter"] = None if recursive else "/"
+
+        def ask(client: Client, timeout: float) -> Any:
+            answer = _in_bucket(client, "GET", client.url("o", "", **query), timeout).json()
+            if answer.get("kind") != "storage#objects":
+                raise Failure(Kind.TRANSIENT, "the answer is not a listing")
+            return answer
+
+        answer = self._request("list", folder, ask)
+        entries = [Entry(name) for name in answer.get("prefixes", ())]
+        entries += [
+            Entry(item["name"], False, int(item["size"]), _seconds(item["updated"]))
+            for item in answer.get("items", ())
+        ]
+        return Page(entries, answer.get("nextPageToken"))
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        tail = f"o/{quoted(self._key(path))}"
+        headers = {"Range": range_header(start, stop), "Accept-Encoding": "identity"}
+
+        def get(client: Client, timeout: float) -> bytes:
+            url = client.url(tail, "/download", alt="media")
+            return client.send("GET", url, timeout, headers=headers, wanted=range(start, stop)).body
+
+        try:
+            return self._request("read", path, get, Kind.ABSENT)
+        except FileNotFoundError:
+            self._check_bucket(path)
+            raise
+
+    def _delete(self, path: str) -> None:
+        tail = f"o/{quoted(self._key(path))}"
+        try:
+            self._request(
+                "delete",
+                path,
+                lambda c, timeout: c.send("DELETE", c.url(tail), timeout),
+                Kind.ABSENT,
+            )
+        except FileNotFoundError:
+            self._check_bucket(path)
+
+    def _check_bucket(self, path: str) -> None:
+        """A 404 may be about the bucket, unless that has been seen to exist."""
+        if not self._answered:
+            self._page(path, self._key(path), False, None)
+
+    def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None:
+        key = self._key(path)
+        query = {"name": key, "ifGenerationMatch": "0" if only_if_absent else None}
+
+        def put(client: Client, timeout: float) -> None:
+            # An empty body goes in the multipart form, the only one that emulators accept for it.
+            body, headers = (view, {}) if view else _empty_multipart(key)
+            url = client.url("o", "/upload", uploadType="media" if view else "multipart", **query)
+            answer = _in_bucket(client, "POST", url, timeout, body, headers)
+            checker = Checker(client.fs.consistency)
+            checker.update(view)
+            checker.validate(answer.json())
+
+        self._request("write", path, put, *([Kind.EXISTS] if only_if_absent else []))
+
+    def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None:
+        key = self._key(path)
+
+        def begin(client: Client, timeout: float) -> Upload:
+            url = client.url("o", "/upload", uploadType="resumable", name=key)
+            headers = {"Content-Type": "application/json", "X-Upload-Content-Length": str(size)}
+            body = memoryview(json.dumps({"name": key}).encode())
+            answer = _in_bucket(client, "POST", url, timeout, body, headers)
+            return Upload(answer.headers["Location"], size, client.fs.consistency)
+
+        upload = self._request("write", path, begin)
+
+        def cancel() -> None:
+            # An upload that is never finished shows nowhere, costs nothing, and expires.
+            with suppress(Failure):
+                self._attempt(upload.cancel, self._config.request_timeout)
+
+        with self._undone_on_failure(path, cancel):
+            for part in parts:
+                upload.take(part)
+                self._request("write", path, upload.send)
+        try:
+            upload.checker.validate(upload.result)
+        except (ChecksumError, AssertionError):
+            raise StorageError(
+                f"Cannot write {self.url_of(path)}: it was changed on the way. Save again"
+            ) from None
+
+    def copy(self, source: str, target: str) -> bool:
+        old, new = quoted(self._key(source)), quoted(self._key(target))
+        tail = f"o/{old}/rewriteTo/b/{quoted(self._bucket)}/o/{new}"
+        progress: dict[str, Any] = {}
+
+        def rewrite(client: Client, timeout: float) -> Any:
+            url = client.url(tail, rewriteToken=progress.get("rewriteToken"))
+            headers = {"Content-Type": "application/json"}
+            return client.send("POST", url, timeout, headers=headers).json()
+
+        while not progress.get("done"):
+            progress = self._request("copy", source, rewrite)
+        return True
+
+
+def _in_bucket(client: Client, *request: Any) -> Answer:
+    """A request that names no existing object, so that a 404 is about the bucket."""
+    try:
+        return client.send(*request)
+    except Failure as failure:
+        if failure.kind is not Kind.ABSENT:
+            raise
+        raise Failure(Kind.NO_BUCKET, f"the bucket does not exist ({failure.cause})") from None
+
+
+def _empty_multipart(key: str) -> tuple[memoryview, dict[str, str]]:
+    text = (
+        f"--=part=\r\nContent-Type: application/json\r\n\r\n{json.dumps({'name': key})}\r\n"
+        "--=part=\r\nContent-Type: application/octet-stream\r\n\r\n\r\n--=part=--"
+    )
+    return memoryview(text.encode()), {"Content-Type": 'multipart/related; boundary="=part="'}
+
+
+def _seconds(timestamp: str) -> float:
+    return datetime.fromisoformat(timestamp.replace("Z", "+00:00")).timestamp()

@@ -1,0 +1,167 @@
+"""Single requests to the JSON API of Google Cloud Storage, on gcsfs's session."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import aiohttp
+from gcsfs.checkers import get_consistency_checker
+from yarl import URL
+
+from ckptmgr.config import MIB
+from ckptmgr.storage.backends.bucket import body_of, read_range
+from ckptmgr.storage.backends.loop import Watch, close_on_loop
+from ckptmgr.storage.backends.retry import Failure, Kind, kind_of_status
+
+_NO_BODY = memoryview(b"")
+_INCOMPLETE = 308
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+
+    def json(self) -> Any:
+        try:
+            return json.loads(self.body)
+        except ValueError:
+            raise Failure(Kind.TRANSIENT, "the answer is not JSON") from None
+
+
+class Client:
+    def __init__(self, fs: Any, bucket: str) -> None:
+        self.fs = fs
+        self._bucket = bucket
+
+    def url(self, tail: str, api: str = "", **query: str | None) -> str:
+        parameters = urlencode(self.fs._get_params(query), quote_via=quote)
+        base = f"{self.fs._location.rstrip('/')}{api}/storage/v1/b/{quoted(self._bucket)}"
+        return f"{base}/{tail}?{parameters}".removesuffix("?")
+
+    def send(
+        self,
+        method: str,
+        url: str,
+        timeout: float,
+        view: memoryview = _NO_BODY,
+        headers: Mapping[str, str] | None = None,
+        wanted: range | None = None,
+    ) -> Answer:
+        """One request. `wanted` is the range to read, of an object's content."""
+        # Here and not on the loop, since it may block to refresh the token.
+        signed = self.fs._get_headers(
+            {"Content-Type": "application/octet-stream", **(headers or {})}
+        )
+        if view:
+            signed["Content-Length"] = str(len(view))
+        watch = Watch(timeout)
+
+        async def exchange() -> Answer:
+            with body_of(view, watch) as body:
+                async with self.fs.session.request(
+                    method,
+                    URL(url, encoded=True),
+                    headers=signed,
+                    data=body if view else None,
+                    timeout=aiohttp.ClientTimeout(),
+                    allow_redirects=method == "GET",
+                ) as response:
+                    chunks, status = response.content.iter_any(), response.status
+                    if wanted is None or status >= 300:
+                        content = await watch.gather(chunks, None)
+                    else:
+                        encoded = "Content-Encoding" in response.headers
+                        length = None if encoded else response.content_length
+                        content = await read_range(watch, chunks, status, length, wanted)
+                    return Answer(status, response.headers, content)
+
+        answer = watch.run(exchange)
+        if wanted is not None and answer.status == 416:
+            return Answer(416, answer.headers, b"")
+        if answer.status >= 300 and (answer.status, method) != (_INCOMPLETE, "PUT"):
+            raise _failure(answer, "authorization" in map(str.lower, signed))
+        return answer
+
+    def close(self) -> None:
+        close_on_loop(self.fs.session.close)
+
+
+class Checker:
+    """The check of an upload that gcsfs's option `consistency` asks for."""
+
+    def __init__(self, consistency: str | None) -> None:
+        self._checker = get_consistency_checker(consistency)
+        self._is_on = consistency not in (None, "none")
+
+    def update(self, view: memoryview) -> None:
+        # It takes only bytes, and a copy of the whole would not be within the memory budget.
+        for start in range(0, len(view), MIB) if self._is_on else ():
+            self._checker.update(view[start : start + MIB].tobytes())
+
+    def validate(self, answer: Any) -> None:
+        self._checker.validate_json_response(answer)
+
+
+class Upload:
+    """A resumable upload. After a failure it asks how much arrived, and sends the rest."""
+
+    def __init__(self, url: str, size: int, consistency: str | None) -> None:
+        self.checker = Checker(consistency)
+        self.result: Any = None
+        self._url = url
+        self._size = size
+        self._part = _NO_BODY
+        self._end = 0
+        self._stored: int | None = 0
+
+    def take(self, part: memoryview) -> None:
+        self._part, self._end = part, self._end + len(part)
+        self.checker.update(part)
+
+    def send(self, client: Client, timeout: float) -> None:
+        if self._stored is None:
+            self._stored = self._put(client, timeout, _NO_BODY, "*")
+        while (start := self._stored) < self._end:
+            if self._end - start > len(self._part):
+                raise Failure(Kind.FATAL, "the server lost a part that it had acknowledged")
+            rest, self._stored = self._part[start - self._end :], None
+            self._stored = self._put(client, timeout, rest, f"{start}-{self._end - 1}")
+            if self._stored <= start:
+                raise Failure(Kind.TRANSIENT, "the server kept nothing of a part")
+        if self._end == self._size and self.result is None:
+            self._stored = None
+            raise Failure(Kind.TRANSIENT, "the server has not finished the upload")
+
+    def cancel(self, client: Client, timeout: float) -> None:
+        client.send("DELETE", self._url, timeout)
+
+    def _put(self, client: Client, timeout: float, view: memoryview, span: str) -> int:
+        headers = {"Content-Range": f"bytes {span}/{self._size}"}
+        answer = client.send("PUT", self._url, timeout, view, headers)
+        if answer.status != _INCOMPLETE:
+            self.result = answer.json()
+            return self._size
+        return (
+            int(answer.headers["Range"].rpartition("-")[2]) + 1 if "Range" in answer.headers else 0
+        )
+
+
+def _failure(answer: Answer, has_token: bool) -> Failure:
+    message = answer.body.decode(errors="replace")
+    with suppress(ValueError, KeyError, TypeError):
+        message = str(json.loads(message)["error"]["message"])
+    kind = kind_of_status(answer.status)
+    if answer.status == 401 and (has_token or "Invalid Credentials" in message):
+        kind = Kind.EXPIRED
+    elif answer.status == 404 and "bucket does not exist" in message:
+        kind = Kind.NO_BUCKET
+    return Failure(kind, f"HTTP {answer.status}: {message}".removesuffix(": "))
+
+
+def quoted(name: str) -> str:
+    return quote(name, safe="")

@@ -1,0 +1,205 @@
+"""SFTP, over the SSH connection of fsspec's driver."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import paramiko  # type: ignore[import-untyped, unused-ignore]
+from fsspec.implementations.sftp import SFTPFileSystem
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.errors import ConfigError
+from ckptmgr.storage.backends import sftp_steps as steps
+from ckptmgr.storage.backends.base import Entry
+from ckptmgr.storage.backends.paths import exactly, flat
+from ckptmgr.storage.backends.remote import RemoteDriver, check_url, without_password
+from ckptmgr.storage.backends.retry import Failure, Kind
+
+T = TypeVar("T")
+
+# OpenSSH allows ten on one connection.
+_MOST_CHANNELS = 8
+
+
+class _Client:
+    """A channel for each request in flight, since paramiko's cannot be shared by threads."""
+
+    def __init__(self, fs: Any) -> None:
+        self._ssh = fs.client
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._idle.put(fs.ftp)
+        self._slots = threading.Semaphore(_MOST_CHANNELS)
+
+    @contextmanager
+    def channel(self, timeout: float) -> Iterator[Any]:
+        with self._slots:
+            try:
+                ftp = self._idle.get_nowait()
+            except queue.Empty:
+                ftp = self._open_channel(timeout)
+            ftp.get_channel().settimeout(timeout)
+            try:
+                yield ftp
+            except (FileNotFoundError, FileExistsError):
+                self._idle.put(ftp)
+                raise
+            except BaseException as error:
+                is_broken = ftp.get_channel().closed
+                ftp.close()  # Answers may still be on their way.
+                if is_broken and isinstance(error, Exception):
+                    raise ConnectionResetError("the connection was closed") from None
+                raise
+            self._idle.put(ftp)
+
+    def _open_channel(self, timeout: float) -> Any:
+        channel = self._ssh.get_transport().open_session(timeout=timeout)
+        channel.settimeout(timeout)
+        channel.invoke_subsystem("sftp")
+        return paramiko.SFTPClient(channel)
+
+    def close(self) -> None:
+        self._ssh.close()
+
+
+class SFTPDriver(RemoteDriver[_Client]):
+    renames = True
+
+    def __init__(
+        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
+    ) -> None:
+        scheme, _, rest = url.partition("://")
+        check_url(url, rest, "?#")
+        try:
+            login = SFTPFileSystem._get_kwargs_from_urls(url)
+        except ValueError:
+            login = None
+        if login is None:  # Outside the handler, whose error would quote a part of the password.
+            raise ConfigError(f"The URL must have the form {scheme}://user@host:port/folder")
+        super().__init__(url, {**login, **storage_options}, config)
+        self._root = f"/{rest.partition('/')[2].rstrip('/')}"
+        self.url = without_password(url)
+
+    def _connect(self, timeout: float) -> _Client:
+        timeouts = dict.fromkeys(("timeout", "banner_timeout", "auth_timeout"), timeout)
+        return _Client(SFTPFileSystem(**{**timeouts, **self._options, "skip_instance_cache": True}))
+
+    def _explain(self, error: Exception) -> Failure:
+        failure = super()._explain(error)
+        lost = (paramiko.SSHException, paramiko.SFTPError)
+        if isinstance(error, paramiko.AuthenticationException):
+            is_cut_off = "timeout" in failure.cause or "transport shut down" in failure.cause
+            return Failure(Kind.TRANSIENT if is_cut_off else Kind.DENIED, failure.cause)
+        if isinstance(error, paramiko.BadHostKeyException) or any(
+            words in failure.cause for words in ("known_hosts", "No authentication methods")
+        ):
+            return Failure(Kind.DENIED, failure.cause)
+        if isinstance(error, (*lost, paramiko.ssh_exception.NoValidConnectionsError)):
+            return Failure(Kind.TRANSIENT, failure.cause)
+        return failure
+
+    def _spoils_client(self, failure: Failure) -> bool:
+        return failure.kind in (Kind.TRANSIENT, Kind.STALLED)
+
+    def _do(self, verb: str, path: str, work: Callable[[Any], T], *expected: Kind) -> T:
+        def send(client: _Client, timeout: float) -> T:
+            with client.channel(timeout) as ftp:
+                return work(ftp)
+
+        return self._request(verb, path, send, *expected)
+
+    def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
+        full = self._key(folder)
+        return self._do("list", folder, lambda ftp: tuple(steps.scan(ftp, full, "", recursive)))
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        full = self._key(path)
+
+        return self._do("read", path, lambda ftp: steps.read(ftp, full, start, stop), Kind.ABSENT)
+
+    def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
+        self._put(path, flat(data), steps.rename, parents, *([] if parents else [Kind.ABSENT]))
+
+    def create(self, path: str, data: bytes) -> None:
+        self._put(path, flat(data), steps.place_if_absent, True, Kind.EXISTS)
+
+    def _put(
+        self,
+        path: str,
+        view: memoryview,
+        place: Callable[[Any, str, str], None],
+        parents: bool,
+        *expected: Kind,
+    ) -> None:
+        full = self._key(path)
+        scratch = steps.beside(full)
+
+        def put(ftp: Any) -> None:
+            try:
+                steps.fill(ftp, scratch, view, parents)
+                place(ftp, scratch, full)
+            except FileNotFoundError:
+                if parents:
+                    raise Failure(Kind.TRANSIENT, "its folder was removed meanwhile") from None
+                raise
+
+        with self._removed_on_failure(scratch):
+            self._do("write", path, put, *expected)
+
+    def write_parts(
+        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
+    ) -> None:
+        full = self._key(path)
+        scratch, offset = steps.beside(full), 0
+        expected = [] if parents else [Kind.ABSENT]
+
+        def append(ftp: Any) -> None:
+            with ftp.open(scratch, "r+b") as file:
+                file.seek(offset)
+                steps.write(ftp, file, part, durable=offset + len(part) == size)
+
+        def place(ftp: Any) -> None:
+            try:
+                steps.rename(ftp, scratch, full)
+            except FileNotFoundError:
+                if ftp.stat(full).st_size != size:  # Else an earlier try did it, unseen.
+                    raise
+
+        with self._removed_on_failure(scratch):
+            self._do(
+                "write", path, lambda ftp: steps.fill(ftp, scratch, flat(b""), parents), *expected
+            )
+            for part in exactly(size, parts, self.url_of(path)):
+                self._do("write", path, append, *expected)
+                offset += len(part)
+            self._do("write", path, place, *expected)
+
+    @contextmanager
+    def _removed_on_failure(self, scratch: str) -> Iterator[None]:
+        def remove(client: _Client, timeout: float) -> None:
+            with client.channel(timeout) as ftp:
+                ftp.remove(scratch)
+
+        try:
+            yield
+        except BaseException:
+            with suppress(Failure):
+                self._attempt(remove, self._config.request_timeout)
+            raise
+
+    def remove(self, path: str) -> None:
+        full = self._key(path)
+        with suppress(FileNotFoundError):
+            self._do("delete", path, lambda ftp: ftp.remove(full), Kind.ABSENT)
+
+    def remove_folder(self, folder: str) -> None:
+        full = self._key(folder)
+        self._do("delete", folder, lambda ftp: steps.remove_empty(ftp, full))
+
+    def rename(self, source: str, target: str) -> None:
+        old, new = self._key(source), self._key(target)
+
+        self._do(
+            "rename", source, lambda ftp: steps.move_folder(ftp, old, new), Kind.ABSENT, Kind.EXISTS
+        )

@@ -1,0 +1,251 @@
+"""The files of one checkpoint in the cache, as one save or load uses them.
+
+A cached file has the layout of the stored one, with holes where nothing was fetched. No record says
+which parts are there: each block is verified when it is read, and a hole fails like any bad block.
+That makes a torn write, a killed download and two writers of the same bytes all harmless.
+"""
+
+import errno
+import os
+import shutil
+import stat
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from mmap import PAGESIZE
+from pathlib import Path
+
+from xxhash import xxh3_64_hexdigest
+
+from ckptmgr.storage.cache import folders
+from ckptmgr.storage.cache.cache import Cache
+from ckptmgr_aio.buffers import address_of
+
+_O_DIRECT = getattr(os, "O_DIRECT", 0)
+
+
+class Slot:
+    """Thread-safe. After its first failure it warns and stores nothing more; it never raises.
+
+    `expected` is how many bytes the operation may bring. With 0, the slot is only read.
+    """
+
+    def __init__(self, cache: Cache, checkpoint_id: str, expected: int, *, direct: bool) -> None:
+        self._cache = cache
+        self._id = checkpoint_id
+        self._folder = cache.folder(checkpoint_id)
+        self._expected = expected
+        self._direct = direct and bool(_O_DIRECT)
+        self._lock = threading.Lock()
+        self._free = self._promised = 0
+        self._closed = not expected
+
+    def holders(self, name: str, start: int, stop: int, *, peers: bool) -> Iterator[Path]:
+        """The cached files that may hold some of a range: this trainer's first, then its peers'."""
+        for folder in self._folders(self._id, peers):
+            data_at = _seek(folder / name, start, os.SEEK_DATA)
+            if data_at is not None and data_at < stop:
+                yield folder / name
+
+    def store(self, name: str, view: memoryview, write: Callable[[Path], None]) -> bool:
+        """Keep a whole file, which `write` makes at the path that it is given."""
+        with self._tolerant():
+            if self._admit(len(view)):
+                path = self._fresh(name)
+                try:
+                    write(path)
+                    path.chmod(0o600)
+                except FileExistsError:
+                    raise
+                except OSError:
+                    path.unlink(missing_ok=True)
+                    raise
+                return True
+        return False
+
+    def put(self, name: str, offset: int, view: memoryview) -> bool:
+        """Keep some bytes of a file, in place of whatever is there."""
+        with self._tolerant():
+            if self._admit(len(view)):
+                path = self._folder / name
+                self._make_writable(name)
+                done = self._put_direct(path, offset, view)
+                if done < len(view):
+                    _write_at(path, 0, offset + done, view[done:])
+                return True
+        return False
+
+    def link(self, name: str, checkpoint_id: str, old_name: str, size: int) -> bool:
+        """Share the file of an earlier checkpoint, if any trainer here holds all of it."""
+        for folder in self._folders(checkpoint_id, peers=True):
+            old = folder / old_name
+            if _seek(old, 0, os.SEEK_HOLE) == size:
+                with suppress(OSError):
+                    os.link(old, self._fresh(name), follow_symlinks=False)
+                    return True
+        return False
+
+    @property
+    def usable(self) -> bool:
+        """Whether what is put here next will be kept, as far as is known."""
+        return not self._closed
+
+    @contextmanager
+    def turn(self, key: str) -> Iterator[bool]:
+        """Try for the node-wide right to download `key`. False if a living peer has it now.
+
+        The system ends a dead process's locks. A lost race costs one download and nothing else,
+        so the lock's file is simply removed, and a lock that cannot be made counts as won.
+        """
+        from filelock import FileLock, Timeout
+
+        path = (
+            self._cache.run_folder / folders.LOCKS / xxh3_64_hexdigest(f"{self._id}/{key}".encode())
+        )
+        with ExitStack() as held:
+            busy = False
+            try:
+                if self.usable:
+                    self._make_folders("")
+                    folders.make_private(path.parent)
+                    held.enter_context(FileLock(path, timeout=0, mode=0o600))
+                    held.callback(_remove, path)
+            except Timeout:
+                busy = True
+            except (OSError, NotImplementedError):
+                pass
+            yield not busy
+
+    def _folders(self, checkpoint_id: str, peers: bool) -> Iterator[Path]:
+        cache = self._cache
+        if cache.is_own():
+            yield cache.folder(checkpoint_id)
+        if peers and folders.is_own_folder(cache.run_folder):
+            for trainer in folders.subfolders(cache.run_folder):
+                if trainer != cache.trainer_folder:
+                    yield trainer / checkpoint_id
+
+    @contextmanager
+    def _tolerant(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            # Another process has cleared the entry, or is writing the same file. Neither lasts.
+            if error.errno not in (errno.ENOENT, errno.EEXIST) or not self._cache.root.is_dir():
+                self._give_up(error)
+
+    def _give_up(self, problem: object) -> None:
+        self._closed = True
+        self._cache.warn(problem)
+
+    def _admit(self, nbytes: int) -> bool:
+        """Count `nbytes` against the size limit. The cache is measured when room runs out."""
+        cache = self._cache
+        with self._lock:
+            if self._closed:
+                return False
+            if self._free < nbytes and self._expected <= cache.limit:
+                # Room is made in steps, since much of what is expected may be there already.
+                step = min(self._expected - self._promised, cache.limit // 16)
+                self._free = cache.make_room(self._id, self._promised, max(nbytes, step))
+            if self._free < nbytes:
+                self._give_up(f"it or its disk is full (cache_size_limit is {cache.limit} bytes)")
+                return False
+            self._free -= nbytes
+            self._promised += nbytes
+            return True
+
+    def _make_folders(self, name: str) -> None:
+        """Make the folders that lead to the file `name`."""
+        if not (self._cache.is_own() and folders.is_own_folder(self._folder)):
+            folders.make_run(self._cache.run_folder, self._cache.run_url)
+            folders.make_private(self._cache.trainer_folder)
+            folders.make_private(self._folder)
+        folder = self._folder
+        for part in name.split("/")[:-1]:
+            folder /= part
+            folders.make_private(folder)
+
+    def _fresh(self, name: str) -> Path:
+        """The path for a new file, with nothing at it."""
+        self._make_folders(name)
+        path = self._folder / name
+        path.unlink(missing_ok=True)
+        return path
+
+    def _make_writable(self, name: str) -> None:
+        """Leave a regular file at `name` that shares its inode with no other, or leave nothing."""
+        path = self._folder / name
+        with self._lock:
+            self._make_folders(name)
+            try:
+                found = path.lstat()
+            except FileNotFoundError:
+                return
+            if stat.S_ISDIR(found.st_mode):
+                folders.remove_tree(path)
+            elif not stat.S_ISREG(found.st_mode):
+                path.unlink()
+            elif found.st_nlink > 1:
+                _unshare(path)
+
+    def _put_direct(self, path: Path, offset: int, view: memoryview) -> int:
+        """Write the whole pages of `view` past the page cache. Returns how many bytes that was."""
+        count = len(view) - len(view) % PAGESIZE
+        if not self._direct or not count or offset % PAGESIZE or address_of(view) % PAGESIZE:
+            return 0
+        try:
+            _write_at(path, _O_DIRECT, offset, view[:count])
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+            self._direct = False
+            return 0
+        return count
+
+
+def _write_at(path: Path, flags: int, offset: int, view: memoryview) -> None:
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | flags, 0o600)
+    try:
+        done = 0
+        while done < len(view):
+            done += os.pwrite(file, view[done:], offset + done)
+    finally:
+        os.close(file)
+
+
+def _seek(path: Path, offset: int, whence: int) -> int | None:
+    """Where the next data or hole of a regular file starts, or None."""
+    try:
+        file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        found = os.fstat(file)
+        if not stat.S_ISREG(found.st_mode) or offset >= found.st_size:
+            return None
+        return os.lseek(file, offset, whence)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            return None
+        # This file system knows of no holes.
+        return offset if whence == os.SEEK_DATA else found.st_size
+    finally:
+        os.close(file)
+
+
+def _unshare(path: Path) -> None:
+    """Put a copy in the place of a hard link, so that a repair touches no other entry."""
+    file, draft = tempfile.mkstemp(dir=path.parent, prefix=".repair-")
+    os.close(file)
+    try:
+        shutil.copyfile(path, draft)
+        os.replace(draft, path)
+    finally:
+        _remove(Path(draft))
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

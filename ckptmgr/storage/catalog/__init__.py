@@ -1,0 +1,1 @@
+"""What a run holds, as its store tells it. Nothing here writes."""

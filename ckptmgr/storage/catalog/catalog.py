@@ -1,0 +1,214 @@
+"""What a run holds, as the store tells it. Nothing here writes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    CorruptCheckpointError,
+    UnsupportedFormatError,
+)
+from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
+from ckptmgr.format.manifest import MANIFEST
+from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.backends.stopping import run_requests
+from ckptmgr.storage.catalog.names import (
+    CLAIM,
+    PINNED,
+    Layout,
+    Names,
+    has_marker,
+    is_data,
+    is_marker,
+)
+from ckptmgr.storage.catalog.replica import Stored, open_stored
+
+if TYPE_CHECKING:
+    from ckptmgr_aio.pool import Pool
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Status = Literal["ok", "unfinished", "damaged", "newer format", "absent"]
+
+# A folder is saved and then deleted, and each can pass for damage in one look, but not in three.
+_LOOKS = 3
+# Up to this many calls to a local disk take less time than handing them to threads.
+_FEW = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """What stands under one number. `checkpoint` is set wherever the manifest is readable."""
+
+    number: int
+    path: str
+    status: Status
+    reason: str = ""
+    checkpoint: Checkpoint | None = None
+    stored: Stored | None = field(default=None, repr=False)
+    pinned: bool = False
+    #: A claim stands beside it: its writer has not confirmed, or died before it let go.
+    claimed: bool = False
+    #: A `remove` stands beside it.
+    condemned: bool = False
+
+    @property
+    def exists(self) -> bool:
+        return self.status not in ("absent", "unfinished")
+
+    def check_is(self, asked: object) -> None:
+        """A record from another run must not stand for whatever has its number here."""
+        if isinstance(asked, Checkpoint) and self.checkpoint and self.checkpoint.id != asked.id:
+            raise CheckpointNotFoundError(
+                f"{self.path} is another checkpoint than {asked.path}. "
+                "Open the run that it belongs to, or pass a plain number"
+            )
+
+    def error(self) -> CheckpointError:
+        """What to raise at someone who wants to load this, if its status is not "ok"."""
+        if self.status == "damaged":
+            return CorruptCheckpointError(self.reason)
+        if self.status == "newer format":
+            return UnsupportedFormatError(self.reason)
+        why = f": {self.reason}" if self.reason else ". List the run to see what it holds"
+        return CheckpointNotFoundError(f"There is no checkpoint at {self.path}{why}")
+
+
+class Catalog:
+    """Lists a run and looks into its folders, and remembers what it saw for those who may guess."""
+
+    def __init__(self, backend: Backend, prefix: str, config: CheckpointConfig) -> None:
+        self.backend = backend
+        self.layout = Layout(prefix)
+        self.config = config
+        #: The last listing, and the last look at each number in it.
+        self.last: Names | None = None
+        self.known: dict[int, Slot] = {}
+        #: Numbers whose bytes a reader found damaged.
+        self.damaged: set[int] = set()
+        self._pool: Pool | None = None
+
+    def names(self, *, run_only: bool = True) -> Names:
+        """List the run, in one request."""
+        names = self.layout.parse(self.backend.list(""))
+        if names.is_checkpoint and run_only:
+            raise ConfigError(
+                f"{self.backend.url} is a checkpoint's own folder, not a run. Open the folder "
+                "above it, or read it with ckptmgr.load or ckptmgr.restore"
+            )
+        self.last = names
+        for number in self.known.copy().keys() - names.finals:
+            self.known.pop(number, None)
+        return names
+
+    def markers(self, number: int) -> set[str]:
+        """The names in the `.tmp` folder of `number`."""
+        return {entry.name for entry in self.backend.list(self.layout.tmp(number))}
+
+    def look(self, number: int, names: Names | None = None) -> Slot:
+        """Ask the store about `number`. A recent listing saves a request."""
+        beside = names is None or number in names.tmps
+        for _ in range(_LOOKS):
+            slot, sure = self._look_once(number, beside)
+            if sure:
+                break
+            beside = True
+        self.known.pop(number, None)  # The order of the keys is that of the looks.
+        self.known[number] = slot
+        return slot
+
+    def look_all(self, numbers: Iterable[int], names: Names) -> list[Slot]:
+        return self.each(partial(self.look, names=names), list(numbers))
+
+    def slot_of(self, number: int, stored: Stored, pinned: bool) -> Slot:
+        """The slot of a checkpoint whose manifest is at hand."""
+        checkpoint = checkpoint_of(stored.manifest, number, stored.url, pinned)
+        return Slot(
+            number=number,
+            path=stored.url,
+            status="ok",
+            checkpoint=checkpoint,
+            stored=stored,
+            pinned=pinned,
+        )
+
+    def note_commit(self, number: int, stored: Stored, pinned: bool) -> None:
+        self.known[number] = self.slot_of(number, stored, pinned)
+        self.damaged.discard(number)
+
+    def is_link(self, number: int) -> bool:
+        """A symbolic link is the user's, and what it leads to may be another run's."""
+        root = self.backend.local_path
+        return root is not None and (root / self.layout.final(number)).is_symlink()
+
+    def each(self, call: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """`call` for each item, several at once."""
+        if len(items) <= (1 if self.backend.local_path is None else _FEW):
+            return [call(item) for item in items]
+        from ckptmgr_aio.pool import Pool
+
+        limit = self.config.max_requests
+        self._pool = self._pool or Pool(limit, "ckptmgr-catalog")
+        return run_requests(self._pool, [partial(call, item) for item in items], limit)
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
+
+    def _look_once(self, number: int, beside: bool) -> tuple[Slot, bool]:
+        """The slot, and whether it is sure. Listings alone may show a save or deletion halfway."""
+        folder = self.layout.final(number)
+        url = self.backend.url_of(folder)
+        files = {entry.name for entry in self.backend.list(folder)}
+        has_data = any(map(is_data, files))
+        markers = self.markers(number) if beside else set()
+        slot = Slot(
+            number=number,
+            path=url,
+            status="absent",
+            pinned=PINNED in files,
+            claimed=CLAIM in markers,
+            condemned=has_marker(markers),
+        )
+        if MANIFEST in files:
+            return self._read(slot, files)
+        if markers:
+            return _under_way(slot, has_data, markers), True
+        if has_data:
+            return replace(slot, status="damaged", reason=f"{url}/{MANIFEST} is missing"), False
+        return slot, True
+
+    def _read(self, slot: Slot, files: set[str]) -> tuple[Slot, bool]:
+        try:
+            stored = open_stored(self.backend, self.layout.final(slot.number))
+        except CheckpointNotFoundError:
+            reason = f"{slot.path}/{MANIFEST} is listed, but is no file that can be read"
+            return replace(slot, status="damaged", reason=reason), False
+        except CorruptCheckpointError as error:
+            # Without an atomic create, a manifest can be seen while it is being written.
+            return replace(slot, status="damaged", reason=str(error)), not slot.claimed
+        except UnsupportedFormatError as error:
+            return replace(slot, status="newer format", reason=str(error)), True
+        found = self.slot_of(slot.number, stored, slot.pinned)
+        found = replace(found, claimed=slot.claimed, condemned=slot.condemned)
+        index = stored.manifest.index.name
+        if index.partition("/")[0] in files:
+            return found, True
+        if slot.condemned:
+            # A collected writer woke up and published. The collector takes the index first.
+            return replace(slot, status="unfinished", reason="its save was collected"), True
+        return replace(found, status="damaged", reason=f"{slot.path}/{index} is missing"), False
+
+
+def _under_way(slot: Slot, has_data: bool, markers: set[str]) -> Slot:
+    if not slot.condemned:
+        return replace(slot, status="unfinished", reason="a save is under way, or was killed")
+    if has_data or any(name != CLAIM and not is_marker(name) for name in markers):
+        return replace(slot, status="unfinished", reason="a removal is under way, or was killed")
+    return slot

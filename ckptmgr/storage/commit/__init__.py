@@ -1,0 +1,1 @@
+"""The commit: claims, numbers and removals."""

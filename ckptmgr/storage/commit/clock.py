@@ -1,0 +1,48 @@
+"""The store's clock, by which claims grow stale. This machine's may be hours off."""
+
+import math
+import time
+
+from ckptmgr.storage.catalog.catalog import Catalog
+
+
+class StoreClock:
+    """Tells the store's time from the time stamp of a file that was just written."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._offset: float | None = None
+
+    def learn(self, modified: float | None) -> None:
+        """Take the stamp of a file as the present. It lags, so claims seem younger, not older."""
+        if modified is not None:
+            self._offset = modified - time.monotonic()
+
+    def forget(self) -> None:
+        self._offset = None
+
+    def now(self, *, may_write: bool = True) -> float:
+        """Unix seconds. With nothing to go by it writes a file or, if it may not, guesses."""
+        if self._offset is None:
+            if not may_write:
+                return time.time()
+            self._probe()
+        offset = self._offset
+        # If the store would not tell, no claim counts as old.
+        return -math.inf if offset is None else offset + time.monotonic()
+
+    def remove_probe(self) -> None:
+        backend, folder = self._catalog.backend, self._catalog.layout.clock
+        for entry in backend.list(folder):
+            backend.remove(f"{folder}/{entry.name}")
+        backend.remove_folder(folder)
+
+    def _probe(self) -> None:
+        backend, folder = self._catalog.backend, self._catalog.layout.clock
+        # Another collector may take the file away before it is listed.
+        for _ in range(5):
+            backend.write(f"{folder}/now", b"")
+            if entries := backend.list(folder):
+                self.learn(entries[-1].modified)
+                break
+        self.remove_probe()

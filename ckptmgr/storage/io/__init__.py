@@ -1,0 +1,1 @@
+"""Verified transfers of files into stores and out of them."""

@@ -1,0 +1,23 @@
+"""The files that a manifest leads to. The transfers are slow to import, so they load on demand."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.storage.catalog.replica import Stored
+from ckptmgr.storage.io.progress import Meter
+
+if TYPE_CHECKING:
+    from ckptmgr.storage.io.reader import Reader
+
+
+@contextmanager
+def reading(
+    stored: Stored, config: CheckpointConfig, meter: Meter | None = None
+) -> Iterator["Reader"]:
+    """A reader of this one copy, with no cache before it."""
+    from ckptmgr.storage.io.transfer import Transfer
+
+    with closing(Transfer(config)) as transfer:
+        yield transfer.reader([stored], meter or Meter())

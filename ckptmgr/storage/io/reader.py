@@ -1,0 +1,256 @@
+"""Verified reads of one checkpoint. No byte leaves here unchecked."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+from ckptmgr.config import MIB
+from ckptmgr.errors import CheckpointError, CorruptCheckpointError, StorageError
+from ckptmgr.format.files import FileRecord, name_problem
+from ckptmgr.format.index import Index, Section, decode_index, decode_section
+from ckptmgr.format.manifest import MANIFEST
+from ckptmgr.storage.backends.os_errors import as_storage_error
+from ckptmgr.storage.cache.cache import Cache
+from ckptmgr.storage.cache.entry import Slot
+from ckptmgr.storage.cache.folders import make_private
+from ckptmgr.storage.catalog.replica import Stored
+from ckptmgr.storage.io.fetcher import Copies, Fetcher, missing_file, verdict
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.requests import Sink, Wanted, cut, whole_block_ranges
+from ckptmgr.storage.io.resources import DRIVER_COPIES, Crew, Workshop, whole_blocks
+from ckptmgr.storage.io.sources import Source, StoredSource
+
+
+class Reader:
+    """One checkpoint, in one place or several.
+
+    A file that is missing or damaged in every copy raises `CorruptCheckpointError`, unless the
+    manifest went too: that is `CheckpointNotFoundError`. If a copy gave no answer, it is
+    `StorageError`.
+    """
+
+    def __init__(
+        self,
+        shop: Workshop,
+        copies: Sequence[Stored],
+        meter: Meter,
+        cache: Cache | None,
+        *,
+        share: bool = False,
+    ) -> None:
+        self.manifest = copies[0].manifest
+        self.url = copies[0].url
+        self._shop = shop
+        self._copies = Copies(copies, shop.damaged)
+        self._meter = meter
+        self._cache = cache if any(c.backend.local_path is None for c in copies) else None
+        self._share = share
+        self._index: Index | None = None
+        self._sections: dict[int, Section] = {}
+
+    @property
+    def damaged(self) -> list[Stored]:
+        """The copies that reads have found damaged, also where another copy made up for it."""
+        return self._copies.damaged()
+
+    def index(self) -> Index:
+        """The checked content of index.json."""
+        if self._index is None:
+            record = self.manifest.index
+            self._index = decode_index(self._contents([record])[record], self.manifest, self.url)
+        return self._index
+
+    def section(self, rank: int) -> Section:
+        """What only one rank wrote."""
+        return self.sections([rank])[rank]
+
+    def sections(self, ranks: Iterable[int]) -> dict[int, Section]:
+        """The sections of several ranks, read concurrently."""
+        index = self.index()
+        entries = {rank: index.ranks[rank] for rank in ranks}
+        unread = {rank: entry for rank, entry in entries.items() if rank not in self._sections}
+        contents = self._contents([entry.file for entry in unread.values() if entry.file])
+        for rank, entry in unread.items():
+            if entry.file is None:
+                self._sections[rank] = entry.section or Section()
+            else:
+                path = f"{self.url}/{entry.file.name}"
+                self._sections[rank] = decode_section(contents[entry.file], index, path)
+        return {rank: self._sections[rank] for rank in entries}
+
+    def files(self) -> list[FileRecord]:
+        """Every file that the manifest leads to, index files included."""
+        index = self.index()
+        records = [self.manifest.index, *(entry.file for entry in index.ranks if entry.file)]
+        for section in (index.shared, *self.sections(range(len(index.ranks))).values()):
+            records += section.files
+        return _distinct(records, self.url)
+
+    def read(self, wanted: Wanted, sink: Sink) -> None:
+        """Call `sink(record, offset, view)` with the whole blocks that cover the wanted ranges.
+
+        Each block comes once and verified, from several threads and in any order. The view is
+        writable, and valid during the call only.
+        """
+        self._read(wanted, sink, label="Loading")
+
+    def fetch(self, records: Sequence[FileRecord], prefix: str, folder: Path) -> None:
+        """Make private copies of files in `folder`, each named by what follows `prefix`."""
+        paths = {
+            record.name: _make_empty(folder, _after(prefix, record.name, self.url))
+            for record in _distinct(records, self.url)
+        }
+
+        def write(record: FileRecord, offset: int, view: memoryview) -> None:
+            path = paths[record.name]
+            with as_storage_error("write", path), open(path, "r+b", opener=_private) as file:
+                file.seek(offset)
+                file.write(view)
+
+        self.read(_all_of(records), write)
+        # No read notices that a file without bytes is missing.
+        if empty := [record for record in records if not record.size]:
+            self.check_sizes(empty)
+
+    def source(self, record: FileRecord) -> Source:
+        """One file as a source of verified bytes, for a copy to another place."""
+        return StoredSource(record, partial(self._read, copying=True))
+
+    def check_sizes(self, records: Sequence[FileRecord] | None = None) -> None:
+        """Raise unless some copy has each file, by default all of them, at exactly its size."""
+        unseen = list(self.files() if records is None else records)
+        problems: list[tuple[Stored, CheckpointError]] = []
+        for copy in self._copies.best_first():
+            try:
+                with as_storage_error("list", copy.url):
+                    listed = copy.backend.list(copy.folder, recursive=True)
+            except StorageError as error:
+                problems.append((copy, error))
+                continue
+            sizes = {entry.name: entry.size for entry in listed if not entry.is_folder}
+            unseen = [record for record in unseen if sizes.get(record.name) != record.size]
+            if not unseen:
+                return
+            problems.append((copy, _wrong_size(copy.url, unseen[0], sizes.get(unseen[0].name))))
+        # The last copy's complaint is about a file that no earlier one had either.
+        raise verdict(problems[::-1])
+
+    def verify(self) -> None:
+        """Check every byte of every copy, in its store. Neither cache nor other copy helps out."""
+        for copy in self._copies.all:
+            alone = Reader(self._shop, [copy], self._meter, None)
+            records = alone.files()
+            alone.check_sizes(records)
+            alone._read(_all_of(records), lambda record, offset, view: None, label="Verifying")
+
+    def _contents(self, records: Sequence[FileRecord]) -> dict[FileRecord, bytes]:
+        """Whole files. Memory grows with the bytes that arrive, not with what a record claims."""
+        parts: dict[FileRecord, dict[int, bytes]] = {record: {} for record in records}
+
+        def collect(record: FileRecord, offset: int, view: memoryview) -> None:
+            parts[record][offset] = bytes(view)
+
+        self._read(_all_of(records), collect)
+        return {r: b"".join([found[at] for at in sorted(found)]) for r, found in parts.items()}
+
+    def _read(
+        self, wanted: Wanted, sink: Sink, *, label: str | None = None, copying: bool = False
+    ) -> None:
+        """With a `label` this moves the bar.
+
+        A read that is `copying` is one of a writer's jobs: it stays on the calling thread, and
+        takes what the cache has but adds nothing to it.
+        """
+        blocks = whole_block_ranges(wanted)
+        total = sum(stop - start for ranges in blocks.values() for start, stop in ranges)
+        if not total:
+            return
+        shop = self._shop
+        direct = shop.config.writer.type != "python"
+        cache, expected = self._cache, 0 if copying else total
+        slot = Slot(cache, self.manifest.id, expected, direct=direct) if cache else None
+        share = self._share and slot is not None and not copying
+        if self._copies.best_first()[0].backend.local_path is not None:
+            size, limit = shop.chunk, shop.depth
+        else:
+            # Peers must cut alike, and the manifest is what they have in common.
+            size = _request_size(shop, self.manifest.nbytes if share else total, copying)
+            limit = shop.config.max_requests
+            if not copying:
+                # The idle buffers of the last save stay only as far as this read leaves room.
+                needed = DRIVER_COPIES * min(limit * size, total) + min(shop.chunks.total, total)
+                shop.uploads.trim(shop.config.memory_budget - needed)
+
+        def counted(record: FileRecord, offset: int, view: memoryview) -> None:
+            sink(record, offset, view)
+            self._meter.advance(len(view))
+
+        wants = cut(blocks, size, on_grid=share)
+        bar = self._meter.bar(label, total) if label else nullcontext()
+        with Crew(shop, self._meter) as crew, bar:
+            fetcher = Fetcher(crew, self._copies, slot, counted if label else sink, share)
+            # First all that no peer is busy with, and only then wait for the peers.
+            for wait in (False, True):
+                jobs = [partial(fetcher.get, want, wait=wait) for want in wants if want.missing]
+                crew.run(jobs, 1 if copying else limit)
+
+
+def _request_size(shop: Workshop, total: int, copying: bool) -> int:
+    """Large enough that a request's own cost is small, and small enough to use every connection."""
+    requests = 1 if copying else shop.config.max_requests
+    size = min(max(total // requests, 2 * MIB), 16 * MIB)
+    in_flight = min(shop.config.max_requests, 8)
+    return whole_blocks(min(size, shop.downloads.total // (DRIVER_COPIES * in_flight)))
+
+
+def _all_of(records: Iterable[FileRecord]) -> Wanted:
+    return [(record, [(0, record.size)]) for record in records]
+
+
+def _distinct(records: Iterable[FileRecord], where: str) -> list[FileRecord]:
+    """Each file once. Raises if they could not all lie in one folder."""
+    by_name: dict[str, FileRecord] = {}
+    for record in records:
+        if by_name.setdefault(record.name, record) != record or record.name == MANIFEST:
+            raise CorruptCheckpointError(f"{where} lists two different files as {record.name!r}")
+    for name in by_name:
+        folder = name
+        while folder := folder.rpartition("/")[0]:
+            if folder in by_name:
+                raise CorruptCheckpointError(f"{where} lists {folder!r} as a file and as a folder")
+    return list(by_name.values())
+
+
+def _wrong_size(where: str, record: FileRecord, size: int | None) -> CorruptCheckpointError:
+    if size is None:
+        return missing_file(where, record.name)
+    return CorruptCheckpointError(
+        f"{where}/{record.name} is {'cut short' if size < record.size else 'too long'}: "
+        f"it should have {record.size} bytes, but has {size}"
+    )
+
+
+def _after(prefix: str, name: str, where: str) -> str:
+    rest = name.removeprefix(prefix)
+    rest = rest.removeprefix("/") if prefix and not prefix.endswith("/") else rest
+    if not name.startswith(prefix) or name_problem(f"x/{rest}"):
+        raise CorruptCheckpointError(f"{where} has the file {name!r}, which is not in {prefix!r}")
+    return rest
+
+
+def _make_empty(folder: Path, name: str) -> Path:
+    """A new empty file below `folder`, on a path that goes through no link."""
+    path = folder / name
+    with as_storage_error("create", path):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for parent in reversed(Path(name).parents[:-1]):
+            make_private(folder / parent)
+        path.unlink(missing_ok=True)
+        open(path, "xb", opener=_private).close()
+    return path
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)

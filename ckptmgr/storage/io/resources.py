@@ -1,0 +1,160 @@
+"""What transfers keep between operations: threads, buffers, and the way to the local disk."""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from ckptmgr.config import MIB, CheckpointConfig
+from ckptmgr.format.files import BLOCK
+from ckptmgr.storage.backends.os_errors import as_storage_error
+from ckptmgr.storage.backends.stopping import give_up_when
+from ckptmgr.storage.io.budget import Budget, capacity_for
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr_aio import AioHandle
+from ckptmgr_aio.blocks import BlockIO
+from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.pool import Pool, run_all
+
+T = TypeVar("T")
+
+# What a direct read needs beyond its own bytes, to start and end on a boundary of the disk.
+SLACK = 8192
+# Requests are sized for a backend that holds each body twice. The budget is charged what the
+# backend itself says that it takes.
+DRIVER_COPIES = 2
+
+
+def whole_blocks(nbytes: int) -> int:
+    """`nbytes` rounded down to whole blocks, and one block at least."""
+    return max(nbytes - nbytes % BLOCK, BLOCK)
+
+
+class Workshop(ForkSafe):
+    """The threads and the memory of one Transfer. Each is made when it is first used.
+
+    A job that holds memory only waits for a budget later in the order uploads, downloads, chunks,
+    and for the `keepers`, which wait for none. So no job can wait for itself.
+    """
+
+    def __init__(self, config: CheckpointConfig) -> None:
+        self.config = config
+        self._local = min(config.memory_budget // 4, 128 * MIB)
+        #: The bytes of one read from the local disk, and how many of those are in flight.
+        self.chunk = whole_blocks(min(config.aio.block_size, self._local // 2))
+        in_flight = config.aio.queue_depth * config.aio.intra_op_parallelism
+        self.depth = max(min(in_flight, self._local // self.chunk, 64), 1)
+        self.cores = min(os.cpu_count() or 1, 8)
+        # An upper bound only: each operation has its own limit, and threads start on demand.
+        most = config.max_requests + 2 * config.writer.io_multiplier + self.depth + self.cores
+        self.pool = Pool(4 * most, "ckptmgr-transfer")
+        self.keepers = Pool(config.max_requests, "ckptmgr-cache")
+        #: The URLs of files that a read has found damaged. No save links to those.
+        self.damaged: set[str] = set()
+        self._block_io: BlockIO | None = None
+        super().__init__()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self.renew_budgets()
+
+    def renew_budgets(self) -> None:
+        """Forget all loans and idle buffers. Loans that are out go back to their old budget."""
+        self.uploads = Budget(self.config.memory_budget)
+        self.downloads = Budget(self.config.memory_budget - self._local)
+        self.chunks = Budget(self.depth * capacity_for(self.chunk + SLACK))
+
+    @property
+    def block_io(self) -> BlockIO:
+        """Direct I/O, as `config.aio` and `config.writer` describe it."""
+        with self._lock:
+            if self._block_io is None:
+                writer = self.config.writer
+                size = min(writer.io_buffer_size, whole_blocks(self.config.memory_budget // 2))
+                with as_storage_error("set up", "direct I/O"):
+                    handle = AioHandle(**asdict(self.config.aio))
+                self._block_io = BlockIO(
+                    handle, buffer_size=size, double_buffer=writer.io_buffer_double
+                )
+            return self._block_io
+
+    def write_memory(self, path: Path, view: memoryview, *, durable: bool) -> None:
+        """Write a new local file from aligned memory, with the configured writer."""
+        if self.config.writer.type != "python":
+            self.block_io.write_memory(path, view, durable=durable)
+            return
+        with open(path, "xb") as file:
+            file.write(view)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+
+    def close(self) -> None:
+        """End the threads and free the buffers. Later work takes them up again."""
+        self.pool.close()
+        self.keepers.close()
+        self.renew_budgets()
+        if self._block_io is not None:
+            self._block_io.close()
+
+
+class _Stopped(Exception):
+    """Ends a job early because another has failed. It never reaches a caller."""
+
+
+class Crew:
+    """Runs the jobs of one operation.
+
+    After a failure or a Ctrl-C the others stop at their next block, and retry no request.
+    """
+
+    def __init__(self, shop: Workshop, meter: Meter) -> None:
+        self.shop = shop
+        self.meter = meter
+        self._failures: list[BaseException] = []
+
+    def __enter__(self) -> "Crew":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A traceback leads back here, and the cycle would keep the caller's memory alive.
+        self._failures.clear()
+        if kind is not None and not issubclass(kind, Exception):
+            # Ctrl-C can strike between a loan and the code that would give it back.
+            self.shop.renew_budgets()
+
+    def check(self) -> None:
+        """Raise if the operation should stop. Jobs call this between blocks."""
+        if self._failures:
+            raise _Stopped
+        self.meter.check()
+
+    def run(self, jobs: Sequence[Callable[[], T]], limit: int) -> list[T]:
+        """The results of `jobs`, `limit` at a time. None is running when this returns or raises."""
+        calls = [partial(self._do, job) for job in jobs]
+        try:
+            return run_all(self.shop.pool, calls, limit=limit, call_off=self._failures.append)
+        except Exception as error:
+            self._failures.append(error)
+        # The first is the cause. The others may be requests that were given up because of it.
+        raise self._failures[0]
+
+    def _do(self, job: Callable[[], T]) -> T:
+        try:
+            self.check()
+            with give_up_when(self._has_stopped):
+                return job()
+        except BaseException as error:
+            self._failures.append(error)
+            raise
+
+    def _has_stopped(self) -> bool:
+        if not self._failures:
+            try:
+                self.meter.check()
+            except Exception as error:
+                self._failures.append(error)
+        return bool(self._failures)

@@ -1,0 +1,74 @@
+"""Moves the files of checkpoints into stores and out of them, with their checksums."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.errors import ConfigError
+from ckptmgr.format.files import FileRecord, name_problem
+from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.cache.cache import Cache
+from ckptmgr.storage.cache.entry import Slot
+from ckptmgr.storage.catalog.replica import Stored
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.reader import Reader
+from ckptmgr.storage.io.resources import Crew, Workshop
+from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.sources import Source
+from ckptmgr.storage.io.uploader import Uploader
+from ckptmgr.storage.io.writer import DiskWriter, Writer
+
+
+class Transfer:
+    """Long-lived, thread-safe and fork-safe. It keeps threads and buffers between operations."""
+
+    def __init__(self, config: CheckpointConfig, cache: Cache | None = None) -> None:
+        self.config = config
+        self.cache = cache
+        self._shop = Workshop(config)
+
+    def write(
+        self,
+        backend: Backend,
+        folder: str,
+        checkpoint_id: str,
+        sources: Sequence[Source],
+        meter: Meter,
+        previous: Previous | None = None,
+    ) -> list[FileRecord]:
+        """Store `sources` in `folder`, durably, and return their records in the same order.
+
+        Nothing is still running when this returns or raises.
+        """
+        _check_names(sources, backend.url_of(folder))
+        total = sum(source.size for source in sources)
+        kind = self.config.writer.type
+        with Crew(self._shop, meter) as crew, meter.bar("Saving", total):
+            if kind == "mock":
+                return Writer(crew, backend, folder).write(sources, None)
+            if backend.local_path is not None:
+                writer: Writer = DiskWriter(crew, backend, folder, backend.local_path)
+            else:
+                cache, direct = self.cache, kind == "fast"
+                slot = Slot(cache, checkpoint_id, total, direct=direct) if cache else None
+                writer = Uploader(crew, backend, folder, slot)
+            return writer.write(sources, previous if self.config.incremental else None)
+
+    def reader(self, copies: Sequence[Stored], meter: Meter, *, share: bool = False) -> Reader:
+        """Verified reads of one checkpoint, from the first of its `copies` that has each block.
+
+        With `share`, the trainers of one node divide the downloads that they have in common.
+        """
+        return Reader(self._shop, copies, meter, self.cache, share=share)
+
+    def close(self) -> None:
+        """End the threads and free the buffers. A later operation makes them again."""
+        self._shop.close()
+
+
+def _check_names(sources: Sequence[Source], where: str) -> None:
+    """Refuse, before a byte is written, what no reader would accept."""
+    for name, count in Counter(source.name for source in sources).items():
+        problem = "two files have that name" if count > 1 else name_problem(name)
+        if problem:
+            raise ConfigError(f"Cannot store {name!r} in {where}: {problem}. Give it another name.")

@@ -1,0 +1,139 @@
+"""Stores the files of one save in a remote store and, from the same memory, in the cache."""
+
+import errno
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+from ckptmgr.config import GIB, MIB
+from ckptmgr.format.files import FileRecord
+from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.backends.os_errors import as_storage_error
+from ckptmgr.storage.cache.entry import Slot
+from ckptmgr.storage.io.resources import DRIVER_COPIES, Crew, whole_blocks
+from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.sources import Digests, Source, StoredSource, bytes_of, steps
+from ckptmgr.storage.io.writer import Writer
+from ckptmgr_aio.pool import settle
+
+# A bucket's driver sends parts of this size as they are, and gathers smaller ones into one.
+_PART = 16 * MIB
+
+
+class Uploader(Writer):
+    """Each file is one job: fill, hash, then upload while the cache is written."""
+
+    def __init__(self, crew: Crew, backend: Backend, folder: str, slot: Slot | None) -> None:
+        super().__init__(crew, backend, folder)
+        shop = crew.shop
+        self.limit = shop.config.max_requests
+        self._slot = slot
+        shop.chunks.trim(0)  # Uploads may take the whole budget.
+        fits = shop.uploads.total // (2 + DRIVER_COPIES)
+        # One request carries any shard that the budget has room for.
+        self._largest = min(fits, max(128 * MIB, 2 * (shop.config.shard_size or 0)), GIB)
+        self._part = whole_blocks(min(fits, _PART))
+
+    def can_copy(self, old: str, size: int) -> bool:
+        # Of the last byte and the one after it, a file of the right size has exactly one.
+        try:
+            return len(self.backend.read(old, size - 1, size + 1)) == 1 and self._folder_stands()
+        except FileNotFoundError:
+            return False
+
+    def reused(self, source: Source, previous: Previous, twin: FileRecord) -> None:
+        slot = self._slot
+        if not slot or slot.link(source.name, previous.id, twin.name, twin.size):
+            return
+        with self.shop.uploads.take(self.buffer_for(source)) as buffer:
+            for start, stop in steps(0, source.size, self.step):
+                self.crew.check()
+                if not slot.usable:
+                    return
+                self._keep_part(source.name, start, bytes_of(source, start, stop, buffer))
+
+    def store(self, source: Source, digests: Digests) -> None:
+        if source.size > self._largest:
+            self._stream(source, digests)
+        else:
+            self._send_whole(source, digests)
+        self.meter.count("uploaded", source.size)
+
+    def _send_whole(self, source: Source, digests: Digests) -> None:
+        size = source.size
+        own = size if source.memory is None else 0
+        extra = max(
+            _memory_to_fill(source, min(size, self.step)), self.backend.memory_to_write(size)
+        )
+        with self.shop.uploads.take(own, extra=extra) as buffer:
+            for start, stop in steps(0, size, self.step):
+                self.take(source, digests, start, stop, buffer[start:])
+            view = buffer if source.memory is None else source.memory
+            with self._beside(partial(self._keep_whole, source.name, view)):
+                self._send(source.name, partial(self.backend.write, self.path(source.name), view))
+        self.meter.advance(size)
+
+    def _stream(self, source: Source, digests: Digests) -> None:
+        def parts(buffer: memoryview) -> Generator[memoryview, None, None]:
+            for start, stop in steps(0, source.size, self._part):
+                view = self.take(source, digests, start, stop, buffer)
+                with self._beside(partial(self._keep_part, source.name, start, view)):
+                    yield view
+                self.meter.advance(stop - start)
+
+        own = self._part if source.memory is None else 0
+        gathered = min(source.size, _PART)
+        extra = gathered + max(
+            _memory_to_fill(source, self._part), self.backend.memory_to_write(self._part)
+        )
+        with (
+            self.shop.uploads.take(own, extra=extra) as buffer,
+            closing(parts(buffer)) as each,
+        ):
+            path = self.path(source.name)
+            self._send(source.name, partial(self.backend.write_parts, path, source.size, each))
+
+    def _send(self, name: str, write: Callable[..., None]) -> None:
+        """Upload a file. Its own folders are made, but a claim's folder never is."""
+        nested = "/" in name
+        with as_storage_error("write", self.backend.url_of(self.path(name))):
+            if nested and not self._folder_stands():
+                raise FileNotFoundError(errno.ENOENT, "")
+            write(parents=nested or not self.backend.renames)
+
+    def _folder_stands(self) -> bool:
+        if not self.backend.renames:
+            return True
+        parent, _, name = self.folder.rpartition("/")
+        return bool(self.backend.list(self.folder)) or any(
+            entry.name == name for entry in self.backend.list(parent)
+        )
+
+    @contextmanager
+    def _beside(self, keep: Callable[[], None]) -> Iterator[None]:
+        """Run a write to the cache for as long as the block runs, and wait for its end."""
+        if self._slot is None:
+            yield
+            return
+        future = self.shop.keepers.submit(keep)
+        try:
+            yield
+        finally:
+            settle([future])
+        future.result()
+
+    def _keep_whole(self, name: str, view: memoryview) -> None:
+        write = partial(self.shop.write_memory, view=view, durable=False)
+        if self._slot and view and self._slot.store(name, view, write):
+            self.meter.count("written", len(view))
+
+    def _keep_part(self, name: str, offset: int, view: memoryview) -> None:
+        if self._slot and self._slot.put(name, offset, view):
+            self.meter.count("written", len(view))
+
+
+def _memory_to_fill(source: Source, nbytes: int) -> int:
+    """What a source may take to give `nbytes`: a download, or a packed copy of a tensor."""
+    if source.memory is not None:
+        return 0
+    return nbytes * (1 + DRIVER_COPIES if isinstance(source, StoredSource) else 1)

@@ -1,0 +1,163 @@
+"""Stores the files of one save: what every destination shares, and the local disk."""
+
+import logging
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from ckptmgr.config import MIB
+from ckptmgr.errors import CheckpointError
+from ckptmgr.format.files import FileRecord
+from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.backends.os_errors import as_storage_error
+from ckptmgr.storage.backends.posix import sync_folder
+from ckptmgr.storage.io.resources import Crew, whole_blocks
+from ckptmgr.storage.io.reuse import Previous, find_twins
+from ckptmgr.storage.io.sources import Digests, Source, bytes_of, steps
+
+log = logging.getLogger(__name__)
+
+
+class Writer:
+    """Fills and hashes files, and stores nothing: the mock writer, and the base of the others."""
+
+    def __init__(self, crew: Crew, backend: Backend, folder: str) -> None:
+        self.shop = shop = crew.shop
+        self.crew = crew
+        self.meter = crew.meter
+        self.backend = backend
+        self.folder = folder
+        self.step = whole_blocks(min(8 * MIB, shop.uploads.total // 4))
+        self.limit = shop.config.writer.io_multiplier
+
+    def write(self, sources: Sequence[Source], previous: Previous | None) -> list[FileRecord]:
+        """Store `sources`, taking from `previous` those that it holds already."""
+        twins = find_twins(self.crew, sources, previous) if previous else {}
+        jobs = [partial(self._one, source, previous, twins.get(source.name)) for source in sources]
+        return self.crew.run(jobs, self.limit)
+
+    def store(self, source: Source, digests: Digests) -> None:
+        """Store one file, and add all its bytes to `digests`."""
+        with self.shop.uploads.take(self.buffer_for(source)) as buffer:
+            for start, stop in steps(0, source.size, self.step):
+                self.take(source, digests, start, stop, buffer)
+                self.meter.advance(stop - start)
+
+    def can_copy(self, old: str, size: int) -> bool:
+        """Whether the store has `old` at that size, and the save's folder still stands."""
+        return False
+
+    def reused(self, source: Source, previous: Previous, twin: FileRecord) -> None:
+        """Called once `source` was linked or copied within the store."""
+
+    def path(self, name: str) -> str:
+        """The path of one of the save's files within the backend."""
+        return f"{self.folder}/{name}" if self.folder else name
+
+    def buffer_for(self, source: Source) -> int:
+        """The bytes of buffer that it takes to go through `source` step by step."""
+        return min(self.step, source.size) if source.memory is None else 0
+
+    def take(
+        self, source: Source, digests: Digests, start: int, stop: int, buffer: memoryview
+    ) -> memoryview:
+        """A range of `source`, hashed while it is still in the CPU's cache."""
+        self.crew.check()
+        view = bytes_of(source, start, stop, buffer)
+        digests.add(view, start)
+        return view
+
+    def _one(
+        self, source: Source, previous: Previous | None, twin: FileRecord | None
+    ) -> FileRecord:
+        if previous and twin and self._copy(f"{previous.folder}/{twin.name}", source):
+            self.reused(source, previous, twin)
+            self.meter.count("reused", source.size)
+            self.meter.advance(source.size)
+            return msgspec.structs.replace(twin, name=source.name)
+        if not source.size:
+            # No block will ask for its bytes, and a source should notice if it has some by now.
+            source.fill(memoryview(bytearray()), 0)
+        digests = Digests(source)
+        self.store(source, digests)
+        return digests.record()
+
+    def _copy(self, old: str, source: Source) -> bool:
+        if self.backend.url_of(old) in self.shop.damaged:
+            return False
+        new = self.path(source.name)
+        try:
+            return self.can_copy(old, source.size) and self.backend.copy(old, new)
+        except (OSError, CheckpointError) as error:
+            log.info("Writing %s anew, as its copy failed: %s", self.backend.url_of(new), error)
+        # What a failed link left may share its inode with the previous checkpoint.
+        self.backend.remove(new)
+        return False
+
+
+class DiskWriter(Writer):
+    """Writes to a backend whose folder is on a mounted disk."""
+
+    def __init__(self, crew: Crew, backend: Backend, folder: str, root: Path) -> None:
+        super().__init__(crew, backend, folder)
+        self._root = root
+
+    def write(self, sources: Sequence[Source], previous: Previous | None) -> list[FileRecord]:
+        top = self._root / self.folder
+        below = sorted({p for source in sources for p in Path(source.name).parents[:-1]})
+        if not self.backend.renames:
+            with as_storage_error("create", top):
+                top.mkdir(parents=True, exist_ok=True)
+        for name in below:
+            # Never with its parents: if the claim's folder is gone, the save has lost its claim.
+            with as_storage_error("create", top / name):
+                (top / name).mkdir(exist_ok=True)
+        records = super().write(sources, previous)
+        for folder in [*(top / name for name in reversed(below)), top] if sources else ():
+            with as_storage_error("sync", folder):
+                sync_folder(str(folder))
+        return records
+
+    def can_copy(self, old: str, size: int) -> bool:
+        with suppress(OSError):
+            found = (self._root / old).lstat()
+            is_whole = stat.S_ISREG(found.st_mode) and found.st_size == size
+            return is_whole and (self._root / self.folder).is_dir()
+        return False
+
+    def store(self, source: Source, digests: Digests) -> None:
+        path = self._root / self.path(source.name)
+
+        def fill(view: memoryview, offset: int) -> None:
+            self.crew.check()
+            source.fill(view, offset)
+            digests.add(view, offset)
+            self.meter.advance(len(view))
+
+        with as_storage_error("write", path):
+            if self.shop.config.writer.type == "python":
+                self._write_buffered(path, source, digests)
+            elif source.memory is not None:
+                # The crew raises a job's error as it is, so the job itself must name the path.
+                write = as_storage_error("write", path)(self.shop.write_memory)
+                jobs = [
+                    partial(write, path, source.memory, durable=True),
+                    partial(super().store, source, digests),
+                ]
+                self.crew.run(jobs, 2 if source.size > MIB else 1)
+            else:
+                self.shop.block_io.write(path, source.size, fill, durable=True)
+        self.meter.count("written", source.size)
+
+    def _write_buffered(self, path: Path, source: Source, digests: Digests) -> None:
+        with self.shop.uploads.take(self.buffer_for(source)) as buffer, open(path, "xb") as file:
+            for start, stop in steps(0, source.size, self.step):
+                file.write(self.take(source, digests, start, stop, buffer))
+                self.meter.advance(stop - start)
+            file.flush()
+            os.fsync(file.fileno())

@@ -1,0 +1,232 @@
+"""Copies checkpoints between stores: verified, atomic, and the same to the byte."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence, Set
+from contextlib import ExitStack, closing
+from typing import Any
+
+from ckptmgr.config import read_config
+from ckptmgr.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    CorruptCheckpointError,
+    StorageError,
+    UnsupportedFormatError,
+)
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.retention import as_number
+from ckptmgr.storage.backends import open_backend
+from ckptmgr.storage.catalog.catalog import Slot
+from ckptmgr.storage.catalog.finding import number_in_name
+from ckptmgr.storage.catalog.names import ALIVE, CLAIM
+from ckptmgr.storage.commit.claim import claim_owner
+from ckptmgr.storage.commit.removal import remove_tmp
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.transfer import Transfer
+from ckptmgr.storage.run.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+class ConflictError(StorageError):
+    """The target holds something else under the number, and trying again will not change that."""
+
+
+def copy_checkpoints(
+    source: str | os.PathLike[str],
+    target: str | os.PathLike[str],
+    *,
+    number: int | Checkpoint | None = None,
+    prefix: str = "checkpoint",
+    source_options: Mapping[str, Any] | None = None,
+    target_options: Mapping[str, Any] | None = None,
+    source_backend: str | None = None,
+    target_backend: str | None = None,
+    config: Any = None,
+    progress: bool = False,
+) -> list[Checkpoint]:
+    """Copy a run, its checkpoint `number`, or one checkpoint's folder into the run `target`.
+
+    Returns the checkpoints that it copied, oldest first; those already there are skipped. Each
+    keeps its number, its id and its pin. A folder whose name has no number gets the next one.
+    A damaged checkpoint raises, once the others are copied.
+    """
+    config = read_config(config)
+    asked, number = number, None if number is None else as_number(number)
+    with ExitStack() as stack:
+        origin, run = (
+            stack.enter_context(closing(Run(backend, prefix, config)))
+            for backend in (
+                open_backend(
+                    source, storage_options=source_options, backend=source_backend, config=config
+                ),
+                open_backend(
+                    target, storage_options=target_options, backend=target_backend, config=config
+                ),
+            )
+        )
+        copier = Copier(run, stack.enter_context(closing(Transfer(config))))
+        if (slot := origin.own_folder()) is None:
+            if asked is None:
+                return _copy_run(origin, copier, progress)
+            return _copy_all([origin.existing(asked)], copier, progress, may_vanish=False)
+        named = number_in_name(origin.backend.url)
+        if number is not None and number != named:
+            raise ConfigError(f"{slot.path} is one checkpoint's folder. Leave the number out")
+        slot.check_is(asked)
+        if named is None:
+            return _copy_unnumbered(slot, copier, progress)
+        return _copy_all([slot], copier, progress, may_vanish=False)
+
+
+class Copier:
+    """Commits copies in `target`. A file that an earlier copy there holds is not sent again.
+
+    A reused file is not read, so it passes its damage on. That is why only this copier's own copies
+    are reused, and what the target held before only if it `trusts_target`.
+    """
+
+    def __init__(self, target: Run, transfer: Transfer, *, trusts_target: bool = False) -> None:
+        self.target = target
+        self._transfer = transfer
+        self._trusts_target = trusts_target
+        self._outlived: Set[int] = frozenset()
+        #: The highest copy that it made, and the last. New ones are like the first of them, and
+        #: those that it catches up on are like the second.
+        self._made: dict[int, Previous] = {}
+
+    def copy(self, source: Slot, number: int | None, meter: Meter) -> Checkpoint:
+        """Commit the bytes of `source` under `number`, or else under the next one."""
+        stored, target = source.stored, self.target
+        if stored is None or source.status != "ok":
+            raise source.error()
+        reader = self._transfer.reader([stored], meter)
+        records = reader.files()
+        previous = self._previous(source.number) if target.config.incremental else None
+        claim = target.claim(stored.manifest.id, number=number)
+        try:
+            sources = [reader.source(record) for record in records]
+            self._transfer.write(target.backend, claim.folder, claim.id, sources, meter, previous)
+            sizes = {record.name: record.size for record in records}
+            copied = claim.publish(stored.manifest_bytes, sizes, pinned=source.pinned)
+        except BaseException:
+            claim.abandon()
+            raise
+        made = Previous(target.catalog.layout.final(claim.number), claim.id, records)
+        self._made = {**dict(sorted(self._made.items())[-1:]), claim.number: made}
+        return copied
+
+    def beware_of(self, damaged: Set[int]) -> None:
+        """If any of these numbers is news, reuse nothing that was copied until now."""
+        if not damaged <= self._outlived:
+            self._trusts_target, self._made = False, {}
+        self._outlived = damaged
+
+    def check_sizes(self, there: Slot) -> None:
+        """Another tool may have been cut short after it had copied the manifest."""
+        if there.stored is not None:
+            self._transfer.reader([there.stored], Meter()).check_sizes()
+
+    def _previous(self, number: int) -> Previous | None:
+        if self._made:
+            return self._made[min(self._made, key=lambda made: abs(made - number))]
+        stored = self.target.previous() if self._trusts_target else None
+        if stored is None:
+            return None
+        try:
+            files = self._transfer.reader([stored], Meter()).files()
+        except (CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError) as error:
+            logger.warning("Reusing nothing of %s: %s", stored.url, error)
+            return None
+        return Previous(stored.folder, stored.manifest.id, files)
+
+
+def is_there(source: Slot, there: Slot) -> bool:
+    """Whether `there` is a copy of `source`. Raises if it is something else."""
+    if not there.exists:
+        return False
+    if there.checkpoint is None or there.status != "ok":
+        raise ConflictError(
+            f"{there.path} cannot be read, and is never overwritten: {there.reason}. "
+            "Delete it to have it copied again"
+        )
+    if source.checkpoint is not None and source.checkpoint.id != there.checkpoint.id:
+        raise ConflictError(
+            f"{there.path} is another checkpoint than {source.path}: its id is "
+            f"{there.checkpoint.id}, not {source.checkpoint.id}. It is never overwritten. "
+            "Delete it, or choose another place"
+        )
+    return True
+
+
+def complete(source: Slot, there: Slot, target: Run) -> None:
+    """Do for a copy that is there what is left: carry the pin, and release a killed claim."""
+    if source.pinned and not there.pinned:
+        target.pin(there.number)
+    if there.claimed and there.checkpoint and not there.condemned:
+        owner = claim_owner(target.backend, target.catalog.layout.tmp(there.number))
+        if owner == there.checkpoint.id:
+            remove_tmp(target.catalog, there.number, {CLAIM, ALIVE})
+
+
+def _copy_run(origin: Run, copier: Copier, progress: bool) -> list[Checkpoint]:
+    # A live run may prune all that was listed. Then what has replaced it is copied.
+    while slots := [slot for slot in origin.survey() if slot.exists]:
+        try:
+            return _copy_all(slots, copier, progress, may_vanish=True)
+        except CheckpointNotFoundError:
+            continue
+    raise CheckpointNotFoundError(
+        f"There is no checkpoint named {origin.prefix}.<number> in {origin.backend.url}. "
+        "Check the path and the prefix"
+    )
+
+
+def _copy_unnumbered(slot: Slot, copier: Copier, progress: bool) -> list[Checkpoint]:
+    target = copier.target
+    if slot.checkpoint is None or slot.status != "ok":
+        raise slot.error()
+    for there in target.survey():
+        if there.status == "ok" and there.checkpoint and there.checkpoint.id == slot.checkpoint.id:
+            copier.check_sizes(there)
+            complete(slot, there, target)
+            return []
+    return [copier.copy(slot, None, Meter(progress))]
+
+
+def _copy_all(
+    slots: Sequence[Slot], copier: Copier, progress: bool, may_vanish: bool
+) -> list[Checkpoint]:
+    """Newest first, so that a copy that is cut short has what a resume wants."""
+    target = copier.target
+    names = target.catalog.names()
+    pairs = list(zip(slots, target.catalog.look_all([s.number for s in slots], names), strict=True))
+    # Every conflict is found before anything is written.
+    present = {s.number for s, there in pairs if s.status == "ok" and is_there(s, there)}
+    total = sum(s.checkpoint.nbytes for s in slots if s.checkpoint and s.number not in present)
+    meter, copied, vanished = Meter(progress), [], 0
+    failure: CheckpointError | None = None
+    with meter.bar("Copying", total):
+        for slot, there in reversed(pairs):
+            try:
+                if slot.number in present:
+                    copier.check_sizes(there)
+                    complete(slot, there, target)
+                elif slot.status == "ok":
+                    copied.append(copier.copy(slot, slot.number, meter))
+                else:
+                    logger.warning("Cannot copy checkpoint %d: %s", slot.number, slot.error())
+                    failure = failure or slot.error()
+            except CorruptCheckpointError as error:
+                logger.warning("Cannot copy checkpoint %d: %s", slot.number, error)
+                failure = failure or error
+            except CheckpointNotFoundError:
+                vanished += 1
+                if not may_vanish or vanished == len(pairs):
+                    raise
+    if failure is not None:
+        raise failure
+    return copied[::-1]

@@ -1,0 +1,325 @@
+"""Keeps one mirror up with the first place, on a thread that no save waits for."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
+from ckptmgr.retention import Rule
+from ckptmgr.storage.catalog.catalog import Slot
+from ckptmgr.storage.catalog.names import Names
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.transfer import Transfer
+from ckptmgr.storage.replication.copy import ConflictError, Copier, complete, is_there
+from ckptmgr.storage.run.run import Run
+from ckptmgr_aio.forks import ForkSafe
+
+logger = logging.getLogger(__name__)
+
+_FIRST_PAUSE = 1.0
+_LONGEST_PAUSE = 60.0
+# A pass for `wait` looks at this many of the newest again, for pins that another process made.
+_RECENT = 32
+
+
+class Origin(ForkSafe):
+    """The first place, as its mirrors share it. What they are copying is not pruned."""
+
+    def __init__(self, run: Run, rule: Rule | None) -> None:
+        self.run = run
+        self.rule = rule
+        self.deleted: set[int] = set()
+        #: Those of the damaged that a copy came upon. Nobody knows yet, so `wait` must raise.
+        self.spoiled: set[int] = set()
+        self.late_prunes = 0
+        super().__init__()
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._held: Counter[int] = Counter()
+        self.last_commit = -1
+        self._owes_prune = False
+
+    @property
+    def has_committed(self) -> bool:
+        return self.last_commit >= 0
+
+    def to_copy(self, names: Names) -> list[int]:
+        """Newest first."""
+        passed = (self.run.catalog.damaged - self.spoiled) | self.deleted
+        return sorted(names.finals - passed, reverse=True)
+
+    @contextmanager
+    def pruning(self) -> Iterator[set[int]]:
+        """The numbers to spare. No copy starts during the block."""
+        with self._lock:
+            yield set(+self._held)
+
+    def committed(self, number: int) -> None:
+        with self.pruning() as held:
+            self.last_commit, self._owes_prune = number, bool(held)
+            self.run.tidy(self.rule, number, held)
+
+    @contextmanager
+    def holding(self, number: int) -> Iterator[None]:
+        with self._lock:
+            self._held[number] += 1
+        try:
+            yield
+        finally:
+            with self.pruning():
+                self._held -= Counter([number])
+                if self._owes_prune:
+                    self._prune_late()
+
+    def _prune_late(self) -> None:
+        self._owes_prune = bool(self._held)
+        self.late_prunes += 1
+        try:
+            self.run.tidy(self.rule, None, set(self._held))
+        except Exception as error:
+            logger.warning("Could not prune %s: %s", self.run.backend.url, error)
+
+
+class _StoppedError(Exception):
+    """The manager was closed in the middle of a copy."""
+
+
+class Mirror(ForkSafe):
+    """Works in passes. Each brings over what the mirror lacks, newest first, and prunes there."""
+
+    def __init__(self, origin: Origin, run: Run) -> None:
+        self.run = run
+        self._origin = origin
+        self._transfer = Transfer(run.config)
+        self._copier = Copier(run, self._transfer, trusts_target=True)
+        #: Numbers that the mirror was seen to hold with the right id, and whether pinned.
+        self._copied: dict[int, bool] = {}
+        self._refused: set[int] = set()
+        super().__init__()
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._asked = self._done = self._behind = 0
+        self._running = self._stopping = self._thorough = self._has_copied = False
+        self._progress = time.monotonic()
+        self._newest: int | None = None
+        self._failure: Exception | None = None
+        self._ahead: str | None = None
+
+    def committed(self) -> None:
+        self._behind += 1
+        if self._behind == 3:
+            logger.warning(
+                "The mirror %s is falling behind. It skips ahead to the newest checkpoint, "
+                "and catches up later",
+                self.run.backend.url,
+            )
+        self.wake()
+
+    def compare_again(self, number: int) -> None:
+        """Have the next pass compare `number` afresh."""
+        self._copied.pop(number, None)
+        self._refused.discard(number)
+
+    def wake(self, *, thorough: bool = False) -> int:
+        """Ask for a pass, and return its ticket."""
+        with self._changed:
+            self._asked += 1
+            self._stopping = False
+            self._thorough |= thorough
+            self._changed.notify_all()
+            if not self._running:
+                # Python 3.12 starts no thread at exit. Then `wait` makes the pass itself.
+                with suppress(RuntimeError):
+                    threading.Thread(target=self._work, name="ckptmgr-mirror", daemon=True).start()
+                    self._running = True
+            return self._asked
+
+    def wait(self, ticket: int) -> str | None:
+        """Wait for that pass, as long as it moves. Returns what is wrong, if anything is."""
+        if not self._running and self._done < ticket:
+            self._attempt()
+        # Longer than any request and its retries can take without an end.
+        patience = 2 * (self.run.config.retry_deadline + self.run.config.request_timeout)
+        with self._changed:
+            began = time.monotonic()
+            while self._done < ticket and self._running:
+                left = max(began, self._progress) + patience - time.monotonic()
+                if left <= 0:
+                    break
+                self._changed.wait(left)
+            if self._newest is not None and (self._newest < 0 or self._newest in self._copied):
+                return self._ahead
+            why = self._failure if self._done >= ticket else "it gives no answer"
+        what = "the newest checkpoint" if self._newest is None else f"checkpoint {self._newest}"
+        return f"The mirror {self.run.backend.url} lacks {what}: {why}"
+
+    def close(self, timeout: float) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+            is_idle = self._changed.wait_for(lambda: not self._running, timeout)
+        if is_idle:
+            self._transfer.close()
+            self.run.close()
+
+    def _work(self) -> None:
+        pause = _FIRST_PAUSE
+        while True:
+            went_well = self._attempt()
+            with self._changed:
+                if not went_well:
+                    self._changed.wait_for(lambda: self._stopping or self._has_news(), pause)
+                pause = _FIRST_PAUSE if went_well else min(2 * pause, _LONGEST_PAUSE)
+                if self._stopping or (went_well and not self._has_news()):
+                    self._running = False
+                    self._changed.notify_all()
+                    return
+
+    def _has_news(self) -> bool:
+        return self._done < self._asked
+
+    def _attempt(self) -> bool:
+        """One pass. False if the mirror failed in a way that may pass."""
+        with self._changed:
+            ticket, thorough, self._thorough = self._asked, self._thorough, False
+        went_well = True
+        try:
+            if not self._pass(ticket, thorough):
+                return True
+        except _StoppedError:
+            return True
+        except Exception as error:
+            logger.warning("The mirror %s will catch up later: %s", self.run.backend.url, error)
+            self._failure, went_well = error, False
+        with self._changed:
+            self._done = ticket
+            self._changed.notify_all()
+        return went_well
+
+    def _pass(self, ticket: int, thorough: bool) -> bool:
+        """False if it gave way to a later pass."""
+        source, target = self._origin.run.catalog, self.run.catalog
+        if ticket > self._done:  # A retry must not blank the answer that a `wait` has yet to take.
+            self._newest = self._ahead = None
+        ours = source.names()
+        numbers = self._origin.to_copy(ours)
+        if thorough:
+            source.look_all(numbers[:_RECENT], ours)
+        newest = next((n for n in numbers if self._is_checkpoint(n, ours)), -1)
+        self._newest = newest
+        if newest < 0:
+            return True
+        theirs = target.names()
+        self._copied = {n: pin for n, pin in self._copied.copy().items() if n in theirs.finals}
+        self._ahead = self._find_ahead(ours, theirs)
+        self._refused.discard(newest)
+        if self._is_due(newest):
+            self._bring(newest)
+        self._behind = 0 if self._asked == ticket else self._behind
+        older = [number for number in numbers if number < newest and self._is_due(number)]
+        self._compare([number for number in older if number in theirs.finals], ours, theirs)
+        for number in filter(self._is_due, older):
+            if self._asked != ticket:
+                break
+            self._bring(number)
+        self._prune()
+        return self._asked == ticket
+
+    def _find_ahead(self, ours: Names, theirs: Names) -> str | None:
+        """A save that was numbered while the mirror was silent may sort before an older one."""
+        last = self._origin.last_commit
+        if last < 0 or max(theirs.finals, default=-1) <= max([last, *ours.finals]):
+            return None
+        # Another writer may have saved here, and copied, between the two listings.
+        top = max([last, *self._origin.run.catalog.names().finals])
+        for number in sorted((n for n in theirs.finals if n > top), reverse=True):
+            if (slot := self.run.catalog.look(number, theirs)).status == "ok":
+                problem = (
+                    f"A resume would take the mirror's {slot.path} and not checkpoint {last}, "
+                    "which was just saved. Save again, which numbers after it, or delete it"
+                )
+                logger.warning("%s", problem)
+                return problem
+        return None
+
+    def _is_checkpoint(self, number: int, names: Names) -> bool:
+        catalog = self._origin.run.catalog
+        slot = catalog.known.get(number)
+        return (slot is not None and slot.exists) or catalog.look(number, names).exists
+
+    def _is_due(self, number: int) -> bool:
+        if number in self._refused:
+            return False
+        slot = self._origin.run.catalog.known.get(number)
+        return number not in self._copied or bool(slot and slot.pinned and not self._copied[number])
+
+    def _compare(self, numbers: list[int], ours: Names, theirs: Names) -> None:
+        """After a restart most are there already, so they are looked at several at once."""
+        sources = self._origin.run.catalog.look_all(numbers, ours)
+        for slot, there in zip(sources, self.run.catalog.look_all(numbers, theirs), strict=True):
+            with suppress(ConflictError):
+                if is_there(slot, there) and slot.pinned <= there.pinned and not there.claimed:
+                    self._copied[slot.number] = there.pinned
+
+    def _bring(self, number: int) -> None:
+        self._tick()
+        try:
+            with self._origin.holding(number):
+                slot = self._origin.run.catalog.look(number)
+                if slot.exists:
+                    self._copy(slot)
+        except CheckpointNotFoundError as error:
+            self._failure = error
+        except (ConflictError, CorruptCheckpointError, UnsupportedFormatError) as error:
+            logger.error("Checkpoint %d is not mirrored: %s", number, error)
+            if isinstance(error, CorruptCheckpointError):
+                # Or the next save would link the damaged file.
+                self._origin.spoiled.add(number)
+                self._origin.run.catalog.damaged.add(number)
+            self._refused.add(number)
+            self._failure = error
+
+    def _copy(self, slot: Slot) -> None:
+        number = slot.number
+        there = self.run.catalog.look(number)
+        if is_there(slot, there):
+            self._check_sizes(there)
+            complete(slot, there, self.run)
+        else:
+            # A read that several copies made good is noted at the first place, whichever was bad.
+            self._copier.beware_of(self.run.catalog.damaged | self._origin.run.catalog.damaged)
+            self._copier.copy(slot, number, Meter(check=self._tick))
+            self._has_copied = True
+            # An unpin or a delete that came meanwhile found nothing here to act on.
+            if slot.pinned and not self._origin.run.catalog.look(number).pinned:
+                self.run.unpin(number)
+                slot = replace(slot, pinned=False)
+            if number in self._origin.deleted:
+                self.run.delete(number)
+                return
+        self._copied[number] = slot.pinned
+
+    def _check_sizes(self, there: Slot) -> None:
+        try:
+            self._copier.check_sizes(there)
+        except CorruptCheckpointError as error:
+            self.run.catalog.damaged.add(there.number)
+            raise ConflictError(f"{error}. Remove {there.path} to have it copied again") from error
+
+    def _prune(self) -> None:
+        """What the first place still holds stays: it may be pinned there, and would come again."""
+        # A manager that has only read leaves the mirror as it is.
+        if self._newest in self._copied and (self._has_copied or self._origin.has_committed):
+            ours = self._origin.run.catalog.names()
+            self.run.tidy(self._origin.rule, None, ours.finals | self._refused)
+
+    def _tick(self) -> None:
+        self._progress = time.monotonic()
+        if self._stopping:
+            raise _StoppedError

@@ -1,0 +1,52 @@
+"""Pins. Whoever pins acts first, and then looks for `remove` and for the manifest."""
+
+import time
+
+from ckptmgr.errors import CheckpointNotFoundError, StorageError
+from ckptmgr.format.manifest import MANIFEST
+from ckptmgr.storage.catalog.catalog import Catalog, Slot
+from ckptmgr.storage.catalog.names import PINNED, is_marker
+from ckptmgr.storage.commit.sweep import Sweep
+
+# A remover that sees the pin withdraws within two requests.
+_PAUSES = (0.02, 0.05, 0.1, 0.3, 0.5, 0.0)
+
+
+def pin(catalog: Catalog, slot: Slot, sweep: Sweep) -> None:
+    """Return only if no prune, under way or to come, will remove the checkpoint."""
+    number = slot.number
+    backend, folder = catalog.backend, catalog.layout.final(number)
+    gone = CheckpointNotFoundError(f"{slot.path} was removed while it was being pinned")
+    try:
+        backend.write(f"{folder}/{PINNED}", b"", parents=False)
+    except FileNotFoundError:
+        raise gone from None
+    # In this order: a remover takes the manifest before it takes its marker.
+    is_safe = _outwait_removers(catalog, number, sweep)
+    files = {entry.name for entry in backend.list(folder)}
+    catalog.known.pop(number, None)
+    if MANIFEST not in files:
+        backend.remove(f"{folder}/{PINNED}")
+        backend.remove_folder(folder)
+        raise slot.error() if slot.status == "damaged" else gone
+    # The file stays, since it may also be the pin of another caller, who won.
+    if not is_safe:
+        raise StorageError(
+            f"Cannot pin {slot.path}: it is being removed. If whoever began that has died, "
+            "run gc(older_than=0) while nothing else uses the run, and pin it again"
+        )
+
+
+def unpin(catalog: Catalog, slot: Slot) -> None:
+    catalog.backend.remove(f"{catalog.layout.final(slot.number)}/{PINNED}")
+    catalog.known.pop(slot.number, None)
+
+
+def _outwait_removers(catalog: Catalog, number: int, sweep: Sweep) -> bool:
+    for pause in _PAUSES:
+        listed = catalog.backend.list(catalog.layout.tmp(number))
+        markers = [entry for entry in listed if is_marker(entry.name)]
+        if not markers or sweep.is_stale(markers):
+            return True
+        time.sleep(pause)
+    return False

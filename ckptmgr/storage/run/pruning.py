@@ -1,0 +1,156 @@
+"""Applies a retention rule to a run.
+
+Nothing is removed on the strength of a name or a memory: each checkpoint that goes, and the newest
+that stay, are looked at afresh. All the others cost no request.
+"""
+
+import logging
+from collections.abc import Collection, Iterable
+from datetime import datetime, timezone
+
+from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.retention import Rule, kept_by, kept_by_number
+from ckptmgr.storage.catalog.catalog import Catalog, Slot
+from ckptmgr.storage.catalog.names import Names
+from ckptmgr.storage.commit.removal import remove_checkpoint
+from ckptmgr.storage.io.contents import reading
+from ckptmgr.storage.io.progress import Meter
+
+logger = logging.getLogger(__name__)
+
+# What one prune after a commit looks at, besides what it removes: this many of those that stay,
+_KEEPERS = 8
+# this many that turn out to be pinned or unreadable,
+_STUCK = 16
+# and this many that were so at the last look. A later prune goes on where it stopped.
+_RECHECKS = 8
+
+
+class Pruning:
+    """One application of `rule` to the listing `names`. It never removes a number in `spare`."""
+
+    def __init__(self, catalog: Catalog, rule: Rule, names: Names, spare: Collection[int]) -> None:
+        self._catalog = catalog
+        self._rule = rule
+        self._names = names
+        self._spare = spare
+        self._now = datetime.now(timezone.utc)
+        self._fresh: dict[int, Slot] = {}
+        self._remembered = {
+            number: slot
+            for number, slot in catalog.known.copy().items()
+            if slot.status != "unfinished" and not slot.claimed and not slot.condemned
+        }
+
+    def after_commit(self, committed: Slot | None) -> list[Slot]:
+        """What to remove, now that the newest checkpoint is known to be whole."""
+        names = self._names
+        if committed is not None:
+            self._fresh[committed.number] = committed
+        self._look(names.finals & names.tmps)
+        if kept_by_number(self._rule, ()) is None:
+            self._look(names.finals - self._remembered.keys())
+        rechecks = _RECHECKS
+        while True:
+            keepers, doomed = self._decide()
+            if not doomed:
+                return []
+            unseen = [number for number in doomed if number not in self._fresh]
+            stuck = sum(not self._can_go(self._fresh[n]) for n in doomed if n in self._fresh)
+            hopeful = [n for n in unseen if n not in self._remembered or self._could_go(n)]
+            wanted = hopeful[: max(0, _STUCK - stuck)]
+            if rechecks:
+                wanted += self._longest_unseen(set(unseen).difference(hopeful), rechecks)
+                rechecks = 0
+            if not self._look([*keepers[:_KEEPERS], *wanted]):
+                return self._removable(doomed)
+
+    def thorough(self, verify: bool, meter: Meter) -> list[Slot]:
+        """What to remove, after a look at every checkpoint and a check of the newest."""
+        self._look(self._names.finals)
+        for number in sorted(self._fresh, reverse=True):
+            if self._is_fit(number) and self._is_whole(self._fresh[number], verify, meter):
+                break
+        return self._removable(self._decide()[1])
+
+    def remove(self, slots: Iterable[Slot]) -> list[Checkpoint]:
+        """Newest first, so that one which can never be deleted holds up no later prune."""
+        removed = [
+            slot.checkpoint
+            for slot in sorted(slots, key=lambda slot: -slot.number)
+            if remove_checkpoint(self._catalog, slot, self._names) and slot.checkpoint
+        ]
+        for checkpoint in removed:
+            logger.info("Pruned %s", checkpoint.path)
+        return removed[::-1]
+
+    def _decide(self) -> tuple[list[int], list[int]]:
+        """Those that fill the rule's places, and those that it lets go. Both newest first."""
+        numbers = sorted(self._names.finals)
+        there = [n for n in numbers if (slot := self._slot(n)) is None or slot.exists]
+        fit = [number for number in there if self._is_fit(number)]
+        if not fit:
+            return [], []
+        keepers = self._select(fit) | {fit[-1]}
+        # A damaged one pushes no other out, but stays as long as it would have if it were whole.
+        others = self._select(there) if len(there) > len(fit) else set()
+        kept = keepers | others | {there[-1], *self._spare}
+        return sorted(keepers, reverse=True), [n for n in reversed(numbers) if n not in kept]
+
+    def _select(self, numbers: list[int]) -> set[int]:
+        chosen = kept_by_number(self._rule, numbers)
+        if chosen is None:
+            slots = filter(None, map(self._slot, numbers))
+            chosen = kept_by(self._rule, [s.checkpoint for s in slots if s.checkpoint], self._now)
+        return chosen.intersection(numbers)
+
+    def _slot(self, number: int) -> Slot | None:
+        return self._fresh.get(number) or self._remembered.get(number)
+
+    def _is_fit(self, number: int) -> bool:
+        slot = self._slot(number)
+        if number in self._catalog.damaged:
+            return False
+        return slot is None or (slot.status == "ok" and not slot.condemned)
+
+    def _could_go(self, number: int) -> bool:
+        return self._can_go(self._remembered[number])
+
+    def _can_go(self, slot: Slot) -> bool:
+        # Where the publish is no rename, a writer that has yet to confirm would fail its save.
+        unconfirmed = slot.claimed and not self._catalog.backend.renames
+        if slot.checkpoint is None or slot.pinned or unconfirmed:
+            return False
+        return not self._catalog.is_link(slot.number)
+
+    def _removable(self, doomed: list[int]) -> list[Slot]:
+        slots = [self._fresh[number] for number in reversed(doomed) if number in self._fresh]
+        return [slot for slot in slots if self._can_go(slot)]
+
+    def _longest_unseen(self, numbers: set[int], count: int) -> list[int]:
+        return [number for number in self._remembered if number in numbers][:count]
+
+    def _look(self, numbers: Iterable[int]) -> bool:
+        """Look at those that this prune has not seen yet. False if there were none."""
+        unseen = [number for number in numbers if number not in self._fresh]
+        for slot in self._catalog.look_all(unseen, self._names):
+            self._fresh[slot.number] = slot
+        return bool(unseen)
+
+    def _is_whole(self, slot: Slot, verify: bool, meter: Meter) -> bool:
+        if slot.stored is None:
+            return False
+        try:
+            with reading(slot.stored, self._catalog.config, meter) as reader:
+                reader.check_sizes()
+                if verify:
+                    reader.verify()
+        except CorruptCheckpointError as error:
+            logger.warning("A damaged checkpoint fills no place in the rule: %s", error)
+            self._catalog.damaged.add(slot.number)
+        except CheckpointNotFoundError:
+            self._fresh[slot.number] = Slot(number=slot.number, path=slot.path, status="absent")
+        else:
+            return True
+        return False

@@ -1,0 +1,199 @@
+"""A run in one place: the verbs on its checkpoints."""
+
+import logging
+import math
+from collections.abc import Collection, Iterator, Sequence
+from datetime import timedelta
+
+from ckptmgr.config import CheckpointConfig
+from ckptmgr.errors import ConfigError, StorageError
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.retention import Rule, as_number, as_rule
+from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.catalog.catalog import Catalog, Slot
+from ckptmgr.storage.catalog.finding import Found, latest_of, lone_slot, newest_first
+from ckptmgr.storage.catalog.names import Names
+from ckptmgr.storage.catalog.replica import Stored
+from ckptmgr.storage.commit.claim import Claim
+from ckptmgr.storage.commit.clock import StoreClock
+from ckptmgr.storage.commit.numbering import take_given, take_next
+from ckptmgr.storage.commit.removal import collect, remove_checkpoint
+from ckptmgr.storage.commit.sweep import Sweep
+from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.run import pins
+from ckptmgr.storage.run.pruning import Pruning
+
+logger = logging.getLogger(__name__)
+
+# Within the class, the name `list` is its method.
+Checkpoints = list[Checkpoint]
+Slots = list[Slot]
+Paths = list[str]
+
+
+class Run:
+    """The checkpoints named `<prefix>.<number>` in one folder. Opening it touches nothing."""
+
+    def __init__(self, backend: Backend, prefix: str, config: CheckpointConfig) -> None:
+        self.catalog = Catalog(backend, prefix, config)
+        self.backend = backend
+        self.prefix = prefix
+        self.config = config
+        self._clock = StoreClock(self.catalog)
+        self._claimed: set[int] = set()
+
+    def survey(self) -> Slots:
+        """One record for each number, oldest first: unfinished and damaged ones too."""
+        seen: dict[int, Slot] = {}
+        names = self.catalog.names()
+        while True:
+            slots = self.catalog.look_all(sorted(names.finals | names.tmps), names)
+            seen.update((slot.number, slot) for slot in slots)
+            if any(slot.status == "ok" for slot in slots):
+                break
+            # A writer may have replaced the only checkpoint between the listing and the look.
+            before, names = names, self.catalog.names()
+            if names == before:
+                break
+        return [seen[number] for number in sorted(seen) if seen[number].status != "absent"]
+
+    def list(self) -> Checkpoints:
+        """The checkpoints, oldest first. Each that cannot be read is left out, with a warning."""
+        return readable(self.survey())
+
+    def candidates(self) -> Iterator[Found]:
+        return newest_first(
+            lambda: [self.catalog.names()],
+            lambda number, listings: [self.catalog.look(number, listings[0])],
+        )
+
+    def latest(self) -> Checkpoint | None:
+        return latest_of(self.candidates())
+
+    def own_folder(self) -> Slot | None:
+        """The checkpoint, if this was opened on a checkpoint's own folder and not on a run."""
+        return lone_slot(self.backend) if self.catalog.names(run_only=False).is_checkpoint else None
+
+    def existing(self, number: int | Checkpoint) -> Slot:
+        """The checkpoint that a caller means, damaged or not. Raises if it is not there."""
+        slot = self.catalog.look(as_number(number))
+        if not slot.exists:
+            raise slot.error()
+        slot.check_is(number)
+        return slot
+
+    def previous(self) -> Stored | None:
+        """The newest readable checkpoint as of the last listing. It may have gone since."""
+        names = self.catalog.last or self.catalog.names()
+        known = self.catalog.known.copy()
+        for number in sorted((names.finals | known.keys()) - self.catalog.damaged, reverse=True):
+            slot = known.get(number)
+            if slot is None or slot.status == "unfinished":
+                slot = self.catalog.look(number, names)
+            if slot.status == "ok" and not slot.condemned:
+                return slot.stored
+        return None
+
+    def claim(self, checkpoint_id: str, *, at_least: int = 0, number: int | None = None) -> Claim:
+        """Begin a save under the next number, or a copy under the given one."""
+        if number is None:
+            number = take_next(self._sweep(), checkpoint_id, at_least)
+        else:
+            take_given(self._sweep(), checkpoint_id, as_number(number))
+        claim = Claim(self.catalog, number, checkpoint_id, self._claimed.discard)
+        self._claimed.add(number)
+        claim.start()
+        return claim
+
+    def prune(
+        self,
+        rule: Rule | int | None,
+        dry_run: bool = False,
+        verify: bool = False,
+        *,
+        spare: Collection[int] = (),
+        meter: Meter | None = None,
+    ) -> Checkpoints:
+        """Remove what `rule` does not keep, and return it. The numbers in `spare` stay."""
+        rule = as_rule(rule)
+        names = self.catalog.names()
+        if not dry_run:
+            self._sweep_quietly(names)
+        if rule is None:
+            return []
+        pruning = Pruning(self.catalog, rule, names, spare)
+        slots = pruning.thorough(verify, meter or Meter())
+        if dry_run:
+            return [slot.checkpoint for slot in slots if slot.checkpoint]
+        return pruning.remove(slots)
+
+    def tidy(self, rule: Rule | None, committed: int | None, spare: Collection[int] = ()) -> None:
+        """The prune that follows a commit. It makes no request for each checkpoint."""
+        last = self.catalog.last
+        if rule is None and last is not None and last.tmps <= {committed} and not last.has_clock:
+            return
+        slot = None if committed is None else self.catalog.known.get(committed)
+        names = self.catalog.names()
+        self._sweep_quietly(names)
+        if rule is not None:
+            pruning = Pruning(self.catalog, rule, names, spare)
+            pruning.remove(pruning.after_commit(slot))
+
+    def delete(self, number: int | Checkpoint) -> None:
+        """Remove one checkpoint, even the newest or a damaged one, but not a pinned one."""
+        asked, number = number, as_number(number)
+        names = self.catalog.names()
+        slot = self.catalog.look(number)
+        slot.check_is(asked)
+        if not slot.exists:
+            resumes = slot.status == "unfinished" and slot.condemned
+            if resumes and collect(self.catalog, number, highest=number >= names.top):
+                return
+            raise slot.error()
+        if self.catalog.is_link(number):
+            raise ConfigError(f"{slot.path} is a symbolic link. Remove the link by hand")
+        if slot.pinned or not remove_checkpoint(self.catalog, slot, names):
+            raise ConfigError(f"{slot.path} is pinned. Unpin it first")
+
+    def pin(self, number: int | Checkpoint) -> None:
+        pins.pin(self.catalog, self.existing(number), self._sweep())
+
+    def unpin(self, number: int | Checkpoint) -> None:
+        pins.unpin(self.catalog, self.existing(number))
+
+    def gc(self, older_than: timedelta | float | None = None, dry_run: bool = False) -> Paths:
+        """Remove what dead writers left, and return the `.tmp` folders that it cleared."""
+        timeout = self.config.claim_timeout if older_than is None else as_seconds(older_than)
+        self._clock.forget()
+        sweep = Sweep(self.catalog, self._clock, timeout, dry_run)
+        return sweep.run(self.catalog.names(), self._claimed.copy())
+
+    def close(self) -> None:
+        """Release threads and connections. A later call opens them again."""
+        self.catalog.close()
+        self.backend.close()
+
+    def _sweep(self) -> Sweep:
+        return Sweep(self.catalog, self._clock, self.config.claim_timeout)
+
+    def _sweep_quietly(self, names: Names) -> None:
+        try:
+            self._sweep().run(names, self._claimed.copy())
+        except StorageError as error:
+            logger.warning("Could not collect unfinished saves in %s: %s", self.backend.url, error)
+
+
+def readable(slots: Sequence[Slot]) -> Checkpoints:
+    for slot in slots:
+        if slot.exists and slot.status != "ok":
+            logger.warning("Checkpoint %d is left out of the list: %s", slot.number, slot.reason)
+    return [slot.checkpoint for slot in slots if slot.status == "ok" and slot.checkpoint]
+
+
+def as_seconds(age: object) -> float:
+    seconds = age.total_seconds() if isinstance(age, timedelta) else age
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
+        raise ConfigError(f"older_than must be a timedelta or a number of seconds, not {age!r}")
+    if seconds < 0:
+        raise ConfigError(f"older_than cannot be negative, but it is {age!r}")
+    return seconds
