@@ -27,7 +27,7 @@ from ckptmgr.format.index import (
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.pipeline.save.indexing import Contribution, build_index, split_sections
 from ckptmgr.pipeline.save.layout import Planner, describe
-from ckptmgr.pipeline.save.plan import Holdings
+from ckptmgr.pipeline.save.plan import LocalShards
 from ckptmgr.state.records import LocalTensor
 
 _LAYER = [(8192,), (8192, 8192), (1024, 8192), (1024, 8192), (8192, 8192), (8192,)]
@@ -61,14 +61,14 @@ class Crowd:
     """What all ranks would send, and rank 0's answers, kept for the other rank to replay."""
 
     def __init__(self, size):
-        self.size, self.variants, self.holdings, self.answers = size, {}, [], deque()
+        self.size, self.variants, self.local_shards, self.answers = size, {}, [], deque()
         for rank in range(size):
-            specs, holdings = describe(tensors_of(rank, size))
+            specs, local_shards = describe(tensors_of(rank, size))
             self.variants.setdefault(pack(specs), []).append(rank)
-            self.holdings.append(pack(holdings))
+            self.local_shards.append(pack(local_shards))
 
 
-class Session:
+class Collective:
     id = "simulated"
 
     def __init__(self, crowd, rank):
@@ -76,7 +76,7 @@ class Session:
 
     def gather(self, message, kind):
         self.messages += 1 if self.rank else self.size - 1
-        sent = self.crowd.holdings if kind is Holdings else [pack(message)] * self.size
+        sent = self.crowd.local_shards if kind is LocalShards else [pack(message)] * self.size
         return [] if self.rank else [unpack(data, type=kind) for data in sent]
 
     def gather_distinct(self, message, kind):
@@ -103,17 +103,17 @@ def record(name, size):
     return FileRecord(name, size, bytes(-(-size // BLOCK) * DIGEST_SIZE))
 
 
-def save(session, planner, tensors):
+def save(collective, planner, tensors):
     """Plan and index one save. Gives the rank's section, its files and, on rank 0, the index."""
-    layout = planner.lay_out(session, tensors)
+    layout = planner.lay_out(collective, tensors)
     records = {shard.name: record(shard.name, shard.size) for shard in layout.shards}
     shared, own = split_sections(layout.shards, layout.tensors, {}, {}, records)
     section = encode(own)
-    entry = RankEntry(file=record(section_name(session.rank), len(section)))
+    entry = RankEntry(file=record(section_name(collective.rank), len(section)))
     sizes = {name: file.size for name, file in records.items()}
     # Rank 0 alone writes the steps, so the others add nothing to the shared section.
-    contributions = session.gather(Contribution(Section(), entry, sizes), Contribution)
-    if session.rank:
+    contributions = collective.gather(Contribution(Section(), entry, sizes), Contribution)
+    if collective.rank:
         return section, len(records) + 1, None
     contributions[0].shared = shared
     return section, len(records) + 2, encode(build_index(layout.plan, {}, False, contributions))
@@ -146,9 +146,9 @@ def run(crowd, measure):
     for what in ("first save", "repeated save"):
         saved = {}
         for rank, (planner, tensors) in ranks.items():
-            session = Session(crowd, rank)
-            saved[rank] = measure(what, rank, save, session, planner, tensors)
-            counts[f"{what}, messages", rank] = session.messages
+            collective = Collective(crowd, rank)
+            saved[rank] = measure(what, rank, save, collective, planner, tensors)
+            counts[f"{what}, messages", rank] = collective.messages
     sections = {rank: section for rank, (section, _, _) in saved.items()}
     for rank, (_, tensors) in ranks.items():
         counts["files written", rank] = saved[rank][1]

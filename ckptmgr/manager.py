@@ -18,8 +18,8 @@ from ckptmgr.pipeline.context import CacheDir, Context
 from ckptmgr.pipeline.load.choices import choices_at, choices_in, nothing_there
 from ckptmgr.pipeline.save.background import at_exit
 from ckptmgr.retention import Rule
-from ckptmgr.storage.io.progress import Meter
-from ckptmgr.storage.replication.replicated_run import Places
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -88,8 +88,8 @@ class CheckpointManager:
             "allow_pickle": allow_pickle,
             "progress": progress,
         }
-        self._places = Places(path, **where)
-        self._context = Context(run_url=self._places.primary.backend.url, **how)
+        self._replicated = ReplicatedRun(path, **where)
+        self._context = Context(run_url=self._replicated.primary.backend.url, **how)
         self._reopen = partial(CheckpointManager, path, **where | how)
 
     def save(
@@ -136,7 +136,7 @@ class CheckpointManager:
         from ckptmgr.pipeline.load.resume import resume_objects
 
         self._join()
-        choose = partial(choices_in, self._places, number)
+        choose = partial(choices_in, self._replicated, number)
         resumed = resume_objects(self._context, choose, objs, strict)
         if resumed is None and not missing_ok:
             raise nothing_there(self._context.run_url)
@@ -150,19 +150,19 @@ class CheckpointManager:
         from ckptmgr.pipeline.load.resume import load_objects
 
         self._join()
-        return load_objects(self._context, choices_in(self._places, number), keys)
+        return load_objects(self._context, choices_in(self._replicated, number), keys)
 
     def list(self) -> builtins.list[Checkpoint]:
         """The committed checkpoints, oldest first."""
-        return self._places.list()
+        return self._replicated.list()
 
     def latest(self) -> Checkpoint | None:
         """The checkpoint with the highest number, or None if the run is empty."""
-        return self._places.latest()
+        return self._replicated.latest()
 
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Checkpoint | None:
         """The checkpoint with the lowest `metric`, or with `mode="max"` the highest."""
-        return self._places.best(metric, mode)
+        return self._replicated.best(metric, mode)
 
     def prune(
         self, keep: int | Rule | None = None, *, dry_run: bool = False, verify: bool = False
@@ -171,30 +171,30 @@ class CheckpointManager:
 
         The newest and the pinned always stay. With `verify`, the newest is read through first.
         """
-        return self._places.prune(keep, dry_run=dry_run, verify=verify)
+        return self._replicated.prune(keep, dry_run=dry_run, verify=verify)
 
     def delete(self, number: int | Checkpoint) -> None:
         """Remove one checkpoint. Its number is never used again."""
-        self._places.delete(number)
+        self._replicated.delete(number)
 
     def pin(self, number: int | Checkpoint) -> None:
         """Protect a checkpoint from pruning and deletion."""
-        self._places.pin(number)
+        self._replicated.pin(number)
 
     def unpin(self, number: int | Checkpoint) -> None:
         """Undo `pin`."""
-        self._places.unpin(number)
+        self._replicated.unpin(number)
 
     def verify(self, number: int | Checkpoint | None = None) -> Checkpoint:
         """Check every byte of the newest checkpoint, or of `number`, in the store itself."""
-        return self._places.verify(number, Meter(self._context.shows_bars))
+        return self._replicated.verify(number, Progress(self._context.shows_bars))
 
     def gc(self, older_than: timedelta | None = None) -> builtins.list[str]:
         """Remove what dead writers left behind, and return the paths.
 
         A save counts as dead once its claim is `older_than`, by default `claim_timeout`.
         """
-        return self._places.gc(older_than)
+        return self._replicated.gc(older_than)
 
     def wait(self) -> None:
         """Finish the pending save and the copies to mirrors, and raise if either failed."""
@@ -202,7 +202,7 @@ class CheckpointManager:
         try:
             # Rank 0 alone copies to the mirrors, or the ranks would race for the same claims.
             if self._context.leads:
-                self._places.wait()
+                self._replicated.wait()
         finally:
             if self._saver is not None:
                 self._saver.wait()
@@ -212,7 +212,7 @@ class CheckpointManager:
         self._join()
         with ExitStack() as stack:
             stack.callback(at_exit, self, None)
-            stack.callback(self._places.close)
+            stack.callback(self._replicated.close)
             stack.callback(self._context.close)
             if self._saver is not None:
                 stack.callback(self._saver.close)
@@ -243,7 +243,7 @@ class CheckpointManager:
         from ckptmgr.pipeline.save.saver import Saver
 
         # Atomic, so that two threads which save for the first time get the same one.
-        saver: Saver = vars(self).setdefault("_saver", Saver(self._context, self._places))
+        saver: Saver = vars(self).setdefault("_saver", Saver(self._context, self._replicated))
         return saver
 
     def _join(self) -> None:
@@ -251,7 +251,7 @@ class CheckpointManager:
             self._saver.join()
 
     def _mirror_at_exit(self) -> None:
-        if self._places.runs[1:]:
+        if self._replicated.runs[1:]:
             at_exit(self, self.wait)
 
 
@@ -279,7 +279,7 @@ def load(
     from ckptmgr.pipeline.load.resume import load_objects
 
     with _reader_of(path, options, False) as manager:
-        return load_objects(manager._context, choices_at(manager._places), keys)
+        return load_objects(manager._context, choices_at(manager._replicated), keys)
 
 
 def restore(
@@ -297,7 +297,7 @@ def restore(
     from ckptmgr.pipeline.load.resume import resume_objects
 
     with _reader_of(path, options, process_group) as manager:
-        choose = partial(choices_at, manager._places)
+        choose = partial(choices_at, manager._replicated)
         restored = resume_objects(manager._context, choose, objs, strict)
         if restored is None:
             raise nothing_there(manager._context.run_url)

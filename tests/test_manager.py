@@ -24,7 +24,7 @@ from ckptmgr import (
     UnsupportedFormatError,
     UnsupportedTypeError,
 )
-from ckptmgr.pipeline.load.read_plan import Fill
+from ckptmgr.pipeline.load.read_plan import ReadPlan
 from ckptmgr.pipeline.memory import TORCH_DTYPES
 from ckptmgr.pipeline.save.source import ShardSource
 from tests.support.threads import run_threads
@@ -257,14 +257,14 @@ def test_looking_after_a_run_imports_neither_torch_nor_a_driver(tmp_path):
 
 
 def test_a_resume_that_an_error_of_the_disk_ends_keeps_its_errno(tmp_path, monkeypatch):
-    manager, take = CheckpointManager(tmp_path), Fill._take
+    manager, take = CheckpointManager(tmp_path), ReadPlan._take
     manager.save({"a": torch.ones(4)})
 
     def failing(*args):
         take(*args)
         raise StorageError(errno.EIO, "The disk failed.")
 
-    monkeypatch.setattr(Fill, "_take", failing)
+    monkeypatch.setattr(ReadPlan, "_take", failing)
     with pytest.raises(StorageError, match=r"disk failed.*partly overwritten") as raised:
         manager.resume({"a": torch.zeros(4)})
     assert raised.value.errno == errno.EIO

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 import torch
 
-from ckptmgr.convert.contents import Item, SavedTensor
+from ckptmgr.convert.contents import SavedLeaf, SavedTensor
 from ckptmgr.convert.slabs import SlabReader, batches, buffer_size
 from ckptmgr.format import tree
 from ckptmgr.format.boxes import whole
 from ckptmgr.format.files import DIGEST_SIZE, FileRecord
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.pipeline.memory import TORCH_DTYPES
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 
 # What the arithmetic on one element takes in temporary tensors, at most.
 _WORK_BYTES = 128
@@ -56,12 +56,12 @@ class Change:
     """One leaf that differs."""
 
     kind: Literal["changed", "added", "removed"]
-    a: Item | None
-    b: Item | None
+    a: SavedLeaf | None
+    b: SavedLeaf | None
     pair: Pair | None = None
 
     @property
-    def item(self) -> Item:
+    def item(self) -> SavedLeaf:
         return next(item for item in (self.b, self.a) if item)
 
 
@@ -69,15 +69,15 @@ class Comparison:
     """With `measure`, it reads each changed tensor to its end, and fills in the numbers."""
 
     def __init__(
-        self, a: SavedCheckpoint, b: SavedCheckpoint, budget: int, measure: bool, meter: Meter
+        self, a: SavedCheckpoint, b: SavedCheckpoint, budget: int, measure: bool, progress: Progress
     ) -> None:
         self._saved = a, b
         self._budget = budget
         self._measure = measure
-        self._meter = meter
+        self._progress = progress
         self._pairs: dict[tuple[SavedTensor | None, SavedTensor], Pair] = {}
 
-    def changes(self, old: Sequence[Item], new: Sequence[Item]) -> list[Change]:
+    def changes(self, old: Sequence[SavedLeaf], new: Sequence[SavedLeaf]) -> list[Change]:
         """In the order of B, and then what only A has. Values count as equal bit by bit."""
         left = {item.path: item for item in old}
         found = [self._suspect(left.pop(item.path, None), item) for item in new]
@@ -85,7 +85,7 @@ class Comparison:
         changes = [c for c in found if c and (c.pair is None or c.pair.differs)]
         return changes + [Change("removed", item, None) for item in left.values()]
 
-    def _suspect(self, a: Item | None, b: Item) -> Change | None:
+    def _suspect(self, a: SavedLeaf | None, b: SavedLeaf) -> Change | None:
         """None if the indexes show that nothing changed. With a pair, its bytes will tell."""
         if a is not None and a.kind == b.kind and tree.same(a.value, b.value):
             if a.tensor and b.tensor and a.tensor.shape == b.tensor.shape:
@@ -98,10 +98,10 @@ class Comparison:
                 return None
         return Change("changed" if a else "added", a, b, self._for_numbers(None, b))
 
-    def _for_numbers(self, a: SavedTensor | None, b: Item) -> Pair | None:
+    def _for_numbers(self, a: SavedTensor | None, b: SavedLeaf) -> Pair | None:
         return self._pair(a, b.tensor, b, True) if self._measure and b.tensor else None
 
-    def _pair(self, a: SavedTensor | None, b: SavedTensor, item: Item, differs: bool) -> Pair:
+    def _pair(self, a: SavedTensor | None, b: SavedTensor, item: SavedLeaf, differs: bool) -> Pair:
         array_dtype = _ARRAYS.get(item.value[0]) if item.kind == "ndarray" else None
         if array_dtype and b.nbytes % TORCH_DTYPES[array_dtype].itemsize:
             array_dtype = None
@@ -143,7 +143,7 @@ class Comparison:
         total = sum(count * itemsize for count, itemsize in sizes)
         limit = buffer_size(min(self._budget // 8, total + 4096))
         old, new = (SlabReader(saved, limit) for saved in self._saved)
-        with self._meter.bar("Comparing", total):
+        with self._progress.bar("Comparing", total):
             for batch in batches(sizes, limit):
                 slabs = [(pairs[at], start, stop) for at, start, stop in batch]
                 # Once a difference is seen, the rest of the tensor matters only to the numbers.
@@ -152,7 +152,9 @@ class Comparison:
                 others = new.read([(p.b, start, stop) for p, start, stop in slabs])[0]
                 for (pair, _, _), b in zip(slabs, others, strict=True):
                     self._take(pair, next(flats) if pair.a else None, b)
-                self._meter.advance(sum((stop - start) * sizes[at][1] for at, start, stop in batch))
+                self._progress.advance(
+                    sum((stop - start) * sizes[at][1] for at, start, stop in batch)
+                )
 
     def _take(self, pair: Pair, a: torch.Tensor | None, b: torch.Tensor) -> None:
         if a is not None and not pair.differs:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from ckptmgr.cli.output import short
 
 if TYPE_CHECKING:
-    from ckptmgr.convert.contents import Item
+    from ckptmgr.convert.contents import SavedLeaf
 
 _SELF_EVIDENT = ("none", "bool", "int", "float", "numpy_scalar")
 
 
-def in_words(item: "Item") -> str:
+def in_words(item: "SavedLeaf") -> str:
     """A tensor's dtype and shape, or a value."""
     if item.kind == "ndarray" and item.tensor:
         return f"ndarray {short(item.value[0], 30)} {_shape(item.value[1])}"
@@ -30,7 +30,7 @@ def in_words(item: "Item") -> str:
     return f"empty {item.kind}" if text == "empty" else f"{item.kind} {text}"
 
 
-def as_record(item: "Item") -> dict[str, Any]:
+def as_record(item: "SavedLeaf") -> dict[str, Any]:
     """Its kind, and then its value, or else its size with what is known of dtype and shape."""
     record: dict[str, Any] = {"kind": item.kind}
     if item.kind == "ndarray" and item.tensor:

@@ -13,7 +13,7 @@ from ckptmgr.cli.describe import as_record, in_words
 
 if TYPE_CHECKING:
     from ckptmgr.cli.compare import Change
-    from ckptmgr.convert.contents import Item, KeyPath
+    from ckptmgr.convert.contents import KeyPath, SavedLeaf
     from ckptmgr.format.checkpoint import Checkpoint
     from ckptmgr.pipeline.load.saved import SavedCheckpoint
 
@@ -62,7 +62,7 @@ def diff(
     from ckptmgr.convert import contents
     from ckptmgr.convert.opening import choose
     from ckptmgr.storage.catalog.finding import Found
-    from ckptmgr.storage.io.progress import Meter
+    from ckptmgr.storage.io.progress import Progress
     from ckptmgr.storage.io.transfer import Transfer
 
     with opt.opened(path, prefix, storage, backend, config) as run:
@@ -77,7 +77,9 @@ def diff(
             items = [contents.items_of(saved, under) for saved in (old, new)]
             if under and not any(items):
                 raise contents.nothing_under(new, under)
-            changes = Comparison(old, new, budget, stats, Meter(out.shows_bars())).changes(*items)
+            changes = Comparison(old, new, budget, stats, Progress(out.shows_bars())).changes(
+                *items
+            )
     same = len(items[1]) - sum(change.b is not None for change in changes)
     if as_json:
         records = [_record(change) for change in changes]
@@ -174,7 +176,7 @@ def _stats(change: "Change") -> dict[str, Any]:
     }
 
 
-def _index(position: int, item: "Item") -> list[int]:
+def _index(position: int, item: "SavedLeaf") -> list[int]:
     index: list[int] = []
     for size in reversed(as_record(item)["shape"]):
         position, within = divmod(position, size or 1)

@@ -16,7 +16,7 @@ from ckptmgr.errors import (
 )
 
 if TYPE_CHECKING:
-    from ckptmgr.storage.catalog.catalog import Slot
+    from ckptmgr.storage.catalog.catalog import CatalogEntry
     from ckptmgr.storage.run.run import Run
 
 
@@ -139,34 +139,34 @@ def verify(
         raise out.Failure(f"{len(bad)} of {len(results)} failed in {run.backend.url}: {numbers}")
 
 
-def _weighed(run: "Run", slot: "Slot") -> "Slot":
+def _weighed(run: "Run", slot: "CatalogEntry") -> "CatalogEntry":
     """Most missing and short files show in the sum of the sizes, with no index read."""
     from ckptmgr.convert.opening import has_file
     from ckptmgr.format.manifest import MANIFEST
 
-    stored = slot.stored
-    if stored is None or slot.status != "ok":
+    replica = slot.replica
+    if replica is None or slot.status != "ok":
         return slot
-    entries = run.backend.list(stored.folder, recursive=True)
-    missing = stored.manifest.nbytes - sum(e.size for e in entries if e.name != MANIFEST)
+    entries = run.backend.list(replica.folder, recursive=True)
+    missing = replica.manifest.nbytes - sum(e.size for e in entries if e.name != MANIFEST)
     # A removal takes the manifest first, so with the manifest still there this is none.
-    if missing <= 0 or not has_file(run.backend, stored.path(MANIFEST)):
+    if missing <= 0 or not has_file(run.backend, replica.path(MANIFEST)):
         return slot
     reason = f"{slot.path} lacks {out.size_text(missing)}: a file is missing or cut short"
     return replace(slot, status="damaged", reason=reason)
 
 
-def _verified(run: "Run", slot: "Slot") -> "Slot":
+def _verified(run: "Run", slot: "CatalogEntry") -> "CatalogEntry":
     from ckptmgr.storage.io.contents import reading
-    from ckptmgr.storage.io.progress import Meter
+    from ckptmgr.storage.io.progress import Progress
 
-    if slot.stored is None or slot.status != "ok":
+    if slot.replica is None or slot.status != "ok":
         return slot
-    meter = Meter(out.shows_bars())
+    progress = Progress(out.shows_bars())
     try:
         with (
-            meter.bar(f"Verifying {slot.number}", slot.stored.manifest.nbytes),
-            reading(slot.stored, run.config, meter) as reader,
+            progress.bar(f"Verifying {slot.number}", slot.replica.manifest.nbytes),
+            reading(slot.replica, run.config, progress) as reader,
         ):
             reader.verify()
     except CorruptCheckpointError as error:
@@ -174,13 +174,13 @@ def _verified(run: "Run", slot: "Slot") -> "Slot":
     return slot
 
 
-def _verdict(slot: "Slot") -> str:
+def _verdict(slot: "CatalogEntry") -> str:
     if slot.status == "ok" and slot.checkpoint:
         return f"{slot.number}: ok, {out.size_text(slot.checkpoint.nbytes)}"
     return f"{slot.number}: {slot.status}: {slot.reason}"
 
 
-def _with_status(slot: "Slot") -> dict[str, Any]:
+def _with_status(slot: "CatalogEntry") -> dict[str, Any]:
     known = {"number": slot.number, "path": slot.path, "pinned": slot.pinned}
     record = out.record_of(slot.checkpoint) if slot.checkpoint else known
     return record | {"status": slot.status, "reason": slot.reason or None}

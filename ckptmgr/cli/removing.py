@@ -15,7 +15,7 @@ from ckptmgr.errors import ConfigError
 if TYPE_CHECKING:
     from ckptmgr.format.checkpoint import Checkpoint
     from ckptmgr.retention import Rule
-    from ckptmgr.storage.catalog.catalog import Slot
+    from ckptmgr.storage.catalog.catalog import CatalogEntry
     from ckptmgr.storage.run.run import Run
 
 _BEST = re.compile(r"(.*?)(?::(\d{1,18}))?(?::(min|max))?", re.DOTALL)
@@ -68,13 +68,13 @@ def prune(
       ckptmgr prune runs/a --keep-best accuracy:2:max --keep-within 2d
       ckptmgr prune s3://bucket/run --keep-every 10000 --yes
     """
-    from ckptmgr.storage.io.progress import Meter
+    from ckptmgr.storage.io.progress import Progress
 
     rule, metrics = _rule(last, best or [], every, interval, within, numbers or [])
     with opt.opened(path, prefix, storage, backend, config) as run:
         _check_labels(run, metrics, needs_steps=every is not None)
         asks = not (yes or dry_run)
-        doomed = run.prune(rule, dry_run or asks, verify, meter=Meter(out.shows_bars()))
+        doomed = run.prune(rule, dry_run or asks, verify, progress=Progress(out.shows_bars()))
         if asks and doomed:
             list_checkpoints(doomed, stderr=True)
             out.confirm(f"Remove {_amount(doomed)} from {run.backend.url}?")
@@ -229,7 +229,9 @@ def _set_pins(run: "Run", numbers: Sequence[int], pinned: bool, as_json: bool) -
         out.say(f"{'Pinned' if pinned else 'Unpinned'} {slot.path}")
 
 
-def _slots(run: "Run", numbers: Sequence[int], half_removed_too: bool = False) -> list["Slot"]:
+def _slots(
+    run: "Run", numbers: Sequence[int], half_removed_too: bool = False
+) -> list["CatalogEntry"]:
     """Raises for any wrong number, before anything has changed."""
     slots = run.catalog.look_all(dict.fromkeys(numbers), run.catalog.names())
     for slot in slots:

@@ -13,7 +13,7 @@ from ckptmgr.cli import output as out
 from ckptmgr.cli.describe import as_record, in_words
 
 if TYPE_CHECKING:
-    from ckptmgr.convert.contents import Item, KeyPath, SavedTensor
+    from ckptmgr.convert.contents import KeyPath, SavedLeaf, SavedTensor
     from ckptmgr.format.checkpoint import Checkpoint
 
 _COLUMNS = (out.Column("", wraps=True), out.Column("", wraps=True), out.Column("", right=True))
@@ -93,13 +93,15 @@ def _facts(checkpoint: "Checkpoint") -> list[list[out.Cell]]:
 class _Tree:
     """Key paths longer than `limit` are summed up."""
 
-    def __init__(self, items: Sequence["Item"], limit: int | None) -> None:
+    def __init__(self, items: Sequence["SavedLeaf"], limit: int | None) -> None:
         self._limit = limit
-        self._first: dict[SavedTensor | None, Item] = {}
+        self._first: dict[SavedTensor | None, SavedLeaf] = {}
         for item in items:
             self._first.setdefault(item.tensor, item)
 
-    def rows(self, items: Sequence["Item"], level: int, indent: int) -> Iterator[list[out.Cell]]:
+    def rows(
+        self, items: Sequence["SavedLeaf"], level: int, indent: int
+    ) -> Iterator[list[out.Cell]]:
         """The rows of items whose paths are the same above `level`."""
         for name, grouped in groupby(items, lambda item: item.path[level]):
             group, label = list(grouped), "  " * indent + name
@@ -117,7 +119,7 @@ class _Tree:
                 if level + 1 != self._limit:
                     yield from self.rows(group, level + 1, indent + 1)
 
-    def records(self, items: Sequence["Item"]) -> Iterator[dict[str, Any]]:
+    def records(self, items: Sequence["SavedLeaf"]) -> Iterator[dict[str, Any]]:
         for path, grouped in groupby(items, self._shown_path):
             group = list(grouped)
             if path != group[0].path:
@@ -126,28 +128,28 @@ class _Tree:
             tie = self._tie(group[0])
             yield {"path": path, **as_record(group[0]), **({"tied_to": tie.path} if tie else {})}
 
-    def _shown_path(self, item: "Item") -> "KeyPath":
+    def _shown_path(self, item: "SavedLeaf") -> "KeyPath":
         return item.path[: self._limit]
 
-    def _leaf(self, item: "Item") -> list[out.Cell]:
+    def _leaf(self, item: "SavedLeaf") -> list[out.Cell]:
         if tie := self._tie(item):
             beside = tie.path[:-1] == item.path[:-1]
             return [f"tied to {tie.path[-1] if beside else tie.key}", ""]
         return [in_words(item), out.size_text(item.nbytes) if item.tensor or item.file else ""]
 
-    def _tie(self, item: "Item") -> "Item | None":
+    def _tie(self, item: "SavedLeaf") -> "SavedLeaf | None":
         first = self._first[item.tensor]
         return first if item.tensor and first is not item else None
 
 
-def _is_plain_list(group: Sequence["Item"], level: int) -> bool:
+def _is_plain_list(group: Sequence["SavedLeaf"], level: int) -> bool:
     return all(
         item.path[level:] == (str(at),) and not (item.tensor or item.file)
         for at, item in enumerate(group)
     )
 
 
-def _totals(group: Sequence["Item"]) -> dict[str, int]:
+def _totals(group: Sequence["SavedLeaf"]) -> dict[str, int]:
     """Tied tensors take their bytes once."""
     tensors = sum(item.kind in ("tensor", "sparse") for item in group)
     files = sum(item.file is not None for item in group)

@@ -7,7 +7,7 @@ from ckptmgr.cli.output import Cell, Column, Styled, age_text, metrics_text, siz
 
 if TYPE_CHECKING:
     from ckptmgr.format.checkpoint import Checkpoint
-    from ckptmgr.storage.catalog.catalog import Slot
+    from ckptmgr.storage.catalog.catalog import CatalogEntry
 
 STYLES = {"ok": "green", "pinned": "cyan", "unfinished": "yellow", "newer format": "yellow"}
 _COLUMNS = (
@@ -24,7 +24,7 @@ def list_checkpoints(checkpoints: Iterable["Checkpoint"], stderr: bool = False) 
     table(_COLUMNS, [_row(c.number, c, "ok", c.pinned) for c in checkpoints], stderr)
 
 
-def list_slots(slots: Iterable["Slot"], stderr: bool = False) -> None:
+def list_slots(slots: Iterable["CatalogEntry"], stderr: bool = False) -> None:
     table(_COLUMNS, [_row(s.number, s.checkpoint, s.status, s.pinned) for s in slots], stderr)
 
 

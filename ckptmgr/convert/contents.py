@@ -12,8 +12,8 @@ from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import FileRecord
 from ckptmgr.format.index import Node
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.storage.catalog.catalog import Slot
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.catalog.catalog import CatalogEntry
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
 
 KeyPath = tuple[str, ...]
@@ -45,7 +45,7 @@ class SavedTensor:
 
 
 @dataclass(frozen=True)
-class Item:
+class SavedLeaf:
     """One leaf. Its bytes lie in `tensor`, or in `file`, or else `value` stands for them.
 
     Beside a `tensor`, `value` is what else the tree says of it: an array's dtype and shape.
@@ -66,11 +66,11 @@ class Item:
         return self.tensor.nbytes if self.tensor else self.file.size if self.file else 0
 
 
-def open_saved(slot: Slot, transfer: Transfer) -> SavedCheckpoint:
+def open_saved(slot: CatalogEntry, transfer: Transfer) -> SavedCheckpoint:
     """Read the index of a checkpoint, or raise what is wrong with it."""
-    if slot.stored is None or slot.status != "ok":
+    if slot.replica is None or slot.status != "ok":
         raise slot.error()
-    return SavedCheckpoint(transfer.reader([slot.stored], Meter()))
+    return SavedCheckpoint(transfer.reader([slot.replica], Progress()))
 
 
 def objects_of(saved: SavedCheckpoint) -> dict[str, Node]:
@@ -89,9 +89,9 @@ def path_of(saved: SavedCheckpoint, key: str) -> KeyPath:
     return path
 
 
-def items_of(saved: SavedCheckpoint, under: KeyPath = ()) -> list[Item]:
+def items_of(saved: SavedCheckpoint, under: KeyPath = ()) -> list[SavedLeaf]:
     """The leaves at or below a key path, in order. A per-rank object has a key for each rank."""
-    items: dict[KeyPath, Item] = {}
+    items: dict[KeyPath, SavedLeaf] = {}
     for name, node in objects_of(saved).items():
         if under[:1] not in ((), (name,)):
             continue
@@ -115,7 +115,9 @@ def listed(names: list[str], limit: int = 8) -> str:
     return ", ".join(repr(name[:200]) for name in names[:limit]) + more or "none"
 
 
-def _items(saved: SavedCheckpoint, top: KeyPath, node: Node, rank: int | None) -> Iterator[Item]:
+def _items(
+    saved: SavedCheckpoint, top: KeyPath, node: Node, rank: int | None
+) -> Iterator[SavedLeaf]:
     leaves = list(tree.walk(node, f"{'/'.join(top)[:300]!r} in {saved.path}"))
     holders = _holders(node)
     for leaf in leaves:
@@ -123,12 +125,16 @@ def _items(saved: SavedCheckpoint, top: KeyPath, node: Node, rank: int | None) -
         if leaf.kind == "tensor":
             entry = saved.tensor(leaf.value, rank)
             kind, value = holders.get(leaf.value, ("tensor", None))
-            yield Item(path, kind, value, SavedTensor(leaf.value, rank, entry.dtype, entry.shape))
+            yield SavedLeaf(
+                path, kind, value, SavedTensor(leaf.value, rank, entry.dtype, entry.shape)
+            )
         elif leaf.kind == "files":
             records = saved.files_under(leaf.value, rank)
-            yield from (Item((*path, r.name[len(leaf.value) :]), "file", file=r) for r in records)
+            yield from (
+                SavedLeaf((*path, r.name[len(leaf.value) :]), "file", file=r) for r in records
+            )
             if not records:
-                yield Item(path, "files", "empty")
+                yield SavedLeaf(path, "files", "empty")
         elif leaf.kind == "per_rank":
             if rank is not None:
                 raise tree.malformed(saved.path, "a rank's own tree refers to another")
@@ -137,7 +143,7 @@ def _items(saved: SavedCheckpoint, top: KeyPath, node: Node, rank: int | None) -
                     below = (*path, f"rank {own}")
                     yield from _items(saved, below, section.objects[leaf.value], own)
         else:
-            yield Item(path, leaf.kind, leaf.value)
+            yield SavedLeaf(path, leaf.kind, leaf.value)
 
 
 def _holders(top: Node) -> dict[str, tuple[str, Any]]:

@@ -29,7 +29,7 @@ from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.handlers.containers import as_mapping, as_sequence
 from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.catalog.finding import Found
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr_aio.writers import Writer
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def export_checkpoint(
             output.write_file(partial(_torch_save, _load(context, found, saved, path), settings))
         else:
             tensors = _tensors(saved, path or _model_in(saved))
-            _write_tensors(saved, tensors, output, shard_size, settings, Meter(progress))
+            _write_tensors(saved, tensors, output, shard_size, settings, Progress(progress))
     return checkpoint
 
 
@@ -207,7 +207,7 @@ def _write_tensors(
     output: Output,
     shard_size: int | None,
     config: CheckpointConfig,
-    meter: Meter,
+    progress: Progress,
 ) -> None:
     # A tie is written out under each name: which of them a loader would miss depends on the model.
     first: dict[SavedTensor, str] = {}
@@ -221,7 +221,7 @@ def _write_tensors(
         for batch in batches([(t.count, t.itemsize) for t in ordered], limit):
             _, data = reader.read([(ordered[at], start, stop) for at, start, stop in batch])
             yield data
-            meter.advance(len(data))
+            progress.advance(len(data))
 
     def stream(group: Tensors) -> Stream:
         # Widest elements first: the format allows no padding, and this aligns every tensor.
@@ -230,7 +230,7 @@ def _write_tensors(
         nbytes = sum(tensor.nbytes for tensor in group.values())
         return Stream(len(header) + nbytes, parts(header, list(group.values())))
 
-    with meter.bar("Exporting", total):
+    with progress.bar("Exporting", total):
         if shard_size is None:
             output.stream_file(stream(tensors))
         else:

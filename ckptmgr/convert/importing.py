@@ -18,7 +18,7 @@ from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.pipeline.save.labels import read_labels, step_or_none
 from ckptmgr.storage.backends import Backend, open_backend
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -74,9 +74,11 @@ def import_checkpoint(
         backend = opened(folder)
         url = backend.url_of(file)
         if file and has_file(backend, file):
-            value = read_file(Inputs(backend, settings, Meter(progress), stack), file, allow_pickle)
+            value = read_file(
+                Inputs(backend, settings, Progress(progress), stack), file, allow_pickle
+            )
         else:
-            inputs = Inputs(opened(source), settings, Meter(progress), stack)
+            inputs = Inputs(opened(source), settings, Progress(progress), stack)
             value = read_folder(inputs, allow_pickle)
         if isinstance(value, Mapping) and not value:
             raise CorruptCheckpointError(f"{url} holds nothing to import. Check the path")

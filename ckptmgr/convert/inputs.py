@@ -9,7 +9,7 @@ from ckptmgr.errors import CheckpointNotFoundError, StorageError
 from ckptmgr.storage.backends import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.backends.stopping import run_requests
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.resources import DRIVER_COPIES, whole_blocks
 from ckptmgr.storage.io.sources import steps
 from ckptmgr_aio.pool import Pool
@@ -19,11 +19,11 @@ class Inputs:
     """The files in the folder that `backend` is opened on. `stack` owns the downloads."""
 
     def __init__(
-        self, backend: Backend, config: CheckpointConfig, meter: Meter, stack: ExitStack
+        self, backend: Backend, config: CheckpointConfig, progress: Progress, stack: ExitStack
     ) -> None:
         self.backend = backend
         self.config = config
-        self._meter = meter
+        self._progress = progress
         self._stack = stack
 
     @cached_property
@@ -61,12 +61,12 @@ class Inputs:
             with open(path, "r+b") as file:
                 file.seek(start)
                 file.write(data)
-            self._meter.advance(len(data))
+            self._progress.advance(len(data))
 
         with (
             as_storage_error(f"download {url} to", path),
             closing(Pool(limit, "ckptmgr-import")) as pool,
-            self._meter.bar("Downloading", size),
+            self._progress.bar("Downloading", size),
         ):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()

@@ -11,7 +11,7 @@ from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import as_number
 from ckptmgr.storage.backends import Backend, open_backend
 from ckptmgr.storage.backends.paths import normalize_url, scheme_of
-from ckptmgr.storage.catalog.catalog import Slot
+from ckptmgr.storage.catalog.catalog import CatalogEntry
 from ckptmgr.storage.catalog.finding import number_in_name
 from ckptmgr.storage.run.run import Run
 
@@ -29,7 +29,7 @@ def open_run(
         yield run
 
 
-def choose(run: Run, number: int | Checkpoint | None) -> Slot:
+def choose(run: Run, number: int | Checkpoint | None) -> CatalogEntry:
     """The checkpoint that is meant, damaged or not. Without a number it is the newest."""
     if slot := run.own_folder():
         if number is not None and as_number(number) != number_in_name(slot.path):

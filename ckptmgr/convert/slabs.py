@@ -10,7 +10,7 @@ from ckptmgr.config import MIB
 from ckptmgr.convert.contents import SavedTensor
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format.boxes import flat_boxes
-from ckptmgr.pipeline.load.read_plan import Fill
+from ckptmgr.pipeline.load.read_plan import ReadPlan
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.pipeline.memory import TORCH_DTYPES
 from ckptmgr.state.records import Target
@@ -81,7 +81,7 @@ class SlabReader:
             flats.append(flat)
             targets.append(Target(tensor.name, tensor.rank, blocks, False))
         if targets:
-            Fill(self._saved, targets).run()
+            ReadPlan(self._saved, targets).run()
         return flats, self._buffer[:end]
 
     def _dtype(self, tensor: SavedTensor) -> torch.dtype:

@@ -9,7 +9,7 @@ import msgspec
 from xxhash import xxh3_128_digest
 
 from ckptmgr import errors
-from ckptmgr.distributed.rendezvous import Link, name_ranks
+from ckptmgr.distributed.rendezvous import Rendezvous, name_ranks
 from ckptmgr.distributed.world import World
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class _Answer(msgspec.Struct, array_like=True):
     verdict: int | None = None
 
 
-class Session:
+class Collective:
     """Every rank makes the same calls on it, in the same order, from any one thread at a time.
 
     `kind` is the type of the message. In a world of one, messages are handed back as they are.
@@ -46,17 +46,17 @@ class Session:
         self.all_left = self.size == 1
         self._world, self._verb, self._step = world, verb, step
         self._store = world.store()
-        self._link: Link | None = None
-        if world.mailbox is not None:
-            self._link = Link(world.mailbox, self.rank, self.size, verb, timeout)
+        self._rendezvous: Rendezvous | None = None
+        if world.kv_store is not None:
+            self._rendezvous = Rendezvous(world.kv_store, self.rank, self.size, verb, timeout)
         self._round = 0
         self._sent: dict[str, int] = {}
 
-    def __enter__(self) -> "Session":
-        if self._link is not None:
+    def __enter__(self) -> "Collective":
+        if self._rendezvous is not None:
             self._world.calls += 1
             try:
-                self._link.meet()
+                self._rendezvous.meet()
                 calls = self.gather(
                     (self._verb, self._world.calls, self._step), tuple[str, int, int | None]
                 )
@@ -72,49 +72,49 @@ class Session:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if self._link is None:
+        if self._rendezvous is None:
             return
         if error is not None:
-            self._link.abort(error)
-        self.all_left = self._link.leave(failed=error is not None)
+            self._rendezvous.abort(error)
+        self.all_left = self._rendezvous.leave(failed=error is not None)
         with suppress(errors.CoordinationError):  # Tidying up must not fail a committed save.
             for key, size in self._sent.items() if self.all_left else ():
-                self._link.mailbox.delete(key, size)
+                self._rendezvous.kv_store.delete(key, size)
         self._store = None
 
     @property
     def id(self) -> str:
         """A name for this call that all its ranks share, and no other call has."""
-        return "" if self._link is None else self._link.id
+        return "" if self._rendezvous is None else self._rendezvous.id
 
     def check(self) -> None:
         """Raise if another rank has failed."""
-        if self._link is not None:
-            self._link.check()
+        if self._rendezvous is not None:
+            self._rendezvous.check()
 
     def gather(self, message: T, kind: Any, senders: Sequence[int] | None = None) -> list[T]:
         """On rank 0, the message of each rank, or of each of `senders`; elsewhere nothing."""
-        if self._link is None:
+        if self._rendezvous is None:
             return [message]
         senders = range(self.size) if senders is None else senders
-        mailbox, key = self._link.mailbox, self._next_key()
+        kv_store, key = self._rendezvous.kv_store, self._next_key()
         if self.rank != 0:
             if self.rank in senders:
-                mailbox.put(f"{key}/{self.rank}", msgspec.msgpack.encode(message))
+                kv_store.put(f"{key}/{self.rank}", msgspec.msgpack.encode(message))
             return []
         keys = {rank: f"{key}/{rank}" for rank in senders if rank != 0}
         if keys:
-            self._link.wait(keys)
+            self._rendezvous.wait(keys)
         decode = msgspec.msgpack.Decoder(kind).decode
         messages = [decode(msgspec.msgpack.encode(message))] if 0 in senders else []
-        for name, data in zip(keys.values(), mailbox.get(list(keys.values())), strict=True):
+        for name, data in zip(keys.values(), kv_store.get(list(keys.values())), strict=True):
             messages.append(decode(data))
             self._sent[name] = len(data)
         return messages
 
     def gather_distinct(self, message: T, kind: Any) -> list[tuple[list[int], T]]:
         """On rank 0, each distinct message with the ranks that have it. Each travels once."""
-        if self._link is None:
+        if self._rendezvous is None:
             return [([0], message)]
         holders: dict[bytes, list[int]] = {}
         digest = xxh3_128_digest(msgspec.msgpack.encode(message))
@@ -125,7 +125,7 @@ class Session:
 
     def decide(self, decision: Callable[[], T], kind: Any) -> T:
         """Run `decision` on rank 0, and give every rank its result or its verdict."""
-        if self._link is None:
+        if self._rendezvous is None:
             return decision()
         key = self._next_key()
         if self.rank != 0:
@@ -154,15 +154,15 @@ class Session:
 
     def _send(self, key: str, value: Any, verdict: int | None = None) -> None:
         data = msgspec.msgpack.encode(_Answer(msgspec.Raw(msgspec.msgpack.encode(value)), verdict))
-        if self._link is not None:
-            self._link.mailbox.put(key, data)
+        if self._rendezvous is not None:
+            self._rendezvous.kv_store.put(key, data)
             self._sent[key] = len(data)
 
     def _receive(self, key: str, kind: Any) -> Any:
-        if self._link is None:
+        if self._rendezvous is None:
             raise errors.CoordinationError("A world of one has no rank to receive from")
-        self._link.wait({0: key})
-        answer = msgspec.msgpack.decode(self._link.mailbox.get([key])[0], type=_Answer)
+        self._rendezvous.wait({0: key})
+        answer = msgspec.msgpack.decode(self._rendezvous.kv_store.get([key])[0], type=_Answer)
         if answer.verdict is not None:
             raise _VERDICTS[answer.verdict](msgspec.msgpack.decode(answer.value))
         return msgspec.msgpack.decode(answer.value, type=kind)

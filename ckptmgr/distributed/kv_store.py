@@ -10,15 +10,15 @@ from ckptmgr.errors import CoordinationError
 _CHUNK = 4 << 20
 
 
-class Mailbox:
+class KVStore:
     """The keys of a store that start with `prefix`."""
 
     def __init__(self, store: Any, prefix: str) -> None:
         self._store = store
         self._prefix = prefix
 
-    def within(self, name: str) -> "Mailbox":
-        return Mailbox(self._store, f"{self._prefix}{name}/")
+    def within(self, name: str) -> "KVStore":
+        return KVStore(self._store, f"{self._prefix}{name}/")
 
     def put(self, key: str, data: bytes) -> None:
         """Set `key`. Its first chunk goes last, so that whoever sees it finds the others."""

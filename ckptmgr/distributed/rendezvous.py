@@ -10,7 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 
-from ckptmgr.distributed.kv_store import Mailbox
+from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.errors import CoordinationError
 
 _WATCH_SECONDS = 0.1
@@ -32,10 +32,10 @@ def polling() -> Iterator[float]:
         time.sleep(min(max(waited / 10, 1e-4), 0.05))
 
 
-class Link:
+class Rendezvous:
     """A rank counts as dead once it has given no sign of life for `timeout` seconds."""
 
-    def __init__(self, lobby: Mailbox, rank: int, size: int, verb: str, timeout: float) -> None:
+    def __init__(self, lobby: KVStore, rank: int, size: int, verb: str, timeout: float) -> None:
         self._lobby, self._rank, self._size = lobby, rank, size
         self._verb, self._timeout = verb, timeout
         self._beat_seconds = min(timeout / 8, 5.0)
@@ -44,7 +44,7 @@ class Link:
         self._watcher: threading.Thread | None = None
         self._dead: Sequence[int] = ()
         self.id = ""
-        self.mailbox = lobby
+        self.kv_store = lobby
 
     def meet(self) -> None:
         """Return when every rank has made the call."""
@@ -68,13 +68,13 @@ class Link:
         for waited in polling():
             # Read first: a key that was set before the failure still counts.
             failure = self._failure
-            if self.mailbox.has(*keys.values()):
+            if self.kv_store.has(*keys.values()):
                 return
             if failure is not None:
                 raise CoordinationError(failure)
             if waited - looked > self._beat_seconds:
                 looked = waited
-                keys = {rank: key for rank, key in keys.items() if not self.mailbox.has(key)}
+                keys = {rank: key for rank, key in keys.items() if not self.kv_store.has(key)}
                 if not keys:
                     return
                 self._raise_if_dead(list(keys), alive, waited)
@@ -83,9 +83,9 @@ class Link:
         """Tell the other ranks why this one stops, unless one of them has told first."""
         cause = f"rank {self._rank} failed in {self._verb}: {type(error).__name__}: {error}"
         with contextlib.suppress(CoordinationError):
-            if self.id and self.mailbox.add("aborts", 1) == 1:
+            if self.id and self.kv_store.add("aborts", 1) == 1:
                 own = isinstance(error, CoordinationError)
-                self.mailbox.put("abort", (str(error) if own else cause).encode(errors="replace"))
+                self.kv_store.put("abort", (str(error) if own else cause).encode(errors="replace"))
 
     def leave(self, failed: bool) -> bool:
         """End the call. Rank 0 stays until the others have left, and says whether all did.
@@ -97,8 +97,8 @@ class Link:
             return False
         self._watcher.join()
         with contextlib.suppress(CoordinationError):
-            self.mailbox.delete(f"beat/{self._rank}")
-            self.mailbox.add("left", 1)
+            self.kv_store.delete(f"beat/{self._rank}")
+            self.kv_store.add("left", 1)
             if self._rank == 0:
                 return self._see_off(failed)
         return False
@@ -106,13 +106,13 @@ class Link:
     def _see_off(self, failed: bool) -> bool:
         living = self._size - len(self._dead)
         patience = min(self._timeout, _LEAVE_SECONDS)
-        if not _until(lambda: self.mailbox.add("left", 0) >= living, patience) or self._dead:
+        if not _until(lambda: self.kv_store.add("left", 0) >= living, patience) or self._dead:
             return False
         for key in ("left", "go", "arrived", "beat/0"):
-            self.mailbox.delete(key)
+            self.kv_store.delete(key)
         if not failed:
             for rank in range(1, self._size):
-                self.mailbox.delete(f"joined/{rank}")
+                self.kv_store.delete(f"joined/{rank}")
         return True
 
     def _host(self) -> None:
@@ -120,27 +120,27 @@ class Link:
         self._lobby.put("open", self.id.encode())
         try:
             for waited in polling():
-                if self.mailbox.add("arrived", 0) == self._size - 1:
+                if self.kv_store.add("arrived", 0) == self._size - 1:
                     break
-                self.mailbox.add("beat/0", 1)
+                self.kv_store.add("beat/0", 1)
                 self._raise_if_aborted()
                 if waited > self._timeout:
                     ranks = range(1, self._size)
-                    raise self._absent([r for r in ranks if not self.mailbox.has(f"joined/{r}")])
+                    raise self._absent([r for r in ranks if not self.kv_store.has(f"joined/{r}")])
         finally:
             self._lobby.put("open", b"")
-        self.mailbox.put("go", b"")
+        self.kv_store.put("go", b"")
 
     def _join(self) -> None:
         seen, beat, since = "", 0, 0.0
         for waited in polling():
             if self.id:
-                aborted = self.mailbox.peek("abort")
-                if self.mailbox.has("go"):
+                aborted = self.kv_store.peek("abort")
+                if self.kv_store.has("go"):
                     return
                 if aborted is not None:
                     raise CoordinationError(aborted.decode())
-                if (latest := self.mailbox.add("beat/0", 0)) != beat:
+                if (latest := self.kv_store.add("beat/0", 0)) != beat:
                     beat, since = latest, waited
             offered = (self._lobby.peek("open") or b"").decode()
             if offered and offered != seen:
@@ -153,7 +153,7 @@ class Link:
                 raise self._absent([0])
 
     def _enter(self, call_id: str) -> None:
-        self.id, self.mailbox = call_id, self._lobby.within(call_id)
+        self.id, self.kv_store = call_id, self._lobby.within(call_id)
 
     def _watch(self) -> None:
         beaten = time.monotonic()
@@ -162,20 +162,20 @@ class Link:
                 self._raise_if_aborted()
                 if time.monotonic() - beaten > self._beat_seconds:
                     beaten = time.monotonic()
-                    self.mailbox.add(f"beat/{self._rank}", 1)
+                    self.kv_store.add(f"beat/{self._rank}", 1)
             except CoordinationError as error:
                 self._failure = str(error)
                 return
 
     def _raise_if_aborted(self) -> None:
-        if (reason := self.mailbox.peek("abort")) is not None:
+        if (reason := self.kv_store.peek("abort")) is not None:
             raise CoordinationError(reason.decode())
 
     def _raise_if_dead(
         self, ranks: list[int], alive: dict[int, tuple[int, float]], now: float
     ) -> None:
         for rank in ranks:
-            beat = self.mailbox.add(f"beat/{rank}", 0)
+            beat = self.kv_store.add(f"beat/{rank}", 0)
             if rank not in alive or alive[rank][0] != beat:
                 alive[rank] = beat, now
         self._dead = [rank for rank in ranks if now - alive[rank][1] > self._timeout]

@@ -10,7 +10,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-from ckptmgr.distributed.collective import Session
+from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.vote import Vote
 from ckptmgr.distributed.world import find_world
 from ckptmgr.errors import ConfigError
@@ -103,9 +103,9 @@ class SaveSchedule:
     def _open_vote(self) -> Vote:
         world = find_world(self._process_group)
         self._store = world.store()
-        with Session(world, "SaveSchedule.due", self._timeout) as session:
-            mailbox = world.mailbox and world.mailbox.within(f"{session.id}/vote")
-        return Vote(mailbox, world.rank, world.size, self._timeout)
+        with Collective(world, "SaveSchedule.due", self._timeout) as collective:
+            kv_store = world.kv_store and world.kv_store.within(f"{collective.id}/vote")
+        return Vote(kv_store, world.rank, world.size, self._timeout)
 
     def _install(self, signals: Iterable[int]) -> None:
         try:

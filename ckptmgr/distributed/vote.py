@@ -10,7 +10,7 @@ import os
 import threading
 from contextlib import suppress
 
-from ckptmgr.distributed.kv_store import Mailbox
+from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.distributed.rendezvous import name_ranks, polling
 from ckptmgr.errors import CoordinationError
 
@@ -18,10 +18,10 @@ _POLL_SECONDS = 0.1
 
 
 class Vote:
-    """`mailbox` is None in a world of one."""
+    """`kv_store` is None in a world of one."""
 
-    def __init__(self, mailbox: Mailbox | None, rank: int, size: int, timeout: float) -> None:
-        self._mailbox, self._rank, self._size, self._timeout = mailbox, rank, size, timeout
+    def __init__(self, kv_store: KVStore | None, rank: int, size: int, timeout: float) -> None:
+        self._kv_store, self._rank, self._size, self._timeout = kv_store, rank, size, timeout
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._turns = self._votes = 0
@@ -29,46 +29,46 @@ class Vote:
         self._failure: CoordinationError | None = None
         self._pid = os.getpid()
         self._listener = threading.Thread(target=self._listen, name="ckptmgr-vote", daemon=True)
-        if mailbox is not None:
+        if kv_store is not None:
             self._listener.start()
             atexit.register(self.close)
 
     def turn(self, late: bool, signalled: bool) -> tuple[bool, bool]:
         """Take a turn. Gives whether a save is agreed for it, and whether a signal caused that."""
-        if self._mailbox is None:
+        if self._kv_store is None:
             return late or signalled, signalled
         with self._lock:
             if self._failure is not None:
                 raise self._failure
             if (signalled and not any(self._agreed.values())) or (late and not self._agreed):
-                self._mailbox.put(f"{self._votes}/called", b"")
-                self._answer(self._mailbox, signalled)
+                self._kv_store.put(f"{self._votes}/called", b"")
+                self._answer(self._kv_store, signalled)
             self._turns += 1
             preempted = self._agreed.pop(self._turns, None)
             return preempted is not None, bool(preempted)
 
     def close(self) -> None:
         """This rank takes no more turns, so no later vote can be won."""
-        if self._mailbox is None or self._closed.is_set() or os.getpid() != self._pid:
+        if self._kv_store is None or self._closed.is_set() or os.getpid() != self._pid:
             return
         self._closed.set()
         atexit.unregister(self.close)
         with suppress(CoordinationError):
-            self._mailbox.put("closed", b"")
+            self._kv_store.put("closed", b"")
         self._listener.join()
 
     def _listen(self) -> None:
-        while self._mailbox is not None and not self._closed.wait(_POLL_SECONDS):
+        while self._kv_store is not None and not self._closed.wait(_POLL_SECONDS):
             try:
-                if self._mailbox.has(f"{(votes := self._votes)}/called"):
+                if self._kv_store.has(f"{(votes := self._votes)}/called"):
                     with self._lock:
                         if votes == self._votes:
-                            self._answer(self._mailbox, signalled=False)
+                            self._answer(self._kv_store, signalled=False)
             except CoordinationError:
                 return  # The store's host may just have finished first; a vote would raise again.
 
-    def _answer(self, mailbox: Mailbox, signalled: bool) -> None:
-        vote = mailbox.within(str(self._votes))
+    def _answer(self, kv_store: KVStore, signalled: bool) -> None:
+        vote = kv_store.within(str(self._votes))
         vote.put(str(self._rank), b"%d %d" % (self._turns, signalled))
         ranks = [str(rank) for rank in range(self._size)]
         if vote.add("answers", 1) == self._size:
@@ -77,7 +77,7 @@ class Vote:
                 "result", b"%d %d" % tuple(max(column) for column in zip(*answers, strict=True))
             )
         for waited in polling():
-            closed = mailbox.has("closed")
+            closed = kv_store.has("closed")
             if (result := vote.peek("result")) is not None:
                 turns, preempted = map(int, result.split())
                 self._agreed[turns + 1] = self._agreed.get(turns + 1, False) or bool(preempted)

@@ -13,7 +13,7 @@ from typing import Any
 
 import xxhash
 
-from ckptmgr.distributed.kv_store import Mailbox
+from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.errors import ConfigError
 
 
@@ -23,7 +23,7 @@ class World:
 
     rank: int = 0
     size: int = 1
-    mailbox: Mailbox | None = None
+    kv_store: KVStore | None = None
     calls: int = 0
     #: Gives the group's store, whose server may live in this process. A call under way holds it.
     store: Callable[[], object] = lambda: None
@@ -59,9 +59,9 @@ def find_world(process_group: Any) -> World:
     worlds = _worlds.setdefault(store, {})
     if name not in worlds:
         # A connection of our own: the training's may be held by a call that waits.
-        mailbox = Mailbox(store.clone() if hasattr(store, "clone") else store, f"ckptmgr/{name}/")
+        kv_store = KVStore(store.clone() if hasattr(store, "clone") else store, f"ckptmgr/{name}/")
         rank, size = dist.get_rank(group), dist.get_world_size(group)
-        worlds[name] = World(rank, size, mailbox, store=weakref.ref(store))
+        worlds[name] = World(rank, size, kv_store, store=weakref.ref(store))
     return worlds[name]
 
 

@@ -7,11 +7,11 @@ from functools import cached_property
 from typing import Any, Literal
 
 from ckptmgr.config import CheckpointConfig
-from ckptmgr.distributed.collective import Session
+from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import find_world, global_rank
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.cache.cache import Cache, open_cache
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.transfer import Transfer
 
@@ -25,7 +25,7 @@ class Destination:
     folder: str
     checkpoint_id: str
     previous: Previous | None
-    meter: Meter
+    progress: Progress
 
 
 @dataclass(kw_only=True)
@@ -64,11 +64,11 @@ class Context:
             return sys.stderr is not None and sys.stderr.isatty() and global_rank() == 0
         return self.progress
 
-    def session(self, verb: str, step: int | None = None) -> Session:
+    def collective(self, verb: str, step: int | None = None) -> Collective:
         """A collective call among this manager's ranks."""
         world = find_world(self.process_group)
         self._rank = world.rank
-        return Session(world, verb, self.config.coordination_timeout, step)
+        return Collective(world, verb, self.config.coordination_timeout, step)
 
     @property
     def leads(self) -> bool:

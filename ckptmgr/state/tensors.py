@@ -21,7 +21,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items() if name in DT
 STRIDED = torch.strided
 
 
-class Held(NamedTuple):
+class LocalBlocks(NamedTuple):
     """`local` is the plain tensor of which the blocks are views; `shape` is that of the whole."""
 
     local: torch.Tensor
@@ -82,16 +82,16 @@ def is_on_meta(value: Any) -> bool:
     return type(local) in PLAIN and local.is_meta
 
 
-def held(value: torch.Tensor | Sharded, *, per_rank: bool) -> Held:
+def held(value: torch.Tensor | Sharded, *, per_rank: bool) -> LocalBlocks:
     """Raises `Unsupported`. Within a `PerRank`, a rank's part of a tensor counts as the whole."""
     local = local_part(value)
     _check_dense(local)
     if local is value or per_rank:
         shape = tuple(local.shape)
-        return Held(local, shape, [((0,) * len(shape), local)] if local.numel() else [])
+        return LocalBlocks(local, shape, [((0,) * len(shape), local)] if local.numel() else [])
     if isinstance(value, Sharded):
-        return Held(local, value.shape, _declared_blocks(value))
-    return Held(local, tuple(value.shape), dtensor_blocks(value, local))
+        return LocalBlocks(local, value.shape, _declared_blocks(value))
+    return LocalBlocks(local, tuple(value.shape), dtensor_blocks(value, local))
 
 
 def _check_dense(tensor: Any) -> None:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ckptmgr import CheckpointManager, PerRank, Sharded
-from ckptmgr.pipeline.load.read_plan import Fill
+from ckptmgr.pipeline.load.read_plan import ReadPlan
 from tests.support.processes import run_ranks
 from tests.support.training import flip_bit
 
@@ -117,8 +117,8 @@ def test_it_keeps_to_the_budget_and_reads_nothing_that_the_checksums_show_equal(
 ):
     for value in (0.0, 1.0):
         save(tmp_path, {"frozen": whole(), "trained": whole() + value})
-    targets, make = [], Fill.__init__
-    monkeypatch.setattr(Fill, "__init__", lambda f, s, t: (targets.extend(t), make(f, s, t))[1])
+    targets, make = [], ReadPlan.__init__
+    monkeypatch.setattr(ReadPlan, "__init__", lambda f, s, t: (targets.extend(t), make(f, s, t))[1])
     cli("diff", tmp_path, 0, 1, "--stats", "--config", TINY)
     assert {target.name for target in targets} == {"trained/"}
     held = {

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr import CheckpointError, CheckpointManager, PerRank, StorageError
-from ckptmgr.distributed.kv_store import Mailbox
+from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.storage.io.transfer import Transfer
 from tests.support.processes import Died, run_ranks
 from tests.support.threads import run_threads
@@ -165,8 +165,8 @@ def test_saves_leave_no_keys_behind_in_the_store(tmp_path):
 
 def test_a_message_larger_than_the_store_takes_arrives_whole():
     store, data = dist.TCPStore("127.0.0.1", 0, 1, True), os.urandom(9 << 20)
-    mailbox, before = Mailbox(store, "test/"), store.num_keys()
-    mailbox.put("key", data)
-    assert mailbox.peek("key") == data
-    mailbox.delete("key", len(data))
+    kv_store, before = KVStore(store, "test/"), store.num_keys()
+    kv_store.put("key", data)
+    assert kv_store.peek("key") == data
+    kv_store.delete("key", len(data))
     assert store.num_keys() == before

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr import CheckpointManager, CoordinationError, PerRank, StateMismatchError
-from ckptmgr.storage.replication.replicated_run import Places
+from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from tests.support.processes import run_ranks
 from tests.support.threads import run_threads
 from tests.support.training import assert_same, flip_bit, make_objs, state_of, train
@@ -205,8 +205,8 @@ def test_a_subgroup_or_one_rank_can_save_without_the_others(tmp_path):
 
 
 def test_only_rank_0_copies_to_the_mirrors(tmp_path, monkeypatch):
-    waited, wait = [], Places.wait
-    monkeypatch.setattr(Places, "wait", lambda self: (waited.append(self), wait(self)))
+    waited, wait = [], ReplicatedRun.wait
+    monkeypatch.setattr(ReplicatedRun, "wait", lambda self: (waited.append(self), wait(self)))
 
     def saves(rank):
         with CheckpointManager(tmp_path / "run", mirrors=[tmp_path / "mirror"]) as manager:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr import ConfigError, CoordinationError, SaveSchedule
-from ckptmgr.distributed.kv_store import Mailbox
+from ckptmgr.distributed.kv_store import KVStore
 from tests.support.processes import Died, run_process, run_ranks
 from tests.support.threads import run_threads
 
@@ -99,9 +99,9 @@ def test_all_ranks_choose_the_same_steps_when_one_has_the_clock_and_another_the_
 def test_a_step_at_which_nothing_is_due_asks_nobody(monkeypatch):
     askers = set()
     for name in ("has", "put", "add"):
-        real = getattr(Mailbox, name)
+        real = getattr(KVStore, name)
         monkeypatch.setattr(
-            Mailbox, name, lambda *a, real=real: (askers.add(threading.get_ident()), real(*a))[1]
+            KVStore, name, lambda *a, real=real: (askers.add(threading.get_ident()), real(*a))[1]
         )
 
     def loop(rank):

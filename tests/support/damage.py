@@ -69,19 +69,19 @@ def with_index(manifest_bytes, index_bytes):
     return sealed({**json.loads(manifest_bytes), "index": record_of("index.json", index_bytes)})
 
 
-def _places(node):
+def _replicated(node):
     keys = node if isinstance(node, dict) else range(len(node)) if isinstance(node, list) else ()
     for key in keys:
         yield node, key
-        yield from _places(node[key])
+        yield from _replicated(node[key])
 
 
 def mutate_json(document, random):
     """A copy in which a value or two were replaced, nudged, dropped, doubled or mixed up."""
     document = copy.deepcopy(document)
     for _ in range(random.choice([1, 1, 1, 2])):
-        places = list(_places(document))
-        parent, key = random.choice(places)
+        replicated = list(_replicated(document))
+        parent, key = random.choice(replicated)
         old = parent[key]
         how = random.choice(["odd", "odd", "alike", "alike", "nudge", "drop", "double"])
         if how == "drop":
@@ -93,7 +93,7 @@ def mutate_json(document, random):
         elif how == "odd":
             parent[key] = copy.deepcopy(random.choice(ODD_VALUES))
         else:
-            values = [*(node[at] for node, at in places), *ODD_VALUES]
+            values = [*(node[at] for node, at in replicated), *ODD_VALUES]
             parent[key] = copy.deepcopy(random.choice([v for v in values if type(v) is type(old)]))
     return document
 

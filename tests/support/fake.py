@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 from ckptmgr.format.files import describe
 from ckptmgr.format.index import INDEX, Index, RankEntry, Section, encode, section_name
 from ckptmgr.format.manifest import MANIFEST, Manifest, encode_manifest, encode_metrics
-from ckptmgr.storage.catalog.replica import open_stored
+from ckptmgr.storage.catalog.replica import open_replica
 from ckptmgr.storage.io.sources import MemorySource
 
 
@@ -41,7 +41,7 @@ class FakeCheckpoint:
         """Store it with plain writes and no commit, and open it."""
         for name, data in {**self.files, MANIFEST: self.manifest_bytes}.items():
             backend.write(f"{folder}/{name}", data)
-        return open_stored(backend, folder)
+        return open_replica(backend, folder)
 
 
 def build_checkpoint(

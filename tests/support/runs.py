@@ -107,10 +107,10 @@ def save(run, step=0, rule=None, **labels):
     return saved
 
 
-def save_to(places, step=0, **labels):
+def save_to(replicated, step=0, **labels):
     checkpoint = fake(step, **labels)
-    saved = commit(places.claim(checkpoint.id), places.primary.backend, checkpoint)
-    places.committed(saved)
+    saved = commit(replicated.claim(checkpoint.id), replicated.primary.backend, checkpoint)
+    replicated.committed(saved)
     return saved
 
 
@@ -141,7 +141,7 @@ def whole_checkpoints(backend):
     slots = [slot for slot in open_run(backend).survey() if slot.status != "unfinished"]
     for slot in slots:
         assert slot.status == "ok", slot
-        with reading(slot.stored, SERIAL) as reader:
+        with reading(slot.replica, SERIAL) as reader:
             reader.verify()
     return [slot.checkpoint for slot in slots]
 

@@ -6,16 +6,16 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from ckptmgr.distributed.kv_store import Mailbox
+from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.distributed.world import World
 
 
 def run_threads(size, function, store=None):
     """Each rank's result of `function(rank)`. Managers and schedules within act as that rank."""
-    mailbox, local = Mailbox(store or dist.HashStore(), ""), threading.local()
+    kv_store, local = KVStore(store or dist.HashStore(), ""), threading.local()
 
     def as_rank(rank):
-        local.world = World(rank, size, mailbox if size > 1 else None)
+        local.world = World(rank, size, kv_store if size > 1 else None)
         return function(rank)
 
     def find_world(group):

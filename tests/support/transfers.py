@@ -10,8 +10,8 @@ from ckptmgr.format.files import BLOCK, FileRecord
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.cache.cache import open_cache
-from ckptmgr.storage.catalog.replica import Stored, open_stored
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.catalog.replica import Replica, open_replica
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.transfer import Transfer
 from tests.support.fake import build_checkpoint
@@ -98,17 +98,17 @@ def make_transfer(cache_dir=False, trainer_id=0, run="memory://bucket/run", **op
 
 @dataclass
 class Written:
-    stored: Stored
+    replica: Replica
     records: list[FileRecord]
     stats: object
 
     @property
     def id(self):
-        return self.stored.manifest.id
+        return self.replica.manifest.id
 
     @property
     def as_previous(self):
-        return Previous(self.stored.folder, self.id, self.records)
+        return Previous(self.replica.folder, self.id, self.records)
 
 
 def claim(backend, folder):
@@ -117,12 +117,12 @@ def claim(backend, folder):
 
 def save(transfer, backend, folder, files, previous=None):
     """Write a checkpoint through `transfer`, and put its manifest beside it."""
-    checkpoint, meter = build_checkpoint(files), Meter()
+    checkpoint, progress = build_checkpoint(files), Progress()
     claim(backend, folder)
     previous = previous and previous.as_previous
-    records = transfer.write(backend, folder, checkpoint.id, checkpoint.sources, meter, previous)
+    records = transfer.write(backend, folder, checkpoint.id, checkpoint.sources, progress, previous)
     backend.create(f"{folder}/{MANIFEST}", checkpoint.manifest_bytes)
-    return Written(open_stored(backend, folder), records, meter.stats())
+    return Written(open_replica(backend, folder), records, progress.stats())
 
 
 def collect(reader, wanted):
@@ -140,13 +140,13 @@ def collect(reader, wanted):
 
 def load(transfer, *copies, share=False):
     """The bytes of every file that is no index, and what it cost to read them."""
-    meter = Meter()
-    reader = transfer.reader(copies, meter, share=share)
+    progress = Progress()
+    reader = transfer.reader(copies, progress, share=share)
     records = [record for record in reader.files() if not record.name.startswith("index.")]
     files = dict.fromkeys((record.name for record in records), b"")
     for (name, _), data in collect(reader, [(r, [(0, r.size)]) for r in records]).items():
         files[name] += data
-    return files, meter.stats()
+    return files, progress.stats()
 
 
 def stored_bytes(backend, path):

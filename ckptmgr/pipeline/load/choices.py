@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ckptmgr.errors import CheckpointNotFoundError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.storage.catalog.finding import Found
-from ckptmgr.storage.replication.replicated_run import Places
+from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 
 
 @dataclass(frozen=True)
@@ -22,24 +22,24 @@ class Choices:
     steps_back: bool
 
 
-def choices_in(places: Places, number: int | Checkpoint | None) -> Choices:
+def choices_in(replicated: ReplicatedRun, number: int | Checkpoint | None) -> Choices:
     """A run's checkpoints, newest first, or the one of that number."""
     return Choices(
-        lambda: places.candidates(number),
-        places.find,
-        places.mark_damaged,
-        places.primary.catalog.damaged.add,
+        lambda: replicated.candidates(number),
+        replicated.find,
+        replicated.mark_damaged,
+        replicated.primary.catalog.damaged.add,
         steps_back=number is None,
     )
 
 
-def choices_at(places: Places) -> Choices:
-    """The checkpoint whose own folder `places` was opened on, or else the run's."""
-    if (slot := places.primary.own_folder()) is None:
-        return choices_in(places, None)
+def choices_at(replicated: ReplicatedRun) -> Choices:
+    """The checkpoint whose own folder `replicated` was opened on, or else the run's."""
+    if (slot := replicated.primary.own_folder()) is None:
+        return choices_in(replicated, None)
     found = Found(slot.number, [slot])
     return replace(
-        choices_in(places, found.number), candidates=lambda: iter([found]), find=lambda _: found
+        choices_in(replicated, found.number), candidates=lambda: iter([found]), find=lambda _: found
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-from ckptmgr.distributed.collective import Session
+from ckptmgr.distributed.collective import Collective
 from ckptmgr.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -18,16 +18,16 @@ from ckptmgr.errors import (
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.load.choices import Choices
-from ckptmgr.pipeline.load.read_plan import Fill
+from ckptmgr.pipeline.load.read_plan import ReadPlan
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.records import Target, WantedFolder
-from ckptmgr.storage.catalog.replica import Stored
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.io.progress import Progress
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Opened = tuple[Checkpoint, list[Stored]]
+_Opened = tuple[Checkpoint, list[Replica]]
 
 
 class Recipe(Protocol):
@@ -60,7 +60,7 @@ class Loader(Generic[R]):
     """
 
     context: Context
-    session: Session
+    collective: Collective
     choices: Choices
     plan: Callable[[SavedCheckpoint], R]
     judge: Callable[[R, SavedCheckpoint], None] = lambda recipe, saved: None
@@ -87,7 +87,7 @@ class Loader(Generic[R]):
             raise StateMismatchError(f"{type(error).__name__}: {error}. {note}") from error
 
     def _search(self) -> tuple[Checkpoint, Any] | None:
-        meter = Meter(self.context.shows_bars)
+        progress = Progress(self.context.shows_bars)
         openings = self._openings()
         opened: _Opened | None = None
 
@@ -97,17 +97,17 @@ class Loader(Generic[R]):
             return opened and (opened[0].number, opened[0].id)
 
         while True:
-            with meter.phase("list"):
-                choice = self.session.decide(choose, tuple[int, str] | None)
+            with progress.phase("list"):
+                choice = self.collective.decide(choose, tuple[int, str] | None)
             if choice is None:
                 return None
             try:
-                checkpoint, result = self._attempt(choice, opened, meter)
+                checkpoint, result = self._attempt(choice, opened, progress)
             except _SetbackError as setback:
                 self._pass_over(choice[0], setback.error)
             else:
                 logger.info("Loaded %s (step %s)", checkpoint.path, checkpoint.step)
-                return replace(checkpoint, stats=meter.stats()), result
+                return replace(checkpoint, stats=progress.stats()), result
 
     def _openings(self) -> Iterator[_Opened]:
         """On rank 0, each checkpoint whose manifest can be read."""
@@ -136,43 +136,43 @@ class Loader(Generic[R]):
             logger.warning("Passing over the damaged checkpoint %d: %s", number, error)
 
     def _attempt(
-        self, choice: tuple[int, str], opened: _Opened | None, meter: Meter
+        self, choice: tuple[int, str], opened: _Opened | None, progress: Progress
     ) -> tuple[Checkpoint, Any]:
-        def prepare() -> tuple[_Opened, SavedCheckpoint, R, Fill]:
+        def prepare() -> tuple[_Opened, SavedCheckpoint, R, ReadPlan]:
             own = opened or self.choices.find(choice[0]).open()
             if own[0].id != choice[1]:
                 raise CheckpointNotFoundError(f"{own[0].path} is another checkpoint here")
-            reader = self.context.transfer.reader(own[1], meter, share=self.session.size > 1)
-            saved = SavedCheckpoint(reader, alone=self.session.size == 1)
+            reader = self.context.transfer.reader(own[1], progress, share=self.collective.size > 1)
+            saved = SavedCheckpoint(reader, alone=self.collective.size == 1)
             recipe = self.plan(saved)
-            return own, saved, recipe, Fill(saved, recipe.targets)
+            return own, saved, recipe, ReadPlan(saved, recipe.targets)
 
-        with meter.phase("plan"):
+        with progress.phase("plan"):
             (checkpoint, copies), saved, recipe, fill = self._together(choice, prepare)
             self.judge(recipe, saved)
             self._check_leftovers(recipe, checkpoint)
         # Only now may another rank's failure interrupt: a mismatch is each rank's own to raise.
-        meter.check = self.session.check
+        progress.check = self.collective.check
         with ExitStack() as stack:
-            with meter.phase("read"):
+            with progress.phase("read"):
                 folders = self._together(
                     choice, lambda: self._read(saved, recipe, fill, copies[0], stack)
                 )
-            with meter.phase("apply"):
+            with progress.phase("apply"):
                 if self.in_place:
                     self._changed.add("all")
                 result = recipe.apply(folders)
-                if any(self.session.gather(copies[0] in saved.reader.damaged, bool)):
+                if any(self.collective.gather(copies[0] in saved.reader.damaged, bool)):
                     self.choices.mark_repaired(checkpoint.number)
-                self.session.decide(lambda: None, None)
+                self.collective.decide(lambda: None, None)
         return checkpoint, result
 
     def _read(
-        self, saved: SavedCheckpoint, recipe: R, fill: Fill, stored: Stored, stack: ExitStack
+        self, saved: SavedCheckpoint, recipe: R, fill: ReadPlan, replica: Replica, stack: ExitStack
     ) -> dict[WantedFolder, Path]:
         folders = {}
         for wanted in recipe.folders:
-            folders[wanted] = stack.enter_context(stored.backend.temporary_folder())
+            folders[wanted] = stack.enter_context(replica.backend.temporary_folder())
             records = saved.files_under(wanted.prefix, wanted.rank)
             saved.reader.fetch(records, wanted.prefix, folders[wanted])
         try:
@@ -184,7 +184,9 @@ class Loader(Generic[R]):
 
     def _check_leftovers(self, recipe: R, checkpoint: Checkpoint) -> None:
         # On another world size, a per-rank object may be left as it is.
-        if not self._changed or (self.replaces_all and checkpoint.world_size == self.session.size):
+        if not self._changed or (
+            self.replaces_all and checkpoint.world_size == self.collective.size
+        ):
             return
         if left := self._changed - {target.name for target in recipe.targets}:
             raise StateMismatchError(
@@ -201,8 +203,8 @@ class Loader(Generic[R]):
         except (CorruptCheckpointError, CheckpointNotFoundError) as error:
             own = error
         report = None if own is None else (isinstance(own, CorruptCheckpointError), str(own))
-        reports = self.session.gather(report, tuple[bool, str] | None)
-        verdict = self.session.decide(
+        reports = self.collective.gather(report, tuple[bool, str] | None)
+        verdict = self.collective.decide(
             lambda: self._verdict(choice, reports), tuple[bool, str] | None
         )
         if verdict is None:

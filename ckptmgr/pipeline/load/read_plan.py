@@ -36,7 +36,7 @@ class _Move(msgspec.Struct, gc=False):
     target: torch.Tensor
 
 
-class Fill:
+class ReadPlan:
     """Making one checks the pieces of all targets and changes nothing. `run` changes them."""
 
     def __init__(self, saved: SavedCheckpoint, targets: Sequence[Target]) -> None:

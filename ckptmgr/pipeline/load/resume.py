@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from ckptmgr.distributed.collective import Session
+from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import World
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
@@ -19,7 +19,7 @@ def resume_objects(
     context: Context, choose: Callable[[], Choices], objs: Any, strict: bool | Collection[str]
 ) -> Checkpoint | None:
     """Collective. None only if storage answered and holds no checkpoint."""
-    with context.session("resume") as session:
+    with context.collective("resume") as collective:
         strict_names(strict)  # Now, and not only at the first restart.
         choices = choose()
 
@@ -27,18 +27,24 @@ def resume_objects(
             return plan_restore(
                 objs,
                 saved,
-                rank=session.rank,
-                world_size=session.size,
+                rank=collective.rank,
+                world_size=collective.size,
                 strict=strict,
                 allow_pickle=context.allow_pickle,
             )
 
         def judge_union(restore: Restore, saved: SavedCheckpoint) -> None:
-            reports = [report for _, report in session.gather_distinct(restore.report, Any)]
-            session.decide(lambda: judge(reports, strict=strict, path=saved.path), None)
+            reports = [report for _, report in collective.gather_distinct(restore.report, Any)]
+            collective.decide(lambda: judge(reports, strict=strict, path=saved.path), None)
 
         loaded = Loader(
-            context, session, choices, plan, judge_union, in_place=True, replaces_all=strict is True
+            context,
+            collective,
+            choices,
+            plan,
+            judge_union,
+            in_place=True,
+            replaces_all=strict is True,
         ).run()
     if loaded is not None and context.cache is not None:
         context.cache.settle(loaded[0].id)
@@ -53,7 +59,7 @@ def load_objects(context: Context, choices: Choices, keys: Iterable[str] | None)
     def plan(saved: SavedCheckpoint) -> Any:
         return plan_load(saved, keys=names, allow_pickle=context.allow_pickle)
 
-    alone = Session(World(), "load", context.config.coordination_timeout)
+    alone = Collective(World(), "load", context.config.coordination_timeout)
     loaded = Loader(context, alone, choices, plan).run()
     if loaded is None:
         raise nothing_there(context.run_url)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ckptmgr.distributed.collective import Session
+from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.rendezvous import name_ranks
 from ckptmgr.errors import CoordinationError, StateMismatchError
 from ckptmgr.format.index import Node
@@ -25,21 +25,23 @@ class Agreement:
     files: list[LocalFile]
 
 
-def agree(session: Session, captured: Captured, tag_validation: str) -> Agreement:
+def agree(collective: Collective, captured: Captured, tag_validation: str) -> Agreement:
     """Raise on every rank if the ranks differ where they should not."""
-    if session.size == 1:
+    if collective.size == 1:
         return Agreement(captured.shared, captured.files)
     digests = {file.name: file_digest(file.path) for file in captured.files if not file.per_rank}
-    variants = session.gather_distinct((captured.shared, digests), _Shared)
+    variants = collective.gather_distinct((captured.shared, digests), _Shared)
     trees: dict[str, Node] = {}
 
     def settle() -> dict[str, int]:
-        _validate_steps(session.steps, tag_validation)
+        _validate_steps(collective.steps, tag_validation)
         trees.update(merge_trees([(ranks, shared[0]) for ranks, shared in variants]))
         return _file_writers([(ranks, shared[1]) for ranks, shared in variants])
 
-    writers = session.decide(settle, dict[str, int])
-    files = [file for file in captured.files if file.per_rank or writers[file.name] == session.rank]
+    writers = collective.decide(settle, dict[str, int])
+    files = [
+        file for file in captured.files if file.per_rank or writers[file.name] == collective.rank
+    ]
     return Agreement(trees, files)
 
 

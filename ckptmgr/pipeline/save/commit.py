@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 
 import msgspec
 
-from ckptmgr.distributed.collective import Session
+from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.rendezvous import polling
 from ckptmgr.errors import CheckpointError, CoordinationError
 from ckptmgr.format.checkpoint import Checkpoint, Stats, checkpoint_of
@@ -20,14 +20,14 @@ from ckptmgr.pipeline.context import Context, Destination
 from ckptmgr.pipeline.save.agreement import Agreement
 from ckptmgr.pipeline.save.indexing import Contribution, build_index, split_sections
 from ckptmgr.pipeline.save.labels import Labels
-from ckptmgr.pipeline.save.layout import Layout
+from ckptmgr.pipeline.save.layout import ShardLayout
 from ckptmgr.state.records import Captured
-from ckptmgr.storage.catalog.replica import open_stored
+from ckptmgr.storage.catalog.replica import open_replica
 from ckptmgr.storage.commit.claim import Claim, claim_visible
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.sources import FileSource, MemorySource, Source
-from ckptmgr.storage.replication.replicated_run import Places
+from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 
 logger = logging.getLogger(__name__)
 
@@ -41,16 +41,16 @@ WriteShards = Callable[[Destination], list[FileRecord]]
 class Save:
     """One save that is ready to be stored. `afterwards` unwinds once the session has ended."""
 
-    session: Session
-    meter: Meter
+    collective: Collective
+    progress: Progress
     labels: Labels
     captured: Captured
     agreement: Agreement
-    layout: Layout
+    layout: ShardLayout
     afterwards: ExitStack
 
 
-class _Slot(msgspec.Struct):
+class _Claimed(msgspec.Struct):
     """What rank 0 has claimed. `previous` is the folder and id of the checkpoint to reuse.
 
     `manager` tells rank 0's manager from any other, and `url` is the run as that one names it.
@@ -67,9 +67,9 @@ class _Slot(msgspec.Struct):
 class Committer:
     """It remembers this rank's files of the last save, to compare the next one with."""
 
-    def __init__(self, context: Context, places: Places) -> None:
-        self._context, self._places = context, places
-        self._backend = places.primary.backend
+    def __init__(self, context: Context, replicated: ReplicatedRun) -> None:
+        self._context, self._replicated = context, replicated
+        self._backend = replicated.primary.backend
         self._last: Previous | None = None
         self._name = uuid.uuid4().hex
         #: Rank 0's manager that was last seen to share this one's folder.
@@ -82,26 +82,26 @@ class Committer:
             return []
         transfer = self._context.transfer
         return transfer.write(
-            self._backend, to.folder, to.checkpoint_id, sources, to.meter, to.previous
+            self._backend, to.folder, to.checkpoint_id, sources, to.progress, to.previous
         )
 
     def commit(self, save: Save, write_shards: WriteShards) -> Checkpoint:
         """Collective. Nothing is published before every rank has reported its files durable."""
         if self._context.config.writer.type == "mock":
             return self._rehearse(save, write_shards)
-        session, meter = save.session, save.meter
+        collective, progress = save.collective, save.progress
         claims: list[Claim] = []
-        with meter.phase("claim"):
-            slot = session.decide(lambda: self._claim(save, claims), _Slot)
-            if session.rank != 0 and slot.manager != self._partner:
-                self._check_folder(slot, session.rank)
-            to = Destination(slot.folder, slot.id, self._previous(slot, session.rank), meter)
+        with progress.phase("claim"):
+            slot = collective.decide(lambda: self._claim(save, claims), _Claimed)
+            if collective.rank != 0 and slot.manager != self._partner:
+                self._check_folder(slot, collective.rank)
+            to = Destination(slot.folder, slot.id, self._previous(slot, collective.rank), progress)
         try:
-            with meter.phase("write"):
+            with progress.phase("write"):
                 contribution, records = self._write_all(save, to, write_shards)
-            with meter.phase("commit"):
-                contributions = session.gather(contribution, Contribution)
-                data, path = session.decide(
+            with progress.phase("commit"):
+                contributions = collective.gather(contribution, Contribution)
+                data, path = collective.decide(
                     lambda: self._publish(save, claims, to, contributions), tuple[bytes, str]
                 )
         except BaseException:
@@ -111,26 +111,30 @@ class Committer:
         self._last = Previous(path.rpartition("/")[2], slot.id, records)
         if (cache := self._context.cache) is not None:
             cache.settle(slot.id)
-        return self._report(checkpoint_of(decode_manifest(data, path), slot.number, path), meter)
+        return self._report(checkpoint_of(decode_manifest(data, path), slot.number, path), progress)
 
-    def _claim(self, save: Save, claims: list[Claim]) -> _Slot:
+    def _claim(self, save: Save, claims: list[Claim]) -> _Claimed:
         def end_unpublished() -> None:
             # Cleaning up under a rank that still writes would leave its files with no claim.
             for claim in claims:
-                claim.abandon() if save.session.all_left else claim.leave()
+                claim.abandon() if save.collective.all_left else claim.leave()
 
         save.afterwards.callback(end_unpublished)
-        claims.append(claim := self._places.claim(uuid.uuid4().hex))
+        claims.append(claim := self._replicated.claim(uuid.uuid4().hex))
         # Linked files share their damage, so after a find no older checkpoint can be trusted.
-        trusted = self._places.primary.catalog.damaged <= self._outlived_damage
-        stored = self._places.previous() if self._context.config.incremental and trusted else None
-        previous = None if stored is None else (stored.folder, stored.manifest.id)
-        return _Slot(claim.number, claim.id, claim.folder, previous, self._name, self._backend.url)
+        trusted = self._replicated.primary.catalog.damaged <= self._outlived_damage
+        replica = (
+            self._replicated.previous() if self._context.config.incremental and trusted else None
+        )
+        previous = None if replica is None else (replica.folder, replica.manifest.id)
+        return _Claimed(
+            claim.number, claim.id, claim.folder, previous, self._name, self._backend.url
+        )
 
-    def _check_folder(self, slot: _Slot, rank: int) -> None:
+    def _check_folder(self, slot: _Claimed, rank: int) -> None:
         """In another folder this rank's files would be lost, or replace those of a checkpoint."""
         for waited in polling():
-            if claim_visible(self._backend, self._places.primary.prefix, slot.number, slot.id):
+            if claim_visible(self._backend, self._replicated.primary.prefix, slot.number, slot.id):
                 self._partner = slot.manager
                 return
             if waited > min(_VISIBLE_SECONDS, self._context.config.coordination_timeout):
@@ -140,17 +144,17 @@ class Committer:
                     "bucket."
                 )
 
-    def _previous(self, slot: _Slot, rank: int) -> Previous | None:
+    def _previous(self, slot: _Claimed, rank: int) -> Previous | None:
         if slot.previous is None:
             return None
         folder, checkpoint_id = slot.previous
         if self._last is not None and self._last.id == checkpoint_id:
             return Previous(folder, checkpoint_id, self._last.files)
         try:
-            stored = open_stored(self._backend, folder)
-            reader = self._context.transfer.reader([stored], Meter())
-            own = reader.section(rank).files if rank < stored.manifest.world_size else []
-            return Previous(folder, stored.manifest.id, [*reader.index().shared.files, *own])
+            replica = open_replica(self._backend, folder)
+            reader = self._context.transfer.reader([replica], Progress())
+            own = reader.section(rank).files if rank < replica.manifest.world_size else []
+            return Previous(folder, replica.manifest.id, [*reader.index().shared.files, *own])
         except CheckpointError as error:
             logger.warning("Reusing nothing of the previous checkpoint: %s", error)
             return None
@@ -170,10 +174,10 @@ class Committer:
         sizes = {record.name: record.size for record in records}
         if own == Section():
             entry = RankEntry()
-        elif save.session.size == 1:
+        elif save.collective.size == 1:
             entry = RankEntry(section=own)
         else:
-            record = self._write_index(section_name(save.session.rank), encode(own), to)
+            record = self._write_index(section_name(save.collective.rank), encode(own), to)
             entry, sizes[record.name] = RankEntry(file=record), record.size
         return Contribution(shared, entry, sizes), records
 
@@ -195,21 +199,21 @@ class Committer:
         checkpoint = claims[0].publish(data, sizes)
         claims.clear()
         if to.previous is None:
-            self._outlived_damage = set(self._places.primary.catalog.damaged)
-        with save.meter.phase("prune"):
-            self._places.committed(checkpoint)
+            self._outlived_damage = set(self._replicated.primary.catalog.damaged)
+        with save.progress.phase("prune"):
+            self._replicated.committed(checkpoint)
         return data, checkpoint.path
 
     def _rehearse(self, save: Save, write_shards: WriteShards) -> Checkpoint:
         logger.warning("writer.type is mock: this save is timed, and NO checkpoint is stored")
-        to = Destination("", uuid.uuid4().hex, None, save.meter)
-        with save.meter.phase("write"):
+        to = Destination("", uuid.uuid4().hex, None, save.progress)
+        with save.progress.phase("write"):
             nbytes = sum(record.size for record in self._write_all(save, to, write_shards)[1])
         manifest = _manifest(save, to.checkpoint_id, describe(INDEX, b""), nbytes)
-        return self._report(checkpoint_of(manifest, -1, ""), save.meter)
+        return self._report(checkpoint_of(manifest, -1, ""), save.progress)
 
-    def _report(self, checkpoint: Checkpoint, meter: Meter) -> Checkpoint:
-        stats = meter.stats()
+    def _report(self, checkpoint: Checkpoint, progress: Progress) -> Checkpoint:
+        stats = progress.stats()
         if checkpoint.path:
             logger.info("Saved %s (step %s)", checkpoint.path, checkpoint.step)
         if self._context.config.writer.show_statistics:
@@ -226,7 +230,7 @@ def _manifest(save: Save, checkpoint_id: str, index: FileRecord, nbytes: int) ->
         metrics=encode_metrics(save.labels.metrics),
         metadata=save.labels.metadata,
         created=datetime.now(timezone.utc),
-        world_size=save.session.size,
+        world_size=save.collective.size,
         nbytes=nbytes,
         index=index,
     )

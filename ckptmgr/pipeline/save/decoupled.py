@@ -12,10 +12,10 @@ from typing import Any
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.format.files import FileRecord
 from ckptmgr.pipeline.context import Context, Destination
-from ckptmgr.pipeline.save.staging import Arena
+from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.pipeline.save.worker import STOP, Job
 from ckptmgr.storage.backends import Backend
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 
 # Not multiprocessing: its spawn runs the script's main module again, and its fork is unsafe.
 _START = "from ckptmgr.pipeline.save.worker import main; main()"
@@ -40,8 +40,8 @@ def check_reachable(backend: Backend) -> None:
 class WriterProcess:
     """It starts with the first save, and again with the save after its death."""
 
-    def __init__(self, context: Context, backend: Backend, arena: Arena) -> None:
-        self._context, self._backend, self._arena = context, backend, arena
+    def __init__(self, context: Context, backend: Backend, staging: StagingBuffer) -> None:
+        self._context, self._backend, self._staging = context, backend, staging
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def write(self, extents: list[tuple[str, int, int]], to: Destination) -> list[FileRecord]:
@@ -52,7 +52,7 @@ class WriterProcess:
         try:
             process, connection = self._running or self._start()
             connection.send(Job(to.folder, to.checkpoint_id, extents, to.previous))
-            outcome = self._await(process, connection, to.meter)
+            outcome = self._await(process, connection, to.progress)
         except (EOFError, OSError) as error:
             raise StorageError(
                 f"The writer process died (exit status {self.close()}) while it stored "
@@ -65,9 +65,9 @@ class WriterProcess:
         if isinstance(outcome, BaseException):
             raise outcome
         records, stats = outcome
-        to.meter.count("written", stats.bytes_written)
-        to.meter.count("uploaded", stats.bytes_uploaded)
-        to.meter.count("reused", stats.bytes_reused)
+        to.progress.count("written", stats.bytes_written)
+        to.progress.count("uploaded", stats.bytes_uploaded)
+        to.progress.count("reused", stats.bytes_reused)
         return list(records)
 
     def close(self) -> int | None:
@@ -82,7 +82,7 @@ class WriterProcess:
     def _start(self) -> tuple["subprocess.Popen[bytes]", Connection]:
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            descriptors = theirs.fileno(), self._arena.descriptor
+            descriptors = theirs.fileno(), self._staging.descriptor
             process = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(str, (os.getpid(), *descriptors))],
                 pass_fds=descriptors,
@@ -96,7 +96,7 @@ class WriterProcess:
         return self._running
 
     def _await(
-        self, process: "subprocess.Popen[bytes]", connection: Connection, meter: Meter
+        self, process: "subprocess.Popen[bytes]", connection: Connection, progress: Progress
     ) -> Any:
         stopped: Exception | None = None
         while True:
@@ -109,7 +109,7 @@ class WriterProcess:
                 raise EOFError
             if stopped is None:
                 try:
-                    meter.check()
+                    progress.check()
                 except Exception as error:
                     stopped = error
                     connection.send(STOP)

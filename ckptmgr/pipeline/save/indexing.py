@@ -7,7 +7,7 @@ import msgspec
 from ckptmgr.format.files import FileRecord
 from ckptmgr.format.index import Index, Node, Piece, RankEntry, Section, TensorEntry
 from ckptmgr.pipeline.save.packing import Scope, Shard
-from ckptmgr.pipeline.save.plan import Plan
+from ckptmgr.pipeline.save.plan import SavePlan
 from ckptmgr.state.records import LocalTensor
 
 
@@ -47,7 +47,7 @@ def split_sections(
 
 
 def build_index(
-    plan: Plan, trees: dict[str, Node], is_list: bool, contributions: Sequence[Contribution]
+    plan: SavePlan, trees: dict[str, Node], is_list: bool, contributions: Sequence[Contribution]
 ) -> Index:
     """Join what the ranks reported."""
     tensors = {

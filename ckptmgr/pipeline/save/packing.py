@@ -24,7 +24,7 @@ class Scope(IntEnum):
     PER_RANK = 2
 
 
-class Item(msgspec.Struct, gc=False):
+class WriteItem(msgspec.Struct, gc=False):
     """A box to write. `tensor` is the position of its tensor among those that the rank captured."""
 
     tensor: int
@@ -34,7 +34,7 @@ class Item(msgspec.Struct, gc=False):
     box: Box
 
 
-Kind = tuple[str, Scope, bool, bool]
+ShardGroup = tuple[str, Scope, bool, bool]
 """Items share a shard only if they are of one kind: owner, scope, frozen, buffer.
 
 The last two keep what seldom changes apart from the rest, so that its shards can be reused.
@@ -48,7 +48,7 @@ class Shard:
     name: str
     scope: Scope
     header: bytes
-    items: Sequence[Item]
+    items: Sequence[WriteItem]
     bounds: Sequence[int]
 
     @property
@@ -57,7 +57,7 @@ class Shard:
 
 
 def pack(
-    kinds: dict[Kind, list[Item]], rank: int, shard_size: int, numbers: Counter[str]
+    kinds: dict[ShardGroup, list[WriteItem]], rank: int, shard_size: int, numbers: Counter[str]
 ) -> list[Shard]:
     """Shards with at most `shard_size` bytes of data each. `numbers` counts each owner's shards."""
     shards = []
@@ -74,13 +74,13 @@ def pack(
     return shards
 
 
-def _label(item: Item, owner: str) -> str:
+def _label(item: WriteItem, owner: str) -> str:
     key = item.name.removeprefix(f"{owner}/") or owner
     return key if item.box[1] == item.shape else piece_label(key, *item.box)
 
 
-def _batches(items: Iterable[Item], shard_size: int) -> Iterator[list[Item]]:
-    batch: list[Item] = []
+def _batches(items: Iterable[WriteItem], shard_size: int) -> Iterator[list[WriteItem]]:
+    batch: list[WriteItem] = []
     room = shard_size
     for item in items:
         nbytes = prod(item.box[1]) * ITEMSIZE[item.dtype]
@@ -94,7 +94,7 @@ def _batches(items: Iterable[Item], shard_size: int) -> Iterator[list[Item]]:
         yield batch
 
 
-def _cut(item: Item, shard_size: int) -> Iterator[tuple[Item, int]]:
+def _cut(item: WriteItem, shard_size: int) -> Iterator[tuple[WriteItem, int]]:
     """Cut an item that no shard can hold, along as few dimensions as will do."""
     itemsize, shape = ITEMSIZE[item.dtype], item.box[1]
     room = max(shard_size // itemsize, 1)
@@ -102,4 +102,7 @@ def _cut(item: Item, shard_size: int) -> Iterator[tuple[Item, int]]:
     total, stride = prod(shape), room - room % unit
     for at in range(0, total, stride):
         for box in cut_box(item.box, at, min(at + stride, total)):
-            yield Item(item.tensor, item.name, item.dtype, item.shape, box), prod(box[1]) * itemsize
+            yield (
+                WriteItem(item.tensor, item.name, item.dtype, item.shape, box),
+                prod(box[1]) * itemsize,
+            )

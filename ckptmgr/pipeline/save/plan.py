@@ -23,7 +23,7 @@ Ranks = tuple[int, ...]
 
 
 class Spec(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """A tensor as a rank sees it. `pattern` numbers the boxes it holds in its `Holdings`."""
+    """A tensor as a rank sees it. `pattern` numbers the boxes it holds in its `LocalShards`."""
 
     name: str
     dtype: str
@@ -33,7 +33,7 @@ class Spec(msgspec.Struct, array_like=True, frozen=True, gc=False):
     pattern: int
 
 
-class Holdings(msgspec.Struct, array_like=True, frozen=True):
+class LocalShards(msgspec.Struct, array_like=True, frozen=True):
     """The distinct sets of boxes that one rank holds, and where it runs."""
 
     patterns: list[tuple[Box, ...]]
@@ -41,21 +41,21 @@ class Holdings(msgspec.Struct, array_like=True, frozen=True):
     sockets: int
 
 
-class Held(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class HeldBox(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """A box that a rank holds of each tensor of a class: alone, or with the ranks of `group`."""
 
     box: Box
     group: int | None
 
 
-class Duty(msgspec.Struct, array_like=True):
+class RankPlan(msgspec.Struct, array_like=True):
     """One rank's part: it writes the boxes that it holds alone, and its `shares` of the others."""
 
-    held: dict[int, list[Held]] = {}
+    held: dict[int, list[HeldBox]] = {}
     shares: dict[str, list[Box]] = {}
 
 
-class Outline(msgspec.Struct, array_like=True):
+class GlobalPlan(msgspec.Struct, array_like=True):
     """What all ranks learn: each tensor's class, those that every rank holds whole, and buffers."""
 
     classes: dict[str, int]
@@ -64,11 +64,11 @@ class Outline(msgspec.Struct, array_like=True):
 
 
 @dataclass
-class Plan:
+class SavePlan:
     """Rank 0's view. `tiling_of` numbers the tiling of each tensor that is not everywhere."""
 
-    outline: Outline
-    duties: list[Duty]
+    global_plan: GlobalPlan
+    rank_plans: list[RankPlan]
     specs: dict[str, Spec]
     groups: list[Ranks] = field(default_factory=list)
     tilings: list[list[Tile]] = field(default_factory=list)
@@ -77,12 +77,12 @@ class Plan:
 
 def make_plan(
     variants: Sequence[tuple[Sequence[int], Sequence[Spec]]],
-    holdings: Sequence[Holdings],
+    local_shards: Sequence[LocalShards],
     data_parallel: str,
-) -> Plan:
+) -> SavePlan:
     """Plan a save from each distinct list of specs, with the ranks that have it."""
     specs, signatures = _union(variants)
-    plan = Plan(Outline({}, [], []), [Duty() for _ in holdings], specs)
+    plan = SavePlan(GlobalPlan({}, [], []), [RankPlan() for _ in local_shards], specs)
     class_of: dict[object, int] = {}
     holders: list[dict[Box, Ranks]] = []
     for name, spec in specs.items():
@@ -90,26 +90,28 @@ def make_plan(
         if key not in class_of:
             class_of[key] = len(holders)
             if spec.is_buffer:
-                plan.outline.buffers.append(len(holders))
-            holders.append(_holders(spec, signatures[name], variants, holdings))
-        plan.outline.classes[name] = class_of[key]
+                plan.global_plan.buffers.append(len(holders))
+            holders.append(_holders(spec, signatures[name], variants, local_shards))
+        plan.global_plan.classes[name] = class_of[key]
     replicated = _hand_out(plan, holders)
-    tiles = _divide_all(plan, replicated, holdings, data_parallel)
+    tiles = _divide_all(plan, replicated, local_shards, data_parallel)
     _number_tilings(plan, holders, tiles)
     return plan
 
 
-def choose_writers(ranks: Ranks, holdings: Sequence[Holdings], data_parallel: str) -> list[int]:
+def choose_writers(
+    ranks: Ranks, local_shards: Sequence[LocalShards], data_parallel: str
+) -> list[int]:
     """Those of `ranks` that write what they all hold. The lowest is always one."""
     if data_parallel == "replica":
         return list(ranks)
     machines: dict[str, list[int]] = {}
     for rank in ranks:
-        machines.setdefault(holdings[rank].machine, []).append(rank)
+        machines.setdefault(local_shards[rank].machine, []).append(rank)
     writers: set[int] = set()
     for local in machines.values():
         # Launchers number a machine's ranks socket by socket.
-        count = holdings[local[0]].sockets if data_parallel == "socket" else 1
+        count = local_shards[local[0]].sockets if data_parallel == "socket" else 1
         writers.update(local[len(local) * i // count] for i in range(count))
     return sorted(writers)
 
@@ -141,12 +143,12 @@ def _holders(
     spec: Spec,
     signature: Sequence[int],
     variants: Sequence[tuple[Sequence[int], Sequence[Spec]]],
-    holdings: Sequence[Holdings],
+    local_shards: Sequence[LocalShards],
 ) -> dict[Box, Ranks]:
     found: dict[Box, list[int]] = {}
     for variant, pattern in zip(signature[::2], signature[1::2], strict=True):
         for rank in variants[variant][0]:
-            for box in holdings[rank].patterns[pattern]:
+            for box in local_shards[rank].patterns[pattern]:
                 found.setdefault(box, []).append(rank)
     if problem := tiling_problem(whole(spec.shape), list(found)):
         raise StateMismatchError(
@@ -157,38 +159,41 @@ def _holders(
     return {box: tuple(sorted(ranks)) for box, ranks in sorted(found.items())}
 
 
-def _hand_out(plan: Plan, holders: Sequence[Mapping[Box, Ranks]]) -> list[list[Held]]:
+def _hand_out(plan: SavePlan, holders: Sequence[Mapping[Box, Ranks]]) -> list[list[HeldBox]]:
     """Tell each rank what it holds. Gives, for each class, the boxes that several ranks hold."""
     group_of: dict[Ranks, int] = {}
-    replicated: list[list[Held]] = []
+    replicated: list[list[HeldBox]] = []
     for number, boxes in enumerate(holders):
         replicated.append([])
-        if all(len(ranks) == len(plan.duties) for ranks in boxes.values()):
-            plan.outline.everywhere.append(number)
+        if all(len(ranks) == len(plan.rank_plans) for ranks in boxes.values()):
+            plan.global_plan.everywhere.append(number)
         for box, ranks in boxes.items():
-            held = Held(box, group_of.setdefault(ranks, len(group_of)) if ranks[1:] else None)
+            held = HeldBox(box, group_of.setdefault(ranks, len(group_of)) if ranks[1:] else None)
             if held.group is not None:
                 replicated[number].append(held)
             for rank in ranks:
-                plan.duties[rank].held.setdefault(number, []).append(held)
+                plan.rank_plans[rank].held.setdefault(number, []).append(held)
     plan.groups = list(group_of)
     return replicated
 
 
 def _divide_all(
-    plan: Plan, replicated: Sequence[Sequence[Held]], holdings: Sequence[Holdings], mode: str
+    plan: SavePlan,
+    replicated: Sequence[Sequence[HeldBox]],
+    local_shards: Sequence[LocalShards],
+    mode: str,
 ) -> dict[str, list[Tile]]:
     # Frozen tensors are divided by themselves, so that the writers stay even when those are reused.
     pools: dict[tuple[int | None, bool], list[tuple[Spec, Box]]] = {}
-    for name, number in plan.outline.classes.items():
+    for name, number in plan.global_plan.classes.items():
         for held in replicated[number]:
             spec = plan.specs[name]
             pools.setdefault((held.group, spec.frozen), []).append((spec, held.box))
     tiles: dict[str, list[Tile]] = {}
     for (group, _), items in pools.items():
-        writers = choose_writers(plan.groups[group or 0], holdings, mode)
+        writers = choose_writers(plan.groups[group or 0], local_shards, mode)
         for name, box, rank in _divide(items, writers):
-            plan.duties[rank].shares.setdefault(name, []).append(box)
+            plan.rank_plans[rank].shares.setdefault(name, []).append(box)
             tiles.setdefault(name, []).append(Tile(*box, rank))
     return tiles
 
@@ -222,11 +227,11 @@ def _divide(items: list[tuple[Spec, Box]], writers: list[int]) -> Iterator[tuple
 
 
 def _number_tilings(
-    plan: Plan, holders: Sequence[Mapping[Box, Ranks]], shared: Mapping[str, list[Tile]]
+    plan: SavePlan, holders: Sequence[Mapping[Box, Ranks]], shared: Mapping[str, list[Tile]]
 ) -> None:
-    everywhere = set(plan.outline.everywhere)
+    everywhere = set(plan.global_plan.everywhere)
     numbers: dict[tuple[int, tuple[Tile, ...]], int] = {}
-    for name, number in plan.outline.classes.items():
+    for name, number in plan.global_plan.classes.items():
         if number in everywhere:
             continue
         key = number, tuple(shared.get(name, ()))

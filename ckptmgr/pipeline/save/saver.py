@@ -22,10 +22,10 @@ from ckptmgr.pipeline.save.layout import Planner
 from ckptmgr.pipeline.save.overlap import StepGuard
 from ckptmgr.pipeline.save.snapshot import COPY_THREADS, Snapshot
 from ckptmgr.pipeline.save.source import ShardSource
-from ckptmgr.pipeline.save.staging import Arena
+from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.state.save.capture import capture
-from ckptmgr.storage.io.progress import Meter
-from ckptmgr.storage.replication.replicated_run import Places
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from ckptmgr_aio.device import DeviceCopier
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.pool import Pool
@@ -34,10 +34,10 @@ from ckptmgr_aio.pool import Pool
 class Saver(ForkSafe):
     """An async save is the blocking one, run on a snapshot and on another thread."""
 
-    def __init__(self, context: Context, places: Places) -> None:
-        self._context, self._places = context, places
-        self._planner = Planner(context.config, _shard_size(context.config, places))
-        self._committer = Committer(context, places)
+    def __init__(self, context: Context, replicated: ReplicatedRun) -> None:
+        self._context, self._replicated = context, replicated
+        self._planner = Planner(context.config, _shard_size(context.config, replicated))
+        self._committer = Committer(context, replicated)
         self._background = Background()
         self._pool = Pool(COPY_THREADS, "ckptmgr-copy")
         self._guards: list[StepGuard] = []
@@ -46,9 +46,9 @@ class Saver(ForkSafe):
     def _reset(self) -> None:
         # A forked child gets its own: the arena and the process of its parent may be in use.
         decoupled = self._context.config.writer.decoupled
-        self._arena = Arena(shared=decoupled)
-        backend = self._places.primary.backend
-        self._process = WriterProcess(self._context, backend, self._arena) if decoupled else None
+        self._staging = StagingBuffer(shared=decoupled)
+        backend = self._replicated.primary.backend
+        self._process = WriterProcess(self._context, backend, self._staging) if decoupled else None
         self._lock = threading.RLock()
         self._holder: int | None = None
         self._remove_guards()
@@ -99,7 +99,7 @@ class Saver(ForkSafe):
                 return
             if self._process is not None:
                 self._process.close()
-            self._arena.close()
+            self._staging.close()
             self._pool.close()
 
     @contextmanager
@@ -144,10 +144,10 @@ class Saver(ForkSafe):
         if not isinstance(overlap, bool):
             raise ConfigError(f"overlap must be True or False, not {overlap!r}")
         if self._process is not None:
-            check_reachable(self._places.primary.backend)
+            check_reachable(self._replicated.primary.backend)
         guard = StepGuard(save.captured.optimizers if overlap else (), save.layout.tensors)
-        with save.meter.phase("snapshot"):
-            snapshot = Snapshot(save.layout, self._arena, self._pool, guard.deferred)
+        with save.progress.phase("snapshot"):
+            snapshot = Snapshot(save.layout, self._staging, self._pool, guard.deferred)
             snapshot.copy_now()
         stack.callback(guard.release)
         self._guards.append(guard)
@@ -159,25 +159,25 @@ class Saver(ForkSafe):
     ) -> Save:
         context = self._context
         # Whatever can raise on one rank alone does so within the session, which tells the others.
-        session = context.session("save", step_or_none(step))
+        collective = context.collective("save", step_or_none(step))
         afterwards = stack.enter_context(ExitStack())
-        stack.enter_context(session)
+        stack.enter_context(collective)
         self._background.raise_failure()
-        meter = Meter(bars, session.check)
-        with meter.phase("capture"):
+        progress = Progress(bars, collective.check)
+        with progress.phase("capture"):
             labels = read_labels(step, metrics, metadata)
-            backend = self._places.primary.backend
+            backend = self._replicated.primary.backend
             captured = capture(
                 objs,
                 allow_pickle=context.allow_pickle,
-                rank=session.rank,
-                world_size=session.size,
+                rank=collective.rank,
+                world_size=collective.size,
                 scratch=lambda: stack.enter_context(backend.temporary_folder()),
             )
-        with meter.phase("plan"):
-            agreement = agree(session, captured, context.config.tag_validation)
-            layout = self._planner.lay_out(session, captured.tensors)
-        return Save(session, meter, labels, captured, agreement, layout, afterwards)
+        with progress.phase("plan"):
+            agreement = agree(collective, captured, context.config.tag_validation)
+            layout = self._planner.lay_out(collective, captured.tensors)
+        return Save(collective, progress, labels, captured, agreement, layout, afterwards)
 
     def _finish(
         self, stack: ExitStack, save: Save, snapshot: Snapshot, guard: StepGuard
@@ -191,15 +191,15 @@ class Saver(ForkSafe):
             return records
 
         with stack:
-            with save.meter.phase("overlap"):
+            with save.progress.phase("overlap"):
                 guard.copy(snapshot.copy_rest)
             return self._committer.commit(save, write)
 
 
-def _shard_size(config: CheckpointConfig, places: Places) -> int:
+def _shard_size(config: CheckpointConfig, replicated: ReplicatedRun) -> int:
     """A disk is fastest with few files. One request should carry a shard, and many be in flight."""
     if config.shard_size is not None:
         return config.shard_size
-    if all(run.backend.local_path is not None for run in places.runs):
+    if all(run.backend.local_path is not None for run in replicated.runs):
         return 256 * MIB
     return max(min(32 * MIB, config.memory_budget // 16), MIB)

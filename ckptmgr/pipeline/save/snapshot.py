@@ -9,10 +9,10 @@ from mmap import PAGESIZE
 import torch
 
 from ckptmgr.pipeline.memory import devices_of
-from ckptmgr.pipeline.save.layout import Layout
+from ckptmgr.pipeline.save.layout import ShardLayout
 from ckptmgr.pipeline.save.packing import Shard
 from ckptmgr.pipeline.save.source import ShardSource
-from ckptmgr.pipeline.save.staging import Arena
+from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.storage.io.sources import MemorySource, steps
 from ckptmgr_aio.device import DeviceCopier
 from ckptmgr_aio.pool import Pool, run_all
@@ -28,14 +28,16 @@ _Views = list[list[torch.Tensor | None]]
 class Snapshot:
     """`copy_now` takes all but the tensors numbered in `deferred`, and `copy_rest` takes those."""
 
-    def __init__(self, layout: Layout, arena: Arena, pool: Pool, deferred: Container[int]) -> None:
+    def __init__(
+        self, layout: ShardLayout, staging: StagingBuffer, pool: Pool, deferred: Container[int]
+    ) -> None:
         self._shards, self._pool = layout.shards, pool
         views = [layout.views(shard) for shard in self._shards]
         devices = devices_of(view for shard in views for view in shard)
         self._copier = DeviceCopier(devices)
         sizes = [shard.size + -shard.size % PAGESIZE for shard in self._shards]
         *starts, total = accumulate(sizes, initial=0)
-        memory = arena.reserve(total, pinned=any(device.type == "cuda" for device in devices))
+        memory = staging.reserve(total, pinned=any(device.type == "cuda" for device in devices))
         #: The name, start and size of each file within the arena.
         self.extents = [(s.name, at, s.size) for s, at in zip(self._shards, starts, strict=True)]
         self._memory = [memory[at : at + size] for _, at, size in self.extents]

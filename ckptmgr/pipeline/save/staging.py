@@ -14,7 +14,7 @@ from ckptmgr_aio.buffers import aligned_buffer
 _MADV_WIPEONFORK = 18
 
 
-class Arena:
+class StagingBuffer:
     """Page-aligned memory that only grows. If `shared`, another process can map `descriptor`."""
 
     def __init__(self, shared: bool) -> None:

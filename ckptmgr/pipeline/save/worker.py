@@ -14,7 +14,7 @@ from typing import Any
 
 from ckptmgr.errors import CheckpointError, CoordinationError, StorageError
 from ckptmgr.storage.backends import Backend
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.sources import MemorySource
 from ckptmgr.storage.io.transfer import Transfer
@@ -33,8 +33,8 @@ class Job:
 
 
 class _Worker:
-    def __init__(self, parent: int, connection: Connection, arena: int) -> None:
-        self._parent, self._connection, self._arena = parent, connection, arena
+    def __init__(self, parent: int, connection: Connection, staging: int) -> None:
+        self._parent, self._connection, self._staging = parent, connection, staging
         self._memory = memoryview(b"")
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._stop = threading.Event()
@@ -65,14 +65,14 @@ class _Worker:
             self._connection.send(message)
 
     def _write(self, transfer: Transfer, backend: Backend, job: Job) -> Any:
-        if (size := os.fstat(self._arena).st_size) != len(self._memory):
-            self._memory = memoryview(mmap.mmap(self._arena, size))
+        if (size := os.fstat(self._staging).st_size) != len(self._memory):
+            self._memory = memoryview(mmap.mmap(self._staging, size))
         sources = [MemorySource(name, self._memory[at : at + n]) for name, at, n in job.extents]
-        meter = Meter(check=self._check)
+        progress = Progress(check=self._check)
         records = transfer.write(
-            backend, job.folder, job.checkpoint_id, sources, meter, job.previous
+            backend, job.folder, job.checkpoint_id, sources, progress, job.previous
         )
-        return records, meter.stats()
+        return records, progress.stats()
 
     def _check(self) -> None:
         if self._stop.is_set():
@@ -98,5 +98,5 @@ def main() -> None:
     # A scheduler signals every process of the job, and the trainer's last save is still to come.
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
-    parent, connection, arena = map(int, sys.argv[1:])
-    _Worker(parent, Connection(connection), arena).run()
+    parent, connection, staging = map(int, sys.argv[1:])
+    _Worker(parent, Connection(connection), staging).run()

@@ -1,7 +1,7 @@
 """Checked trees to new values. Nothing of the caller's is changed here.
 
 A plan is made before any byte is read. So a tensor is at first only memory that will be filled,
-and a value that needs its bytes in order to exist is a `Later`.
+and a value that needs its bytes in order to exist is a `Deferred`.
 """
 
 import pickle
@@ -23,7 +23,7 @@ from ckptmgr.state.handlers.containers import as_mapping, as_sequence, build_map
 from ckptmgr.state.handlers.optimizers import positional_node
 from ckptmgr.state.handlers.scalars import FROM_TEXT
 from ckptmgr.state.handlers.user_files import read_folder
-from ckptmgr.state.load.deferred import Later, combine, now
+from ckptmgr.state.load.deferred import Deferred, combine, now
 from ckptmgr.state.load.targets import Targets
 from ckptmgr.state.records import Saved, WantedFolder
 from ckptmgr.state.registry import BY_NAME
@@ -86,7 +86,7 @@ class Decoder:
             self.tensors.rank = None
 
     def value(self, node: Node, path: str, live: Any = None) -> Any:
-        """The value of a node, or a `Later`. A subclass makes use of what stands in its place."""
+        """The value of a node, or a `Deferred`. A subclass reuses the live value in its place."""
         if type(node) is not list:
             return node
         tag = node[0]
@@ -183,7 +183,7 @@ class Decoder:
 
     def _once_read(self, node: Node, build: Callable[[], Any]) -> Any:
         """Built at once where it can be, so that a failure comes before anything changes."""
-        return Later(build) if needs_bytes(node) else build()
+        return Deferred(build) if needs_bytes(node) else build()
 
     def _str(self, node: Node, path: str, live: Any) -> str:
         return tree.text_of(node)
@@ -216,7 +216,7 @@ class Decoder:
             with self.parsing(path):
                 return sparse.put_together(node[1], node[2], now(parts))
 
-        return Later(build)
+        return Deferred(build)
 
     def _custom(self, node: Node, path: str, live: Any) -> Any:
         codec = BY_NAME.get(node[1])
@@ -240,7 +240,7 @@ class Decoder:
                     "Register a decode function that takes the saved form."
                 ) from error
 
-        return Later(build) if type(encoded) is Later else self._once_read(node, build)
+        return Deferred(build) if type(encoded) is Deferred else self._once_read(node, build)
 
     def unregistered(self, name: str, path: str) -> UnsupportedTypeError:
         """The error for a type that this process has not been taught."""
@@ -296,16 +296,16 @@ class Decoder:
             raise tree.malformed(self.where(path), "a generator's state is not in the tree")
         return self.value(node, path)
 
-    def folder(self, node: Node) -> Later:
+    def folder(self, node: Node) -> Deferred:
         """The local folder with the verified files of a files node."""
         wanted = WantedFolder(node[1], self.tensors.rank)
         if wanted not in self.folders:
             self.folders.append(wanted)
-        return Later(lambda: self.local_folders[wanted])
+        return Deferred(lambda: self.local_folders[wanted])
 
-    def _files(self, node: Node, path: str, live: Any) -> Later:
+    def _files(self, node: Node, path: str, live: Any) -> Deferred:
         folder = self.folder(node)
-        return Later(lambda: read_folder(folder.get()))
+        return Deferred(lambda: read_folder(folder.get()))
 
     def own_tree(self, node: Node, path: str, rank: int) -> list[Node]:
         """The tree that a per-rank marker stands for on one rank, if that rank saved one."""

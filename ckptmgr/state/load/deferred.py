@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Later:
+class Deferred:
     """Stands for a value in a plan. It is built once, when first asked for."""
 
     __slots__ = ("_build", "_value")
@@ -21,12 +21,12 @@ class Later:
 
 
 def now(value: Any) -> Any:
-    """The value itself, or the one that a `Later` stands for."""
-    return value.get() if type(value) is Later else value
+    """The value itself, or the one that a `Deferred` stands for."""
+    return value.get() if type(value) is Deferred else value
 
 
 def combine(items: list[Any], build: Callable[[list[Any]], Any]) -> Any:
-    """`build(items)`: at once, or as a `Later` if any item is one."""
-    if Later in map(type, items):
-        return Later(lambda: build([now(item) for item in items]))
+    """`build(items)`: at once, or as a `Deferred` if any item is one."""
+    if Deferred in map(type, items):
+        return Deferred(lambda: build([now(item) for item in items]))
     return build(items)

@@ -7,8 +7,8 @@ import torch
 from ckptmgr.format.index import Node, TensorEntry
 from ckptmgr.state.handlers.dtensors import is_dtensor, replicated_like
 from ckptmgr.state.kinds import Kind, kind_of
-from ckptmgr.state.load.deferred import Later
-from ckptmgr.state.load.plan import Plan
+from ckptmgr.state.load.deferred import Deferred
+from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, local_part
 
 
@@ -18,13 +18,13 @@ class ParameterState:
     __slots__ = ("_parameter", "_plan", "_saved_dtype", "_steps_on_device")
 
     def __init__(
-        self, plan: Plan, parameter: torch.Tensor, saved_dtype: str, options: dict[str, Node]
+        self, plan: RestorePlan, parameter: torch.Tensor, saved_dtype: str, options: dict[str, Node]
     ) -> None:
         self._plan, self._parameter, self._saved_dtype = plan, parameter, saved_dtype
         self._steps_on_device = options.get("fused") is True or options.get("capturable") is True
 
     def value(self, node: Node, path: str, live: Any) -> Any:
-        """As `Plan.value`."""
+        """As `RestorePlan.value`."""
         plan, tag = self._plan, node[0] if type(node) is list else None
         if tag == "tensor":
             return self._tensor(node[1], path, live)
@@ -33,7 +33,9 @@ class ParameterState:
         if tag in ("list", "tuple"):
             return plan.sequence(node, path, live, self.value)
         value = plan.value(node, path, live)
-        return Later(lambda: value.get().to(self._parameter.device)) if tag == "sparse" else value
+        return (
+            Deferred(lambda: value.get().to(self._parameter.device)) if tag == "sparse" else value
+        )
 
     def _tensor(self, name: str, path: str, live: Any) -> Any:
         tensors, parameter = self._plan.tensors, self._parameter

@@ -21,7 +21,7 @@ from ckptmgr.state.tensors import PLAIN, local_part
 Action = Callable[[], Any]
 
 
-class Plan(Decoder):
+class RestorePlan(Decoder):
     """Its `value` is for the inside of a state dict, which `load_state_dict` will judge.
 
     There a live tensor is only an offer of memory, which is taken if it fits.

@@ -11,11 +11,11 @@ from ckptmgr.state.handlers.containers import as_sequence, refill
 from ckptmgr.state.handlers.modules import ModuleView
 from ckptmgr.state.handlers.user_files import deserialize_bytes
 from ckptmgr.state.kinds import Kind, kind_of
-from ckptmgr.state.load.plan import Plan
+from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.tensors import local_part
 
 
-def put(plan: Plan, live: Any, state: Any, path: str) -> Any:
+def put(plan: RestorePlan, live: Any, state: Any, path: str) -> Any:
     """`state` has the form that `load` gives. Returns what stands in the place of `live` now."""
     kind = kind_of(live)
     if kind is Kind.PLAIN:
@@ -45,7 +45,7 @@ def put(plan: Plan, live: Any, state: Any, path: str) -> Any:
     return live
 
 
-def _put_plain(plan: Plan, live: Any, state: Any, path: str) -> Any:
+def _put_plain(plan: RestorePlan, live: Any, state: Any, path: str) -> Any:
     if isinstance(live, dict) and isinstance(state, Mapping):
         refill(live, {k: put(plan, live.get(k), v, f"{path}/{k}") for k, v in state.items()})
         return live

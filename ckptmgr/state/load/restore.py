@@ -16,8 +16,8 @@ from ckptmgr.state.handlers.containers import as_mapping, as_sequence, can_refil
 from ckptmgr.state.kinds import Kind, kind_of, type_name
 from ckptmgr.state.load import resize
 from ckptmgr.state.load.decode import needs_bytes
-from ckptmgr.state.load.deferred import Later, combine, now
-from ckptmgr.state.load.plan import Plan
+from ckptmgr.state.load.deferred import Deferred, combine, now
+from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.load.restore_module import plan_module
 from ckptmgr.state.load.restore_optimizer import OptimizerPlan
 from ckptmgr.state.load.strict import Strict, judge, listed, strict_names
@@ -36,7 +36,7 @@ _OBJECT_TAGS = ("module", "optimizer", "state", "loader", "files", "generator", 
 class Restore:
     """Judge the ranks' `report`, fill `targets`, fetch `folders`, and then call `apply`."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RestorePlan) -> None:
         self.targets = plan.tensors.all
         self.folders = plan.folders
         self.report = plan.report
@@ -65,7 +65,7 @@ def plan_restore(
     return Restore(plan)
 
 
-class _Resume(Plan):
+class _Resume(RestorePlan):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._refilled: dict[int, Node] = {}
@@ -129,7 +129,7 @@ class _Resume(Plan):
             raise self.mismatch(path, f"is no container, but the target holds {found[0]!r}")
         return self.value(node, path, live)
 
-    def _part(self, node: Node, path: str, live: torch.Tensor) -> Later:
+    def _part(self, node: Node, path: str, live: torch.Tensor) -> Deferred:
         """An item whose memory another tensor has taken, as after `best = model.state_dict()`."""
         saved = self.tensors.private(node[1])
 
@@ -146,7 +146,7 @@ class _Resume(Plan):
                 )
             return own.requires_grad_(live.requires_grad)
 
-        return Later(choose)
+        return Deferred(choose)
 
     def _container(self, node: Node, path: str, live: Any, is_top: bool) -> Any:
         in_place = can_refill(live, node[0], is_top=is_top)
@@ -275,7 +275,7 @@ class _Resume(Plan):
         sizes = f"was saved by {self.saved.world_size} ranks, and there are {self.world_size} now"
         if callable(on_resize):
             states = self.as_load().value(node, path)
-            state = Later(lambda: on_resize(now(states)))
+            state = Deferred(lambda: on_resize(now(states)))
             if not any(needs_bytes(each) for each in self._all_trees(node, path)):
                 state.get()  # it may raise, and now nothing has changed yet
             self.after(state, lambda state: resize.put(self, live, state, path))

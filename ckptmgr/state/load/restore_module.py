@@ -19,7 +19,7 @@ from ckptmgr.state.handlers.modules import (
 )
 from ckptmgr.state.kinds import Kind, kind_of
 from ckptmgr.state.load.deferred import now
-from ckptmgr.state.load.plan import Plan
+from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.tensors import local_part
 from ckptmgr.state.wrappers import Sharded
@@ -27,7 +27,7 @@ from ckptmgr.state.wrappers import Sharded
 logger = logging.getLogger(__name__)
 
 
-def plan_module(plan: Plan, node: Node, path: str, view: ModuleView) -> None:
+def plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> None:
     """`node` may also be any mapping, such as a state dict that was imported."""
     if tree.tag_of(node) not in tree.MAPPINGS:
         raise plan.mismatch(path, "is no state dict, but the target is a module")
@@ -76,7 +76,7 @@ def _gathers_on_rank_0(part: Part) -> bool:
     return getattr(vars(part.module).get("_state_dict_config"), "rank0_only", False)
 
 
-def _entry(plan: Plan, node: Node, path: str, view: ModuleView, key: Any) -> Any:
+def _entry(plan: RestorePlan, node: Node, path: str, view: ModuleView, key: Any) -> Any:
     target = view.state[key]
     if kind_of(target) is not Kind.TENSOR or is_extra_state(key):
         return plan.value(node, path, target)

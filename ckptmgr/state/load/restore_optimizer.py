@@ -15,7 +15,7 @@ from ckptmgr.state.handlers.optimizers import UNNAMED, is_standard, is_unnamed
 from ckptmgr.state.load.deferred import now
 from ckptmgr.state.load.matching import match_parameters
 from ckptmgr.state.load.parameter_state import ParameterState
-from ckptmgr.state.load.plan import Plan
+from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.wrappers import Sharded
 
@@ -30,7 +30,12 @@ class OptimizerPlan:
     """`old` is the optimizer's present state dict, whose tensors are filled where they fit."""
 
     def __init__(
-        self, plan: Plan, path: str, optimizer: Any, groups: list[list[torch.Tensor]], old: Any
+        self,
+        plan: RestorePlan,
+        path: str,
+        optimizer: Any,
+        groups: list[list[torch.Tensor]],
+        old: Any,
     ) -> None:
         self._plan, self._path, self._optimizer, self._groups = plan, path, optimizer, groups
         self._parameters = [parameter for group in groups for parameter in group]

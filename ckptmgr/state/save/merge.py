@@ -9,7 +9,7 @@ from ckptmgr.errors import StateMismatchError
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
 
-Held = list[tuple[Sequence[int], Node]]
+NodesByRank = list[tuple[Sequence[int], Node]]
 """The node that each set of ranks has at one key path."""
 
 
@@ -23,8 +23,10 @@ def merge_trees(variants: Sequence[tuple[Sequence[int], dict[str, Node]]]) -> di
     return {name: _merge(held, tree.escape(name)) for name, held in by_name}
 
 
-def _by_key(mappings: Iterable[tuple[Sequence[int], Iterable[Any]]]) -> list[tuple[Node, Held]]:
-    found: dict[Any, tuple[Node, Held]] = {}
+def _by_key(
+    mappings: Iterable[tuple[Sequence[int], Iterable[Any]]],
+) -> list[tuple[Node, NodesByRank]]:
+    found: dict[Any, tuple[Node, NodesByRank]] = {}
     for ranks, items in mappings:
         for key, node in items:
             identity = key if type(key) is str else msgspec.json.encode(key)
@@ -32,11 +34,11 @@ def _by_key(mappings: Iterable[tuple[Sequence[int], Iterable[Any]]]) -> list[tup
     return list(found.values())
 
 
-def _part(held: Held, index: int) -> Held:
+def _part(held: NodesByRank, index: int) -> NodesByRank:
     return [(ranks, node[index]) for ranks, node in held]
 
 
-def _merge(held: Held, path: str) -> Node:
+def _merge(held: NodesByRank, path: str) -> Node:
     first = held[0][1]
     if all(tree.same(first, node) for _, node in held[1:]):
         return first
@@ -62,7 +64,7 @@ def _merge(held: Held, path: str) -> Node:
     return first
 
 
-def _entries(held: Held, path: str, *, union: bool = False) -> Any:
+def _entries(held: NodesByRank, path: str, *, union: bool = False) -> Any:
     items = []
     for key, nodes in _by_key((ranks, tree.pairs(entries)) for ranks, entries in held):
         at = f"{path}/{tree.label(key)}"
@@ -74,7 +76,7 @@ def _entries(held: Held, path: str, *, union: bool = False) -> Any:
     return tree.entries_of(items)
 
 
-def _metadata(held: Held, path: str) -> Node:
+def _metadata(held: NodesByRank, path: str) -> Node:
     """Where a stage has replaced a part by a stand-in, the highest version is the real part's."""
     held = [(ranks, node) for ranks, node in held if tree.tag_of(node) in tree.MAPPINGS]
     by_key = _by_key((ranks, tree.pairs(node[1])) for ranks, node in held)
@@ -88,7 +90,7 @@ def _version(node: Node) -> int:
     return version if type(version) is int else 0
 
 
-def _groups(held: Held, path: str) -> list[Any]:
+def _groups(held: NodesByRank, path: str) -> list[Any]:
     """Groups join if they share a parameter, or have the same place and the same options."""
     merged: list[Any] = []
     makers: list[Sequence[int]] = []
@@ -118,7 +120,7 @@ def _groups(held: Held, path: str) -> list[Any]:
     return merged
 
 
-def _require(held: Held, path: str, traits: list[Any]) -> None:
+def _require(held: NodesByRank, path: str, traits: list[Any]) -> None:
     for (ranks, node), trait in zip(held, traits, strict=True):
         if not tree.same(trait, traits[0]):
             raise _differ(path, (held[0][0], _brief(held[0][1])), (ranks, _brief(node)))

@@ -28,21 +28,21 @@ from ckptmgr.storage.backends.bucket import (
 )
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.loop import Watch, close_on_loop, get_loop
-from ckptmgr.storage.backends.retry import Failure, Kind, kind_of_status
+from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 _NO_BODY = memoryview(b"")
 # adlfs marks its files so, and older versions take an empty blob without it for a folder.
 _FILE = {"x-ms-meta-is_directory": "false"}
 _KINDS = {
-    "ContainerNotFound": Kind.NO_BUCKET,
-    "ContainerBeingDeleted": Kind.NO_BUCKET,
-    "BlobNotFound": Kind.ABSENT,
-    "BlobAlreadyExists": Kind.EXISTS,
-    "ConditionNotMet": Kind.EXISTS,
-    "DirectoryIsNotEmpty": Kind.EXISTS,
-    "PendingCopyOperation": Kind.TRANSIENT,
-    "InvalidAuthenticationInfo": Kind.EXPIRED,
-    "ExpiredAuthenticationToken": Kind.EXPIRED,
+    "ContainerNotFound": FailureKind.NO_BUCKET,
+    "ContainerBeingDeleted": FailureKind.NO_BUCKET,
+    "BlobNotFound": FailureKind.ABSENT,
+    "BlobAlreadyExists": FailureKind.EXISTS,
+    "ConditionNotMet": FailureKind.EXISTS,
+    "DirectoryIsNotEmpty": FailureKind.EXISTS,
+    "PendingCopyOperation": FailureKind.TRANSIENT,
+    "InvalidAuthenticationInfo": FailureKind.EXPIRED,
+    "ExpiredAuthenticationToken": FailureKind.EXPIRED,
 }
 
 
@@ -152,7 +152,9 @@ class AzureDriver(BucketDriver[_Client]):
     def _explain(self, error: Exception) -> Failure:
         failure = super()._explain(error)
         if isinstance(error, sdk.ClientAuthenticationError):
-            return Failure(Kind.EXPIRED if self._answered else Kind.DENIED, failure.cause)
+            return Failure(
+                FailureKind.EXPIRED if self._answered else FailureKind.DENIED, failure.cause
+            )
         if isinstance(error, sdk.AzureError) and isinstance(error.inner_exception, Exception):
             return Failure(super()._explain(error.inner_exception).kind, failure.cause)
         return failure
@@ -162,7 +164,7 @@ class AzureDriver(BucketDriver[_Client]):
         verb: str,
         method: str,
         path: str,
-        *expected: Kind,
+        *expected: FailureKind,
         headers: Mapping[str, str] | None = None,
         view: memoryview = _NO_BODY,
         wanted: range | None = None,
@@ -187,7 +189,7 @@ class AzureDriver(BucketDriver[_Client]):
             with suppress(ElementTree.ParseError):
                 if (root := ElementTree.fromstring(answer.body)).tag == "EnumerationResults":
                     return root
-            raise Failure(Kind.TRANSIENT, "the answer is not a listing")
+            raise Failure(FailureKind.TRANSIENT, "the answer is not a listing")
 
         root = self._request("list", folder, ask)
         if root.find("Blobs/*/Properties/ResourceType") is not None:
@@ -199,13 +201,15 @@ class AzureDriver(BucketDriver[_Client]):
     def read(self, path: str, start: int, stop: int) -> bytes:
         headers = {"x-ms-range": range_header(start, stop)}
         wanted = range(start, stop)
-        return self._ask("read", "GET", path, Kind.ABSENT, headers=headers, wanted=wanted).body
+        return self._ask(
+            "read", "GET", path, FailureKind.ABSENT, headers=headers, wanted=wanted
+        ).body
 
     def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None:
         headers = {"x-ms-blob-type": "BlockBlob", **_FILE}
         if only_if_absent:
             headers["If-None-Match"] = "*"
-        expected = [Kind.EXISTS] if only_if_absent else []
+        expected = [FailureKind.EXISTS] if only_if_absent else []
         self._ask("write", "PUT", path, *expected, headers=headers, view=view)
 
     def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None:
@@ -223,12 +227,12 @@ class AzureDriver(BucketDriver[_Client]):
     def _discard_blocks(self, path: str) -> None:
         """Azure has no abort. Beside an older blob the staged blocks stay, for a week."""
         try:
-            self._ask("read", "HEAD", path, Kind.ABSENT)
+            self._ask("read", "HEAD", path, FailureKind.ABSENT)
         except FileNotFoundError:
             self._delete(path)
 
     def _delete(self, path: str) -> None:
-        self._ask("delete", "DELETE", path, Kind.ABSENT)
+        self._ask("delete", "DELETE", path, FailureKind.ABSENT)
 
     def remove_folder(self, folder: str) -> None:
         """Only an account with a hierarchical namespace has folders."""
@@ -239,7 +243,7 @@ class AzureDriver(BucketDriver[_Client]):
                 self.remove_folder(f"{folder}/{entry.name}".lstrip("/"))
         if self._key(folder):
             with suppress(FileNotFoundError, FileExistsError):
-                self._ask("delete", "DELETE", folder, Kind.ABSENT, Kind.EXISTS)
+                self._ask("delete", "DELETE", folder, FailureKind.ABSENT, FailureKind.EXISTS)
 
     def copy(self, source: str, target: str) -> bool:
         old, new = self._key(source), self._key(target)
@@ -280,7 +284,9 @@ class AzureDriver(BucketDriver[_Client]):
         """A pending copy would refuse the upload that takes its place."""
         query = {"comp": "copy", "copyid": state.get("x-ms-copy-id", "")}
         headers = {"x-ms-copy-action": "abort"}
-        self._ask("abort the copy to", "PUT", path, Kind.ABSENT, headers=headers, query=query)
+        self._ask(
+            "abort the copy to", "PUT", path, FailureKind.ABSENT, headers=headers, query=query
+        )
 
 
 def _entry(item: ElementTree.Element) -> Entry:
@@ -303,7 +309,9 @@ def _failure(status: int, code: str | None, body: bytes) -> Failure:
         message = root.findtext("Message", "").partition("\n")[0]
         detail = root.findtext("AuthenticationErrorDetail", "")  # It may quote the signature.
     # Only Azure's own codes say that a blob is absent or present.
-    kind = _KINDS.get(code or "", Kind.FATAL if status in (404, 412) else kind_of_status(status))
-    if kind is Kind.DENIED and ("expir" in detail.lower() or "time frame" in detail):
-        kind = Kind.EXPIRED
+    kind = _KINDS.get(
+        code or "", FailureKind.FATAL if status in (404, 412) else kind_of_status(status)
+    )
+    if kind is FailureKind.DENIED and ("expir" in detail.lower() or "time frame" in detail):
+        kind = FailureKind.EXPIRED
     return Failure(kind, f"HTTP {status} {code or ''}: {message}".removesuffix(": "))

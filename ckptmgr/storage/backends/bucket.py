@@ -17,7 +17,7 @@ from ckptmgr.storage.backends.connection import C
 from ckptmgr.storage.backends.loop import Body, Watch, get_loop
 from ckptmgr.storage.backends.paths import exactly, flat
 from ckptmgr.storage.backends.remote import RemoteDriver, check_url
-from ckptmgr.storage.backends.retry import Failure, Kind
+from ckptmgr.storage.backends.retry import Failure, FailureKind
 from ckptmgr.storage.backends.stopping import give_up_when
 
 logger = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class BucketDriver(RemoteDriver[C]):
         return min(2 * nbytes, _IN_TRANSIT) + last_part
 
     def _call(
-        self, verb: str, path: str, work: Callable[[C, Watch], Awaitable[T]], *expected: Kind
+        self, verb: str, path: str, work: Callable[[C, Watch], Awaitable[T]], *expected: FailureKind
     ) -> T:
         """Run `work(client, watch)` on the event loop, with retries."""
 
@@ -146,14 +146,14 @@ class BucketDriver(RemoteDriver[C]):
     def _explain(self, error: Exception) -> Failure:
         failure = super()._explain(error)
         if isinstance(error, aiohttp.ClientConnectorCertificateError | aiohttp.InvalidURL):
-            return Failure(Kind.FATAL, failure.cause)
+            return Failure(FailureKind.FATAL, failure.cause)
         if isinstance(error, asyncio.TimeoutError):
-            return Failure(Kind.STALLED, failure.cause)
+            return Failure(FailureKind.STALLED, failure.cause)
         if isinstance(error, aiohttp.ClientError | aiohttp.http.HttpProcessingError):
-            return Failure(Kind.TRANSIENT, failure.cause)
-        if failure.kind in (Kind.ABSENT, Kind.EXISTS):
+            return Failure(FailureKind.TRANSIENT, failure.cause)
+        if failure.kind in (FailureKind.ABSENT, FailureKind.EXISTS):
             # Only the store's answer says that. This is about a local file, such as a token's.
-            return Failure(Kind.FATAL, failure.cause)
+            return Failure(FailureKind.FATAL, failure.cause)
         return failure
 
     @contextmanager
@@ -168,7 +168,7 @@ class BucketDriver(RemoteDriver[C]):
             except FileNotFoundError:
                 pass
             except StorageError as error:
-                if error.errno != Kind.NO_BUCKET.errno:
+                if error.errno != FailureKind.NO_BUCKET.errno:
                     logger.warning("An upload to %s may be left over. %s", self.url_of(path), error)
             raise
 

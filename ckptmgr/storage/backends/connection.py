@@ -21,14 +21,14 @@ C = TypeVar("C", bound=Client)
 
 
 @dataclass(eq=False)
-class _Held(Generic[C]):
+class _OpenClient(Generic[C]):
     client: C
     users: int = 0
 
 
 @dataclass
 class _Process(Generic[C]):
-    current: _Held[C] | None = None
+    current: _OpenClient[C] | None = None
     # Reentrant, since the garbage collector may close a connection at any point.
     lock: threading.RLock = field(default_factory=threading.RLock)
     connecting: threading.Lock = field(default_factory=threading.Lock)
@@ -46,7 +46,7 @@ class Connection(Generic[C]):
         with process.connecting:
             held = self._join(process)
             if held is None:
-                held = _Held(connect(), users=1)
+                held = _OpenClient(connect(), users=1)
                 _open.add(held)
                 process.current = held
         try:
@@ -67,7 +67,7 @@ class Connection(Generic[C]):
         return self._by_pid.get(os.getpid()) or self._by_pid.setdefault(os.getpid(), _Process())
 
     @staticmethod
-    def _join(process: _Process[C]) -> _Held[C] | None:
+    def _join(process: _Process[C]) -> _OpenClient[C] | None:
         with process.lock:
             held = process.current
             if held:
@@ -75,7 +75,7 @@ class Connection(Generic[C]):
             return held
 
     @staticmethod
-    def _leave(process: _Process[C], held: _Held[C]) -> None:
+    def _leave(process: _Process[C], held: _OpenClient[C]) -> None:
         with process.lock:
             held.users -= 1
             if held.users or process.current is held:

@@ -21,7 +21,7 @@ from ckptmgr.storage.backends.bucket import (
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.gcs_client import Answer, Checker, Client, Upload, quoted
 from ckptmgr.storage.backends.loop import Watch
-from ckptmgr.storage.backends.retry import Failure, Kind
+from ckptmgr.storage.backends.retry import Failure, FailureKind
 
 _FIELDS = "kind,nextPageToken,prefixes,items(name,size,updated)"
 
@@ -60,13 +60,13 @@ class GCSDriver(BucketDriver[Client]):
             layout = client.send("GET", url, timeout).json()
         except Failure as failure:
             # An emulator has no such call. A real refusal comes again with the request itself.
-            if failure.kind in (Kind.TRANSIENT, Kind.STALLED, Kind.EXPIRED):
+            if failure.kind in (FailureKind.TRANSIENT, FailureKind.STALLED, FailureKind.EXPIRED):
                 raise
-            self._is_checked = failure.kind is Kind.UNSUPPORTED
+            self._is_checked = failure.kind is FailureKind.UNSUPPORTED
             return
         if str(layout.get("locationType")).lower() == "zone":
             raise Failure(
-                Kind.FATAL,
+                FailureKind.FATAL,
                 "this is a zonal bucket, which shows an object before it is whole. "
                 "Use a regional or multi-regional one",
             )
@@ -77,15 +77,15 @@ class GCSDriver(BucketDriver[Client]):
         if isinstance(error, auth.RefreshError) or (
             isinstance(error, HttpError) and error.code == 401
         ):
-            return Failure(Kind.EXPIRED, failure.cause)
+            return Failure(FailureKind.EXPIRED, failure.cause)
         if isinstance(error.__cause__, auth.RefreshError):
-            return Failure(Kind.EXPIRED, failure.cause)
+            return Failure(FailureKind.EXPIRED, failure.cause)
         if "Network error" in failure.cause:  # gcsfs could not ask when a raw token expires.
-            return Failure(Kind.TRANSIENT, failure.cause)
+            return Failure(FailureKind.TRANSIENT, failure.cause)
         if isinstance(error, auth.TransportError | ChecksumError) or (
             not isinstance(error, aiohttp.ClientError) and is_retriable(error)
         ):
-            return Failure(Kind.TRANSIENT, failure.cause)
+            return Failure(FailureKind.TRANSIENT, failure.cause)
         return failure
 
     def _page(self, folder: str, prefix: str, recursive: bool, token: str | None) -> Page:
@@ -95,7 +95,7 @@ class GCSDriver(BucketDriver[Client]):
         def ask(client: Client, timeout: float) -> Any:
             answer = _in_bucket(client, "GET", client.url("o", "", **query), timeout).json()
             if answer.get("kind") != "storage#objects":
-                raise Failure(Kind.TRANSIENT, "the answer is not a listing")
+                raise Failure(FailureKind.TRANSIENT, "the answer is not a listing")
             return answer
 
         answer = self._request("list", folder, ask)
@@ -115,7 +115,7 @@ class GCSDriver(BucketDriver[Client]):
             return client.send("GET", url, timeout, headers=headers, wanted=range(start, stop)).body
 
         try:
-            return self._request("read", path, get, Kind.ABSENT)
+            return self._request("read", path, get, FailureKind.ABSENT)
         except FileNotFoundError:
             self._check_bucket(path)
             raise
@@ -127,7 +127,7 @@ class GCSDriver(BucketDriver[Client]):
                 "delete",
                 path,
                 lambda c, timeout: c.send("DELETE", c.url(tail), timeout),
-                Kind.ABSENT,
+                FailureKind.ABSENT,
             )
         except FileNotFoundError:
             self._check_bucket(path)
@@ -150,7 +150,7 @@ class GCSDriver(BucketDriver[Client]):
             checker.update(view)
             checker.validate(answer.json())
 
-        self._request("write", path, put, *([Kind.EXISTS] if only_if_absent else []))
+        self._request("write", path, put, *([FailureKind.EXISTS] if only_if_absent else []))
 
     def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None:
         key = self._key(path)
@@ -200,9 +200,11 @@ def _in_bucket(client: Client, *request: Any) -> Answer:
     try:
         return client.send(*request)
     except Failure as failure:
-        if failure.kind is not Kind.ABSENT:
+        if failure.kind is not FailureKind.ABSENT:
             raise
-        raise Failure(Kind.NO_BUCKET, f"the bucket does not exist ({failure.cause})") from None
+        raise Failure(
+            FailureKind.NO_BUCKET, f"the bucket does not exist ({failure.cause})"
+        ) from None
 
 
 def _empty_multipart(key: str) -> tuple[memoryview, dict[str, str]]:

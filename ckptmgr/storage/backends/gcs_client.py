@@ -14,7 +14,7 @@ from yarl import URL
 from ckptmgr.config import MIB
 from ckptmgr.storage.backends.bucket import body_of, read_range
 from ckptmgr.storage.backends.loop import Watch, close_on_loop
-from ckptmgr.storage.backends.retry import Failure, Kind, kind_of_status
+from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 _NO_BODY = memoryview(b"")
 _INCOMPLETE = 308
@@ -30,7 +30,7 @@ class Answer:
         try:
             return json.loads(self.body)
         except ValueError:
-            raise Failure(Kind.TRANSIENT, "the answer is not JSON") from None
+            raise Failure(FailureKind.TRANSIENT, "the answer is not JSON") from None
 
 
 class Client:
@@ -128,14 +128,14 @@ class Upload:
             self._stored = self._put(client, timeout, _NO_BODY, "*")
         while (start := self._stored) < self._end:
             if self._end - start > len(self._part):
-                raise Failure(Kind.FATAL, "the server lost a part that it had acknowledged")
+                raise Failure(FailureKind.FATAL, "the server lost a part that it had acknowledged")
             rest, self._stored = self._part[start - self._end :], None
             self._stored = self._put(client, timeout, rest, f"{start}-{self._end - 1}")
             if self._stored <= start:
-                raise Failure(Kind.TRANSIENT, "the server kept nothing of a part")
+                raise Failure(FailureKind.TRANSIENT, "the server kept nothing of a part")
         if self._end == self._size and self.result is None:
             self._stored = None
-            raise Failure(Kind.TRANSIENT, "the server has not finished the upload")
+            raise Failure(FailureKind.TRANSIENT, "the server has not finished the upload")
 
     def cancel(self, client: Client, timeout: float) -> None:
         client.send("DELETE", self._url, timeout)
@@ -157,9 +157,9 @@ def _failure(answer: Answer, has_token: bool) -> Failure:
         message = str(json.loads(message)["error"]["message"])
     kind = kind_of_status(answer.status)
     if answer.status == 401 and (has_token or "Invalid Credentials" in message):
-        kind = Kind.EXPIRED
+        kind = FailureKind.EXPIRED
     elif answer.status == 404 and "bucket does not exist" in message:
-        kind = Kind.NO_BUCKET
+        kind = FailureKind.NO_BUCKET
     return Failure(kind, f"HTTP {answer.status}: {message}".removesuffix(": "))
 
 

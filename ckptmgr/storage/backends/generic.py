@@ -13,7 +13,7 @@ from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.backends.paths import exactly, scratch_name
 from ckptmgr.storage.backends.remote import RemoteDriver, check_url, without_password
-from ckptmgr.storage.backends.retry import Failure, Kind, kind_of_status
+from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "modified", "timeModified")
 
@@ -71,11 +71,11 @@ class GenericDriver(RemoteDriver[_Client]):
         # The errors of requests and aiohttp, which need not be installed.
         names = {cls.__name__ for cls in type(error).__mro__}
         if names & {"ConnectionError", "Timeout", "ChunkedEncodingError", "ClientError"}:
-            return Failure(Kind.TRANSIENT, failure.cause)
+            return Failure(FailureKind.TRANSIENT, failure.cause)
         return failure
 
     def _spoils_client(self, failure: Failure) -> bool:
-        return failure.kind in (Kind.TRANSIENT, Kind.STALLED)
+        return failure.kind in (FailureKind.TRANSIENT, FailureKind.STALLED)
 
     def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
         full = self._key(folder)
@@ -90,10 +90,10 @@ class GenericDriver(RemoteDriver[_Client]):
             end = min(stop, client.fs.info(full)["size"])
             content = bytes(client.fs.cat_file(full, start=start, end=end)) if start < end else b""
             if len(content) < end - start:
-                raise Failure(Kind.TRANSIENT, "the body ended early")
+                raise Failure(FailureKind.TRANSIENT, "the body ended early")
             return content
 
-        return self._request("read", path, read, Kind.ABSENT)
+        return self._request("read", path, read, FailureKind.ABSENT)
 
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
         full = self._key(path)
@@ -102,7 +102,7 @@ class GenericDriver(RemoteDriver[_Client]):
             self._prepare(client.fs, full, parents)
             client.fs.pipe_file(full, bytes(data))
 
-        self._request("write", path, write, *([] if parents else [Kind.ABSENT]))
+        self._request("write", path, write, *([] if parents else [FailureKind.ABSENT]))
 
     def write_parts(
         self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
@@ -118,7 +118,7 @@ class GenericDriver(RemoteDriver[_Client]):
                 self._prepare(client.fs, full, parents)
                 client.fs.put_file(str(local), full)
 
-            self._request("write", path, upload, *([] if parents else [Kind.ABSENT]))
+            self._request("write", path, upload, *([] if parents else [FailureKind.ABSENT]))
 
     def create(self, path: str, data: bytes) -> None:
         full = self._key(path)
@@ -130,7 +130,7 @@ class GenericDriver(RemoteDriver[_Client]):
             self._prepare(client.fs, full, True)
             client.fs.pipe_file(full, data, mode="create")
 
-        self._request("write", path, create, Kind.EXISTS)
+        self._request("write", path, create, FailureKind.EXISTS)
 
     def _prepare(self, fs: Any, full: str, parents: bool) -> None:
         folder = posixpath.dirname(full)
@@ -153,7 +153,7 @@ class GenericDriver(RemoteDriver[_Client]):
                 client.fs.rm(full)
 
         with suppress(FileNotFoundError):
-            self._request("delete", path, remove, Kind.ABSENT)
+            self._request("delete", path, remove, FailureKind.ABSENT)
 
     def remove_folder(self, folder: str) -> None:
         full = self._key(folder)
@@ -175,9 +175,9 @@ class GenericDriver(RemoteDriver[_Client]):
             fs.mv(old, new)
             # Some ignore the server's answer.
             if _exists(fs, old) or not _exists(fs, new):
-                raise Failure(Kind.FATAL, "the store did not carry out the rename")
+                raise Failure(FailureKind.FATAL, "the store did not carry out the rename")
 
-        self._request("rename", source, rename, Kind.ABSENT, Kind.EXISTS)
+        self._request("rename", source, rename, FailureKind.ABSENT, FailureKind.EXISTS)
 
 
 def _exists(fs: Any, full: str) -> bool:
@@ -196,7 +196,7 @@ def _scan(fs: Any, folder: str, prefix: str, recursive: bool) -> Iterator[Entry]
     except FileNotFoundError:
         bucket = folder.partition("/")[0]
         if bucket not in ("", folder) and not _exists(fs, bucket):
-            raise Failure(Kind.NO_BUCKET, f"{bucket!r} does not exist") from None
+            raise Failure(FailureKind.NO_BUCKET, f"{bucket!r} does not exist") from None
         return
     for item in items:
         if item["name"].strip("/") == folder.strip("/"):

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from ckptmgr.storage.backends.retry import Failure, Kind
+from ckptmgr.storage.backends.retry import Failure, FailureKind
 from ckptmgr.storage.backends.stopping import GLANCE, should_give_up
 
 T = TypeVar("T")
@@ -103,13 +103,13 @@ class Watch:
             while not ended.wait(min(self._timeout / 4, GLANCE)):
                 still = time.monotonic() - self._moved
                 if still > self._timeout or (still > _LAST_WAIT and should_give_up()):
-                    raise Failure(Kind.STALLED, f"nothing moved for {still:.1f} s")
+                    raise Failure(FailureKind.STALLED, f"nothing moved for {still:.1f} s")
         finally:
             if not ended.is_set():
                 loop.call_soon_threadsafe(lambda: tasks[0].cancel() if tasks else ended.set())
                 ended.wait(_CANCEL_TIMEOUT)
         if tasks[0].cancelled():
-            raise Failure(Kind.TRANSIENT, "the driver cancelled the request")
+            raise Failure(FailureKind.TRANSIENT, "the driver cancelled the request")
         return tasks.pop().result()
 
     async def gather(self, chunks: AsyncIterator[bytes], size: int | None, skip: int = 0) -> bytes:
@@ -122,7 +122,9 @@ class Watch:
             skip = max(0, skip - len(chunk))
             result.write(view if size is None else view[: size - result.tell()])
         if size is not None and result.tell() < size:
-            raise Failure(Kind.TRANSIENT, f"the body ended after {result.tell()} of {size} bytes")
+            raise Failure(
+                FailureKind.TRANSIENT, f"the body ended after {result.tell()} of {size} bytes"
+            )
         return result.getvalue()
 
 

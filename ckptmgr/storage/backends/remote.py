@@ -16,7 +16,7 @@ from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.connection import C, Connection
 from ckptmgr.storage.backends.paths import check_inside, join
 from ckptmgr.storage.backends.redact import redact
-from ckptmgr.storage.backends.retry import Failure, Kind, Retries
+from ckptmgr.storage.backends.retry import Failure, FailureKind, Retries
 
 T = TypeVar("T")
 
@@ -48,27 +48,31 @@ class RemoteDriver(Backend, Generic[C]):
         """What the driver's error means. A subclass adds those of its own library."""
         cause = f"{type(error).__name__}: {error}".removesuffix(": ")
         if isinstance(error, ssl.SSLCertVerificationError):
-            return Failure(Kind.FATAL, cause)
+            return Failure(FailureKind.FATAL, cause)
         for types, kind in (
-            (TimeoutError, Kind.STALLED),
-            ((ConnectionError, EOFError, socket.gaierror, ssl.SSLError), Kind.TRANSIENT),
-            (FileNotFoundError, Kind.ABSENT),
-            (FileExistsError, Kind.EXISTS),
-            (PermissionError, Kind.DENIED),
-            (NotImplementedError, Kind.UNSUPPORTED),
+            (TimeoutError, FailureKind.STALLED),
+            ((ConnectionError, EOFError, socket.gaierror, ssl.SSLError), FailureKind.TRANSIENT),
+            (FileNotFoundError, FailureKind.ABSENT),
+            (FileExistsError, FailureKind.EXISTS),
+            (PermissionError, FailureKind.DENIED),
+            (NotImplementedError, FailureKind.UNSUPPORTED),
         ):
             if isinstance(error, types):
                 return Failure(kind, cause)
         code = error.errno if isinstance(error, OSError) else None
-        return Failure(Kind.TRANSIENT if code in _UNREACHABLE else Kind.FATAL, cause, code)
+        return Failure(
+            FailureKind.TRANSIENT if code in _UNREACHABLE else FailureKind.FATAL, cause, code
+        )
 
     def _spoils_client(self, failure: Failure) -> bool:
-        return failure.kind is Kind.EXPIRED
+        return failure.kind is FailureKind.EXPIRED
 
     def close(self) -> None:
         self._connection.drop()
 
-    def _request(self, verb: str, path: str, send: Callable[[C, float], T], *expected: Kind) -> T:
+    def _request(
+        self, verb: str, path: str, send: Callable[[C, float], T], *expected: FailureKind
+    ) -> T:
         """Retry `send(client, timeout)`. ABSENT and EXISTS, if `expected`, raise their builtins."""
         where = self.url_of(path)
         retries = Retries(f"{verb} {where}", self._config, self._answered)
@@ -93,8 +97,10 @@ class RemoteDriver(Backend, Generic[C]):
             self._answered = True
             return result
         kind = failure.kind
-        if client is None and kind in (Kind.ABSENT, Kind.EXISTS):
-            kind = Kind.FATAL  # That is about a key file, say, and not about the store's content.
+        if client is None and kind in (FailureKind.ABSENT, FailureKind.EXISTS):
+            kind = (
+                FailureKind.FATAL
+            )  # That is about a key file, say, and not about the store's content.
         if client is not None and self._spoils_client(failure):
             self._connection.drop(client)
         raise Failure(kind, redact(failure.cause, self._options), failure.errno)

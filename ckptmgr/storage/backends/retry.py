@@ -25,7 +25,7 @@ _TRIES_WITH_UNPROVEN_CREDENTIALS = 3
 _jitter = random.SystemRandom()
 
 
-class Kind(Enum):
+class FailureKind(Enum):
     """What went wrong, with its errno and what the user can do."""
 
     TRANSIENT = errno.EIO, "Check the network and the store, or raise retry_deadline"
@@ -46,23 +46,23 @@ class Kind(Enum):
 class Failure(Exception):
     """A driver's error, put in common terms."""
 
-    def __init__(self, kind: Kind, cause: str, code: int | None = None) -> None:
+    def __init__(self, kind: FailureKind, cause: str, code: int | None = None) -> None:
         super().__init__(cause)
         self.kind = kind
         self.cause = cause
         self.errno = code or kind.errno
 
 
-def kind_of_status(status: int) -> Kind:
+def kind_of_status(status: int) -> FailureKind:
     if status in (408, 429, 499) or (status >= 500 and status not in (501, 505, 507)):
-        return Kind.TRANSIENT
+        return FailureKind.TRANSIENT
     return {
-        401: Kind.DENIED,
-        403: Kind.DENIED,
-        404: Kind.ABSENT,
-        412: Kind.EXISTS,
-        501: Kind.UNSUPPORTED,
-    }.get(status, Kind.FATAL)
+        401: FailureKind.DENIED,
+        403: FailureKind.DENIED,
+        404: FailureKind.ABSENT,
+        412: FailureKind.EXISTS,
+        501: FailureKind.UNSUPPORTED,
+    }.get(status, FailureKind.FATAL)
 
 
 class Retries:
@@ -76,7 +76,7 @@ class Retries:
         self._config = config
         self._proven = proven
         self._deadline: float | None = None
-        self._failures: list[Kind] = []
+        self._failures: list[FailureKind] = []
 
     @property
     def failures(self) -> int:
@@ -98,7 +98,7 @@ class Retries:
     def _timeout(self) -> float:
         """Doubled by each stall, since slow work that shows no progress must end some time."""
         base = self._config.request_timeout
-        grown = base * 2.0 ** min(self._failures.count(Kind.STALLED), 16)
+        grown = base * 2.0 ** min(self._failures.count(FailureKind.STALLED), 16)
         return max(base, min(grown, self._time_left()))
 
     def _time_left(self) -> float:
@@ -113,11 +113,14 @@ class Retries:
 
     def _is_final(self, state: RetryCallState) -> bool:
         kind = self._failures[-1]
-        if kind not in (Kind.TRANSIENT, Kind.STALLED, Kind.EXPIRED) or not self._time_left():
+        if (
+            kind not in (FailureKind.TRANSIENT, FailureKind.STALLED, FailureKind.EXPIRED)
+            or not self._time_left()
+        ):
             return True
         if should_give_up():
             return True
-        expired = self._failures.count(Kind.EXPIRED)
+        expired = self._failures.count(FailureKind.EXPIRED)
         return not self._proven and expired >= _TRIES_WITH_UNPROVEN_CREDENTIALS
 
     def _pause(self, state: RetryCallState) -> float:
@@ -142,4 +145,4 @@ def _sleep(seconds: float) -> None:
 
 def _failure(state: RetryCallState) -> Failure:
     error = state.outcome.exception() if state.outcome else None
-    return error if isinstance(error, Failure) else Failure(Kind.FATAL, repr(error))
+    return error if isinstance(error, Failure) else Failure(FailureKind.FATAL, repr(error))

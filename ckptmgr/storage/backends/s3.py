@@ -25,17 +25,18 @@ from ckptmgr.storage.backends.bucket import (
 )
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.loop import Watch, close_on_loop
-from ckptmgr.storage.backends.retry import Failure, Kind, kind_of_status
+from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 logger = logging.getLogger(__name__)
 
 _KINDS = {
-    "NoSuchBucket": Kind.NO_BUCKET,
-    "NoSuchKey": Kind.ABSENT,
-    "NoSuchUpload": Kind.ABSENT,
-    "NotImplemented": Kind.UNSUPPORTED,
+    "NoSuchBucket": FailureKind.NO_BUCKET,
+    "NoSuchKey": FailureKind.ABSENT,
+    "NoSuchUpload": FailureKind.ABSENT,
+    "NotImplemented": FailureKind.UNSUPPORTED,
     **dict.fromkeys(
-        ("ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"), Kind.EXPIRED
+        ("ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"),
+        FailureKind.EXPIRED,
     ),
     **dict.fromkeys(
         (
@@ -43,7 +44,7 @@ _KINDS = {
             *("ConditionalRequestConflict", "IncompleteBody", "BadDigest"),
             *("XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"),
         ),
-        Kind.TRANSIENT,
+        FailureKind.TRANSIENT,
     ),
 }
 _TRANSIENT = (
@@ -116,20 +117,22 @@ class S3Driver(BucketDriver[_Client]):
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             code = details.get("Code")
             # A 404 without S3's code is some other server's, and says nothing of the key.
-            kind = _KINDS.get(code, Kind.FATAL if status == 404 else kind_of_status(status))
+            kind = _KINDS.get(code, FailureKind.FATAL if status == 404 else kind_of_status(status))
             return Failure(kind, f"HTTP {status} {code}: {details.get('Message')}")
         failure = super()._explain(error)
         if isinstance(error, boto.SSLError) and "CERTIFICATE_VERIFY_FAILED" in failure.cause:
-            return Failure(Kind.FATAL, failure.cause)
-        if isinstance(error, _TRANSIENT) and failure.kind is not Kind.STALLED:
-            return Failure(Kind.TRANSIENT, failure.cause)
+            return Failure(FailureKind.FATAL, failure.cause)
+        if isinstance(error, _TRANSIENT) and failure.kind is not FailureKind.STALLED:
+            return Failure(FailureKind.TRANSIENT, failure.cause)
         if isinstance(error, boto.NoCredentialsError) and not self._answered:
-            return Failure(Kind.DENIED, failure.cause)
+            return Failure(FailureKind.DENIED, failure.cause)
         if isinstance(error, _UNREFRESHED) or "credentials are still expired" in failure.cause:
-            return Failure(Kind.EXPIRED, failure.cause)
+            return Failure(FailureKind.EXPIRED, failure.cause)
         return failure
 
-    def _ask(self, verb: str, path: str, operation: str, *expected: Kind, **arguments: Any) -> Any:
+    def _ask(
+        self, verb: str, path: str, operation: str, *expected: FailureKind, **arguments: Any
+    ) -> Any:
         return self._call(
             verb,
             path,
@@ -138,7 +141,7 @@ class S3Driver(BucketDriver[_Client]):
         )
 
     def _send(
-        self, path: str, view: memoryview, operation: str, *expected: Kind, **arguments: Any
+        self, path: str, view: memoryview, operation: str, *expected: FailureKind, **arguments: Any
     ) -> Any:
         key = self._key(path)
 
@@ -159,9 +162,11 @@ class S3Driver(BucketDriver[_Client]):
             answer = await client.call("list_objects_v2", Bucket=self._bucket, **arguments)
             # botocore takes an empty body, or any page of XML, for a listing of nothing.
             if "IsTruncated" not in answer and "Name" not in answer:
-                raise Failure(Kind.TRANSIENT, "the answer is not a listing")
+                raise Failure(FailureKind.TRANSIENT, "the answer is not a listing")
             if answer.get("IsTruncated") and not answer.get("NextContinuationToken"):
-                raise Failure(Kind.UNSUPPORTED, "the listing is cut short with no way to go on")
+                raise Failure(
+                    FailureKind.UNSUPPORTED, "the listing is cut short with no way to go on"
+                )
             return answer
 
         answer = self._call("list", folder, ask)
@@ -199,7 +204,7 @@ class S3Driver(BucketDriver[_Client]):
                 answer["Body"].close()
 
         try:
-            return self._call("read", path, get, Kind.ABSENT)
+            return self._call("read", path, get, FailureKind.ABSENT)
         except StorageError as error:
             # S3 may answer 403 for an absent key to those who can list only a prefix.
             if "HTTP 403 AccessDenied" not in str(error) or not self._is_known_absent(path):
@@ -215,7 +220,7 @@ class S3Driver(BucketDriver[_Client]):
     def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None:
         if only_if_absent and self._has_conditional_writes:
             try:
-                self._send(path, view, "put_object", Kind.EXISTS, IfNoneMatch="*")
+                self._send(path, view, "put_object", FailureKind.EXISTS, IfNoneMatch="*")
                 return
             except StorageError as error:
                 if error.errno != errno.ENOTSUP:
@@ -240,7 +245,7 @@ class S3Driver(BucketDriver[_Client]):
                 sent.append({"PartNumber": number, "ETag": answer["ETag"]})
             try:
                 self._ask(
-                    *("write", path, "complete_multipart_upload", Kind.ABSENT),
+                    *("write", path, "complete_multipart_upload", FailureKind.ABSENT),
                     Key=key,
                     UploadId=upload,
                     MultipartUpload={"Parts": sent},
@@ -273,13 +278,13 @@ class S3Driver(BucketDriver[_Client]):
 
     def _abort(self, path: str, upload: str) -> None:
         self._ask(
-            *("abort the upload of", path, "abort_multipart_upload", Kind.ABSENT),
+            *("abort the upload of", path, "abort_multipart_upload", FailureKind.ABSENT),
             Key=self._key(path),
             UploadId=upload,
         )
 
     def _delete(self, path: str) -> None:
-        self._ask("delete", path, "delete_object", Kind.ABSENT, Key=self._key(path))
+        self._ask("delete", path, "delete_object", FailureKind.ABSENT, Key=self._key(path))
 
     def copy(self, source: str, target: str) -> bool:
         origin = {"Bucket": self._bucket, "Key": self._key(source)}

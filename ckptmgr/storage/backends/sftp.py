@@ -15,7 +15,7 @@ from ckptmgr.storage.backends import sftp_steps as steps
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.backends.paths import exactly, flat
 from ckptmgr.storage.backends.remote import RemoteDriver, check_url, without_password
-from ckptmgr.storage.backends.retry import Failure, Kind
+from ckptmgr.storage.backends.retry import Failure, FailureKind
 
 T = TypeVar("T")
 
@@ -90,19 +90,21 @@ class SFTPDriver(RemoteDriver[_Client]):
         lost = (paramiko.SSHException, paramiko.SFTPError)
         if isinstance(error, paramiko.AuthenticationException):
             is_cut_off = "timeout" in failure.cause or "transport shut down" in failure.cause
-            return Failure(Kind.TRANSIENT if is_cut_off else Kind.DENIED, failure.cause)
+            return Failure(
+                FailureKind.TRANSIENT if is_cut_off else FailureKind.DENIED, failure.cause
+            )
         if isinstance(error, paramiko.BadHostKeyException) or any(
             words in failure.cause for words in ("known_hosts", "No authentication methods")
         ):
-            return Failure(Kind.DENIED, failure.cause)
+            return Failure(FailureKind.DENIED, failure.cause)
         if isinstance(error, (*lost, paramiko.ssh_exception.NoValidConnectionsError)):
-            return Failure(Kind.TRANSIENT, failure.cause)
+            return Failure(FailureKind.TRANSIENT, failure.cause)
         return failure
 
     def _spoils_client(self, failure: Failure) -> bool:
-        return failure.kind in (Kind.TRANSIENT, Kind.STALLED)
+        return failure.kind in (FailureKind.TRANSIENT, FailureKind.STALLED)
 
-    def _do(self, verb: str, path: str, work: Callable[[Any], T], *expected: Kind) -> T:
+    def _do(self, verb: str, path: str, work: Callable[[Any], T], *expected: FailureKind) -> T:
         def send(client: _Client, timeout: float) -> T:
             with client.channel(timeout) as ftp:
                 return work(ftp)
@@ -116,13 +118,17 @@ class SFTPDriver(RemoteDriver[_Client]):
     def read(self, path: str, start: int, stop: int) -> bytes:
         full = self._key(path)
 
-        return self._do("read", path, lambda ftp: steps.read(ftp, full, start, stop), Kind.ABSENT)
+        return self._do(
+            "read", path, lambda ftp: steps.read(ftp, full, start, stop), FailureKind.ABSENT
+        )
 
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
-        self._put(path, flat(data), steps.rename, parents, *([] if parents else [Kind.ABSENT]))
+        self._put(
+            path, flat(data), steps.rename, parents, *([] if parents else [FailureKind.ABSENT])
+        )
 
     def create(self, path: str, data: bytes) -> None:
-        self._put(path, flat(data), steps.place_if_absent, True, Kind.EXISTS)
+        self._put(path, flat(data), steps.place_if_absent, True, FailureKind.EXISTS)
 
     def _put(
         self,
@@ -130,7 +136,7 @@ class SFTPDriver(RemoteDriver[_Client]):
         view: memoryview,
         place: Callable[[Any, str, str], None],
         parents: bool,
-        *expected: Kind,
+        *expected: FailureKind,
     ) -> None:
         full = self._key(path)
         scratch = steps.beside(full)
@@ -141,7 +147,9 @@ class SFTPDriver(RemoteDriver[_Client]):
                 place(ftp, scratch, full)
             except FileNotFoundError:
                 if parents:
-                    raise Failure(Kind.TRANSIENT, "its folder was removed meanwhile") from None
+                    raise Failure(
+                        FailureKind.TRANSIENT, "its folder was removed meanwhile"
+                    ) from None
                 raise
 
         with self._removed_on_failure(scratch):
@@ -152,7 +160,7 @@ class SFTPDriver(RemoteDriver[_Client]):
     ) -> None:
         full = self._key(path)
         scratch, offset = steps.beside(full), 0
-        expected = [] if parents else [Kind.ABSENT]
+        expected = [] if parents else [FailureKind.ABSENT]
 
         def append(ftp: Any) -> None:
             with ftp.open(scratch, "r+b") as file:
@@ -191,7 +199,7 @@ class SFTPDriver(RemoteDriver[_Client]):
     def remove(self, path: str) -> None:
         full = self._key(path)
         with suppress(FileNotFoundError):
-            self._do("delete", path, lambda ftp: ftp.remove(full), Kind.ABSENT)
+            self._do("delete", path, lambda ftp: ftp.remove(full), FailureKind.ABSENT)
 
     def remove_folder(self, folder: str) -> None:
         full = self._key(folder)
@@ -201,5 +209,9 @@ class SFTPDriver(RemoteDriver[_Client]):
         old, new = self._key(source), self._key(target)
 
         self._do(
-            "rename", source, lambda ftp: steps.move_folder(ftp, old, new), Kind.ABSENT, Kind.EXISTS
+            "rename",
+            source,
+            lambda ftp: steps.move_folder(ftp, old, new),
+            FailureKind.ABSENT,
+            FailureKind.EXISTS,
         )

@@ -10,7 +10,7 @@ import paramiko  # type: ignore[import-untyped, unused-ignore]
 
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.backends.paths import scratch_name
-from ckptmgr.storage.backends.retry import Failure, Kind
+from ckptmgr.storage.backends.retry import Failure, FailureKind
 
 _PACKET = 32 << 10
 _WINDOW = 128 * _PACKET
@@ -68,7 +68,7 @@ def _items(ftp: Any, folder: str) -> Any:
                     raise NotADirectoryError("a file stands where a folder is needed") from None
             except FileNotFoundError:
                 return []
-    raise Failure(Kind.TRANSIENT, "the folder kept changing")
+    raise Failure(FailureKind.TRANSIENT, "the folder kept changing")
 
 
 def _make_folders(ftp: Any, folder: str) -> None:
@@ -161,7 +161,7 @@ def read(ftp: Any, full: str, start: int, stop: int) -> bytes:
             content = file.read(end - start) if packets else b""
         # paramiko takes a lost connection for the end of the file.
         if len(content) < end - start:
-            raise Failure(Kind.TRANSIENT, "the file ended early")
+            raise Failure(FailureKind.TRANSIENT, "the file ended early")
         return content
 
 

@@ -25,7 +25,7 @@ from ckptmgr_aio.buffers import address_of
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
-class Slot:
+class CachedFiles:
     """Thread-safe. After its first failure it warns and stores nothing more; it never raises.
 
     `expected` is how many bytes the operation may bring. With 0, the slot is only read.

@@ -20,13 +20,13 @@ from ckptmgr.storage.backends.stopping import run_requests
 from ckptmgr.storage.catalog.names import (
     CLAIM,
     PINNED,
-    Layout,
     Names,
+    RunLayout,
     has_marker,
     is_data,
     is_marker,
 )
-from ckptmgr.storage.catalog.replica import Stored, open_stored
+from ckptmgr.storage.catalog.replica import Replica, open_replica
 
 if TYPE_CHECKING:
     from ckptmgr_aio.pool import Pool
@@ -43,7 +43,7 @@ _FEW = 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Slot:
+class CatalogEntry:
     """What stands under one number. `checkpoint` is set wherever the manifest is readable."""
 
     number: int
@@ -51,7 +51,7 @@ class Slot:
     status: Status
     reason: str = ""
     checkpoint: Checkpoint | None = None
-    stored: Stored | None = field(default=None, repr=False)
+    replica: Replica | None = field(default=None, repr=False)
     pinned: bool = False
     #: A claim stands beside it: its writer has not confirmed, or died before it let go.
     claimed: bool = False
@@ -85,11 +85,11 @@ class Catalog:
 
     def __init__(self, backend: Backend, prefix: str, config: CheckpointConfig) -> None:
         self.backend = backend
-        self.layout = Layout(prefix)
+        self.layout = RunLayout(prefix)
         self.config = config
         #: The last listing, and the last look at each number in it.
         self.last: Names | None = None
-        self.known: dict[int, Slot] = {}
+        self.known: dict[int, CatalogEntry] = {}
         #: Numbers whose bytes a reader found damaged.
         self.damaged: set[int] = set()
         self._pool: Pool | None = None
@@ -111,7 +111,7 @@ class Catalog:
         """The names in the `.tmp` folder of `number`."""
         return {entry.name for entry in self.backend.list(self.layout.tmp(number))}
 
-    def look(self, number: int, names: Names | None = None) -> Slot:
+    def look(self, number: int, names: Names | None = None) -> CatalogEntry:
         """Ask the store about `number`. A recent listing saves a request."""
         beside = names is None or number in names.tmps
         for _ in range(_LOOKS):
@@ -123,23 +123,23 @@ class Catalog:
         self.known[number] = slot
         return slot
 
-    def look_all(self, numbers: Iterable[int], names: Names) -> list[Slot]:
+    def look_all(self, numbers: Iterable[int], names: Names) -> list[CatalogEntry]:
         return self.each(partial(self.look, names=names), list(numbers))
 
-    def slot_of(self, number: int, stored: Stored, pinned: bool) -> Slot:
+    def slot_of(self, number: int, replica: Replica, pinned: bool) -> CatalogEntry:
         """The slot of a checkpoint whose manifest is at hand."""
-        checkpoint = checkpoint_of(stored.manifest, number, stored.url, pinned)
-        return Slot(
+        checkpoint = checkpoint_of(replica.manifest, number, replica.url, pinned)
+        return CatalogEntry(
             number=number,
-            path=stored.url,
+            path=replica.url,
             status="ok",
             checkpoint=checkpoint,
-            stored=stored,
+            replica=replica,
             pinned=pinned,
         )
 
-    def note_commit(self, number: int, stored: Stored, pinned: bool) -> None:
-        self.known[number] = self.slot_of(number, stored, pinned)
+    def note_commit(self, number: int, replica: Replica, pinned: bool) -> None:
+        self.known[number] = self.slot_of(number, replica, pinned)
         self.damaged.discard(number)
 
     def is_link(self, number: int) -> bool:
@@ -161,14 +161,14 @@ class Catalog:
         if self._pool is not None:
             self._pool.close()
 
-    def _look_once(self, number: int, beside: bool) -> tuple[Slot, bool]:
+    def _look_once(self, number: int, beside: bool) -> tuple[CatalogEntry, bool]:
         """The slot, and whether it is sure. Listings alone may show a save or deletion halfway."""
         folder = self.layout.final(number)
         url = self.backend.url_of(folder)
         files = {entry.name for entry in self.backend.list(folder)}
         has_data = any(map(is_data, files))
         markers = self.markers(number) if beside else set()
-        slot = Slot(
+        slot = CatalogEntry(
             number=number,
             path=url,
             status="absent",
@@ -184,9 +184,9 @@ class Catalog:
             return replace(slot, status="damaged", reason=f"{url}/{MANIFEST} is missing"), False
         return slot, True
 
-    def _read(self, slot: Slot, files: set[str]) -> tuple[Slot, bool]:
+    def _read(self, slot: CatalogEntry, files: set[str]) -> tuple[CatalogEntry, bool]:
         try:
-            stored = open_stored(self.backend, self.layout.final(slot.number))
+            replica = open_replica(self.backend, self.layout.final(slot.number))
         except CheckpointNotFoundError:
             reason = f"{slot.path}/{MANIFEST} is listed, but is no file that can be read"
             return replace(slot, status="damaged", reason=reason), False
@@ -195,9 +195,9 @@ class Catalog:
             return replace(slot, status="damaged", reason=str(error)), not slot.claimed
         except UnsupportedFormatError as error:
             return replace(slot, status="newer format", reason=str(error)), True
-        found = self.slot_of(slot.number, stored, slot.pinned)
+        found = self.slot_of(slot.number, replica, slot.pinned)
         found = replace(found, claimed=slot.claimed, condemned=slot.condemned)
-        index = stored.manifest.index.name
+        index = replica.manifest.index.name
         if index.partition("/")[0] in files:
             return found, True
         if slot.condemned:
@@ -206,7 +206,7 @@ class Catalog:
         return replace(found, status="damaged", reason=f"{slot.path}/{index} is missing"), False
 
 
-def _under_way(slot: Slot, has_data: bool, markers: set[str]) -> Slot:
+def _under_way(slot: CatalogEntry, has_data: bool, markers: set[str]) -> CatalogEntry:
     if not slot.condemned:
         return replace(slot, status="unfinished", reason="a save is under way, or was killed")
     if has_data or any(name != CLAIM and not is_marker(name) for name in markers):

@@ -9,9 +9,9 @@ from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, Unsu
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
-from ckptmgr.storage.catalog.catalog import Slot
+from ckptmgr.storage.catalog.catalog import CatalogEntry
 from ckptmgr.storage.catalog.names import PINNED, Names
-from ckptmgr.storage.catalog.replica import Stored, open_stored
+from ckptmgr.storage.catalog.replica import Replica, open_replica
 
 logger = logging.getLogger(__name__)
 
@@ -24,22 +24,22 @@ class Found:
     """What each place holds under one number, the first place first."""
 
     number: int
-    slots: Sequence[Slot]
+    slots: Sequence[CatalogEntry]
 
     @property
     def exists(self) -> bool:
         return any(slot.exists for slot in self.slots)
 
     @property
-    def best(self) -> Slot:
+    def best(self) -> CatalogEntry:
         """The slot that speaks for all. A newer format outranks damage: it stops a resume."""
         order = ("ok", "newer format", "damaged", "unfinished", "absent")
         return min(self.slots, key=lambda slot: order.index(slot.status))
 
-    def open(self) -> tuple[Checkpoint, list[Stored]]:
+    def open(self) -> tuple[Checkpoint, list[Replica]]:
         """The checkpoint, and every copy of its id, best first."""
         slots = sorted(self.slots, key=lambda slot: slot.status != "ok")
-        copies = [slot.stored for slot in slots if slot.stored]
+        copies = [slot.replica for slot in slots if slot.replica]
         checkpoint = next((slot.checkpoint for slot in slots if slot.checkpoint), None)
         # Two copies that each lack their index cannot mend each other.
         if checkpoint is None or self.best.status != "ok":
@@ -51,7 +51,7 @@ class Found:
 
 
 def newest_first(
-    list_all: Callable[[], Listings], look: Callable[[int, Listings], Sequence[Slot]]
+    list_all: Callable[[], Listings], look: Callable[[int, Listings], Sequence[CatalogEntry]]
 ) -> Iterator[Found]:
     """Each number that holds a checkpoint, damaged or not, from the highest down.
 
@@ -94,12 +94,12 @@ def latest_of(candidates: Iterable[Found]) -> Checkpoint | None:
     return None
 
 
-def lone_slot(backend: Backend) -> Slot:
+def lone_slot(backend: Backend) -> CatalogEntry:
     """The checkpoint whose own folder `backend` is opened on. Its number is 0 if it has none."""
     number, url = number_in_name(backend.url) or 0, backend.url
-    slot = Slot(number=number, path=url, status="ok")
+    slot = CatalogEntry(number=number, path=url, status="ok")
     try:
-        stored = open_stored(backend, "")
+        replica = open_replica(backend, "")
     except CheckpointNotFoundError:
         return replace(slot, status="damaged", reason=f"{url}/{MANIFEST} is missing")
     except CorruptCheckpointError as error:
@@ -107,8 +107,8 @@ def lone_slot(backend: Backend) -> Slot:
     except UnsupportedFormatError as error:
         return replace(slot, status="newer format", reason=str(error))
     pinned = any(entry.name == PINNED for entry in backend.list(""))
-    checkpoint = checkpoint_of(stored.manifest, number, url, pinned)
-    return replace(slot, checkpoint=checkpoint, stored=stored, pinned=pinned)
+    checkpoint = checkpoint_of(replica.manifest, number, url, pinned)
+    return replace(slot, checkpoint=checkpoint, replica=replica, pinned=pinned)
 
 
 def number_in_name(url: str) -> int | None:

@@ -52,7 +52,7 @@ class Names:
     has_clock: bool = False
 
 
-class Layout:
+class RunLayout:
     """The names of the run that uses `prefix`."""
 
     def __init__(self, prefix: str) -> None:

@@ -8,7 +8,7 @@ from ckptmgr.storage.backends.base import Backend
 
 
 @dataclass(frozen=True)
-class Stored:
+class Replica:
     """A checkpoint's folder within a backend, with its verified manifest and that file's bytes."""
 
     backend: Backend
@@ -25,11 +25,11 @@ class Stored:
         return f"{self.folder}/{name}" if self.folder else name
 
 
-def open_stored(backend: Backend, folder: str) -> Stored:
+def open_replica(backend: Backend, folder: str) -> Replica:
     """Read the manifest of `folder`, which is "" for a backend opened on the checkpoint itself."""
     where = backend.url_of(folder)
     try:
         data = backend.read(f"{folder}/{MANIFEST}" if folder else MANIFEST, 0, MAX_MANIFEST + 1)
     except FileNotFoundError:
         raise CheckpointNotFoundError(f"There is no checkpoint at {where}") from None
-    return Stored(backend, folder, decode_manifest(data, where), data)
+    return Replica(backend, folder, decode_manifest(data, where), data)

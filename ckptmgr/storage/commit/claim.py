@@ -14,8 +14,8 @@ from ckptmgr.format.manifest import MANIFEST, decode_manifest
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.stopping import give_up_when
 from ckptmgr.storage.catalog.catalog import Catalog
-from ckptmgr.storage.catalog.names import ALIVE, CLAIM, PINNED, Layout, has_marker
-from ckptmgr.storage.catalog.replica import Stored
+from ckptmgr.storage.catalog.names import ALIVE, CLAIM, PINNED, RunLayout, has_marker
+from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.commit.removal import collect, remove_tree, remove_unwhole
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def claim_owner(backend: Backend, tmp: str) -> str | None:
 
 def claim_visible(backend: Backend, prefix: str, number: int, checkpoint_id: str) -> bool:
     """Whether this process sees the claim that another made, and so shares its folder."""
-    tmp = Layout(prefix).tmp(number)
+    tmp = RunLayout(prefix).tmp(number)
     if claim_owner(backend, tmp) == checkpoint_id:
         return True
     # An NFS client remembers that a name was absent, until it lists the folder again.
@@ -101,8 +101,8 @@ class Claim:
         finally:
             self.leave()
         self._release()
-        stored = Stored(self._backend, self._final, manifest, manifest_bytes)
-        self._catalog.note_commit(self.number, stored, pinned)
+        replica = Replica(self._backend, self._final, manifest, manifest_bytes)
+        self._catalog.note_commit(self.number, replica, pinned)
         return checkpoint_of(manifest, self.number, self._url, pinned)
 
     def abandon(self) -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ckptmgr.format.index import INDEX
 from ckptmgr.format.manifest import MANIFEST
-from ckptmgr.storage.catalog.catalog import Catalog, Slot
+from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.names import (
     CLAIM,
     PINNED,
@@ -26,7 +26,7 @@ from ckptmgr.storage.io.contents import reading
 _TRASH = "removing."
 
 
-def remove_checkpoint(catalog: Catalog, slot: Slot, names: Names) -> bool:
+def remove_checkpoint(catalog: Catalog, slot: CatalogEntry, names: Names) -> bool:
     """Delete a checkpoint, unless it turns out to be pinned. `names` was listed before `slot`."""
     number = slot.number
     marker = _mark(catalog, number)
@@ -140,13 +140,13 @@ def _set_staged_aside(catalog: Catalog, number: int) -> set[str]:
     return {entry.name for entry in entries}
 
 
-def _owned(catalog: Catalog, slot: Slot, files: list[str]) -> list[str]:
+def _owned(catalog: Catalog, slot: CatalogEntry, files: list[str]) -> list[str]:
     """The files of a checkpoint's folder, less those that someone else put there."""
     recorded = set()
-    if slot.stored is not None and not all(map(is_ours, files)):
+    if slot.replica is not None and not all(map(is_ours, files)):
         with (
             suppress(CorruptCheckpointError, CheckpointNotFoundError),
-            reading(slot.stored, catalog.config) as reader,
+            reading(slot.replica, catalog.config) as reader,
         ):
             recorded = {record.name for record in reader.files()}
     return [name for name in files if is_ours(name) or name in recorded]

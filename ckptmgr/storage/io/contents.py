@@ -5,8 +5,8 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from ckptmgr.config import CheckpointConfig
-from ckptmgr.storage.catalog.replica import Stored
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.io.progress import Progress
 
 if TYPE_CHECKING:
     from ckptmgr.storage.io.reader import Reader
@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 @contextmanager
 def reading(
-    stored: Stored, config: CheckpointConfig, meter: Meter | None = None
+    replica: Replica, config: CheckpointConfig, progress: Progress | None = None
 ) -> Iterator["Reader"]:
     """A reader of this one copy, with no cache before it."""
     from ckptmgr.storage.io.transfer import Transfer
 
     with closing(Transfer(config)) as transfer:
-        yield transfer.reader([stored], meter or Meter())
+        yield transfer.reader([replica], progress or Progress())

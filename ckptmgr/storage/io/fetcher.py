@@ -19,11 +19,11 @@ from ckptmgr.format.files import FileRecord, spans
 from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, decode_manifest
 from ckptmgr.storage.backends.os_errors import storage_error
 from ckptmgr.storage.backends.stopping import should_give_up
-from ckptmgr.storage.cache.entry import Slot
-from ckptmgr.storage.catalog.replica import Stored
-from ckptmgr.storage.io.progress import Kind
-from ckptmgr.storage.io.requests import Sink, Want
-from ckptmgr.storage.io.resources import SLACK, Crew
+from ckptmgr.storage.cache.entry import CachedFiles
+from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.io.progress import ByteCounter
+from ckptmgr.storage.io.requests import ReadRequest, Sink
+from ckptmgr.storage.io.resources import SLACK, TaskGroup
 from ckptmgr_aio.buffers import copy_bytes
 
 log = logging.getLogger(__name__)
@@ -41,22 +41,22 @@ class _Lacking(Exception):
 class Copies:
     """The places that hold one checkpoint, and what a reader has learnt about them."""
 
-    def __init__(self, copies: Sequence[Stored], damaged_files: set[str]) -> None:
+    def __init__(self, copies: Sequence[Replica], damaged_files: set[str]) -> None:
         self.all = list(copies)
         self._damaged_files = damaged_files
         self._down: set[int] = set()
         self._reported: dict[tuple[int, str], object] = {}
 
-    def best_first(self) -> list[Stored]:
+    def best_first(self) -> list[Replica]:
         """All copies. One that gave no answer comes last, so that its timeouts are paid once."""
         return sorted(self.all, key=lambda copy: id(copy) in self._down)
 
-    def damaged(self) -> list[Stored]:
+    def damaged(self) -> list[Replica]:
         """The copies in which a read has found a file damaged or missing."""
         found = {copy for copy, name in list(self._reported) if name}
         return [copy for copy in self.all if id(copy) in found]
 
-    def failed(self, copy: Stored, name: str, error: CheckpointError) -> None:
+    def failed(self, copy: Replica, name: str, error: CheckpointError) -> None:
         """Note that `copy` could not give a file."""
         outage = isinstance(error, StorageError)
         if outage:
@@ -69,7 +69,7 @@ class Copies:
             log.warning("%s. Looking in the other copies.", str(error).rstrip("."))
 
 
-def verdict(problems: Sequence[tuple[Stored, CheckpointError]]) -> CheckpointError:
+def verdict(problems: Sequence[tuple[Replica, CheckpointError]]) -> CheckpointError:
     """What it means that every copy has failed. It is damage only if all of them answered."""
     for copy, error in problems:
         # NFS calls a file stale once another machine has removed it.
@@ -81,7 +81,7 @@ def verdict(problems: Sequence[tuple[Stored, CheckpointError]]) -> CheckpointErr
     return CheckpointNotFoundError(f"{problems[0][0].url} was removed while it was being read")
 
 
-def _still_there(copy: Stored) -> bool:
+def _still_there(copy: Replica) -> bool:
     try:
         data = copy.backend.read(copy.path(MANIFEST), 0, MAX_MANIFEST + 1)
     except FileNotFoundError:
@@ -100,105 +100,111 @@ class Fetcher:
     """Does the jobs of one read, from any number of threads."""
 
     def __init__(
-        self, crew: Crew, copies: Copies, slot: Slot | None, sink: Sink, share: bool
+        self, tasks: TaskGroup, copies: Copies, slot: CachedFiles | None, sink: Sink, share: bool
     ) -> None:
-        self._shop = crew.shop
-        self._crew = crew
-        self._meter = crew.meter
+        self._shop = tasks.shop
+        self._tasks = tasks
+        self._progress = tasks.progress
         self._copies = copies
         self._slot = slot
         self._sink = sink
         self._share = share
 
-    def get(self, want: Want, *, wait: bool) -> None:
-        """Hand all of `want` to the sink. Unless told to `wait`, leave what a peer is fetching."""
+    def get(self, request: ReadRequest, *, wait: bool) -> None:
+        """Hand all of `request` to the sink. Without `wait`, leave what a peer is fetching."""
         problems = []
         for copy in self._copies.best_first():
             try:
                 root = copy.backend.local_path
                 if root is not None:
-                    self._from_disk(want, root / copy.path(want.record.name), copy.url, "read")
-                elif not self._from_remote(want, copy, wait):
+                    self._from_disk(
+                        request, root / copy.path(request.record.name), copy.url, "read"
+                    )
+                elif not self._from_remote(request, copy, wait):
                     return
-                if not want.missing:
+                if not request.missing:
                     return
-                error: CheckpointError = want.damage or missing_file(copy.url, want.record.name)
+                error: CheckpointError = request.damage or missing_file(
+                    copy.url, request.record.name
+                )
             except _Lacking as lacking:
                 error = lacking.error
                 # A request that was given up says nothing about its copy.
                 if should_give_up():
                     raise error from None
-            self._copies.failed(copy, want.record.name, error)
+            self._copies.failed(copy, request.record.name, error)
             problems.append((copy, error))
         raise verdict(problems)
 
-    def _from_remote(self, want: Want, copy: Stored, wait: bool) -> bool:
-        """False if the rest of `want` was left to a peer."""
-        self._from_cache(want)
+    def _from_remote(self, request: ReadRequest, copy: Replica, wait: bool) -> bool:
+        """False if the rest of `request` was left to a peer."""
+        self._from_cache(request)
         # A peer that is alive but stuck gets as long as one request does.
         deadline = time.monotonic() + self._shop.config.request_timeout
-        while want.missing and self._slot and self._share and time.monotonic() < deadline:
-            with self._slot.turn(want.key) as won:
+        while request.missing and self._slot and self._share and time.monotonic() < deadline:
+            with self._slot.turn(request.key) as won:
                 if won:
-                    self._from_cache(want)
-                    self._download(want, copy)
+                    self._from_cache(request)
+                    self._download(request, copy)
                     return True
             if not wait:
                 return False
-            self._crew.check()
+            self._tasks.check()
             time.sleep(0.02)
-        self._download(want, copy)
+        self._download(request, copy)
         return True
 
-    def _from_cache(self, want: Want) -> None:
-        if self._slot is None or not want.missing:
+    def _from_cache(self, request: ReadRequest) -> None:
+        if self._slot is None or not request.missing:
             return
-        start, stop = want.missing[0][0], want.missing[-1][1]
-        for path in self._slot.holders(want.record.name, start, stop, peers=self._share):
+        start, stop = request.missing[0][0], request.missing[-1][1]
+        for path in self._slot.holders(request.record.name, start, stop, peers=self._share):
             with suppress(_Lacking):
-                self._from_disk(want, path, "the cache", "from_cache")
-            if not want.missing:
+                self._from_disk(request, path, "the cache", "from_cache")
+            if not request.missing:
                 return
 
-    def _from_disk(self, want: Want, path: Path, where: str, kind: Kind) -> None:
-        record = want.record
+    def _from_disk(self, request: ReadRequest, path: Path, where: str, kind: ByteCounter) -> None:
+        record = request.record
         with ExitStack() as stack:
             with _reading(where, record):
                 # Opening a pipe would wait forever.
                 if not stat.S_ISREG(os.stat(path).st_mode):
                     raise _Lacking(CorruptCheckpointError(f"{where}/{record.name} is not a file"))
                 file = stack.enter_context(self._shop.block_io.open(path))
-            for missing in want.missing:
+            for missing in request.missing:
                 for start, stop in spans(record, *missing, self._shop.chunk):
-                    self._crew.check()
+                    self._tasks.check()
                     with self._shop.chunks.take(stop - start + SLACK) as buffer:
                         with _reading(where, record):
                             view = file.read(buffer, start, stop)
-                        self._meter.count(kind, want.offer(start, stop, view, self._sink, where))
+                        self._progress.count(
+                            kind, request.offer(start, stop, view, self._sink, where)
+                        )
 
-    def _download(self, want: Want, copy: Stored) -> None:
+    def _download(self, request: ReadRequest, copy: Replica) -> None:
         # Bytes can go bad on the way. Only those that are bad twice are bad in the store.
         for _ in range(2):
-            for start, stop in want.missing:
+            for start, stop in request.missing:
                 with self._shop.downloads.take(0, extra=copy.backend.memory_to_read(stop - start)):
-                    self._crew.check()
-                    self._request(want, copy, start, stop)
+                    self._tasks.check()
+                    self._request(request, copy, start, stop)
 
-    def _request(self, want: Want, copy: Stored, start: int, stop: int) -> None:
-        record = want.record
+    def _request(self, request: ReadRequest, copy: Replica, start: int, stop: int) -> None:
+        record = request.record
         with _reading(copy.url, record):
             data = memoryview(copy.backend.read(copy.path(record.name), start, stop))
-        self._meter.count("downloaded", len(data))
+        self._progress.count("downloaded", len(data))
         for at, end in spans(record, start, stop, self._shop.chunk):
             # The copy is aligned for the cache, writable for the sink, and warm for both.
             part = data[at - start : end - start]
             with self._shop.chunks.take(end - at + SLACK) as buffer:
                 copy_bytes(buffer[: len(part)], part)
-                want.offer(at, end, buffer[: len(part)], self._keep_and_sink, copy.url)
+                request.offer(at, end, buffer[: len(part)], self._keep_and_sink, copy.url)
 
     def _keep_and_sink(self, record: FileRecord, offset: int, view: memoryview) -> None:
         if self._slot and self._slot.put(record.name, offset, view):
-            self._meter.count("written", len(view))
+            self._progress.count("written", len(view))
         self._sink(record, offset, view)
 
 

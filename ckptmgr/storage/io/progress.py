@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from ckptmgr.format.checkpoint import Stats
 
-Kind = Literal["written", "uploaded", "reused", "read", "downloaded", "from_cache"]
+ByteCounter = Literal["written", "uploaded", "reused", "read", "downloaded", "from_cache"]
 
 
-class Meter:
+class Progress:
     """Shared by all threads of one operation.
 
     Long work calls `check` between blocks: it raises if the operation should stop.
@@ -26,7 +26,7 @@ class Meter:
         self._seconds: dict[str, float] = {}
         self._bar: Any = None
 
-    def count(self, kind: Kind, nbytes: int) -> None:
+    def count(self, kind: ByteCounter, nbytes: int) -> None:
         """Note where bytes went. The same bytes may count as written and as uploaded."""
         with self._lock:
             self._bytes[f"bytes_{kind}"] += nbytes

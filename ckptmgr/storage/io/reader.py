@@ -13,13 +13,13 @@ from ckptmgr.format.index import Index, Section, decode_index, decode_section
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.cache.cache import Cache
-from ckptmgr.storage.cache.entry import Slot
+from ckptmgr.storage.cache.entry import CachedFiles
 from ckptmgr.storage.cache.folders import make_private
-from ckptmgr.storage.catalog.replica import Stored
+from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.fetcher import Copies, Fetcher, missing_file, verdict
-from ckptmgr.storage.io.progress import Meter
-from ckptmgr.storage.io.requests import Sink, Wanted, cut, whole_block_ranges
-from ckptmgr.storage.io.resources import DRIVER_COPIES, Crew, Workshop, whole_blocks
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.io.requests import ReadRequests, Sink, cut, whole_block_ranges
+from ckptmgr.storage.io.resources import DRIVER_COPIES, IOResources, TaskGroup, whole_blocks
 from ckptmgr.storage.io.sources import Source, StoredSource
 
 
@@ -33,9 +33,9 @@ class Reader:
 
     def __init__(
         self,
-        shop: Workshop,
-        copies: Sequence[Stored],
-        meter: Meter,
+        shop: IOResources,
+        copies: Sequence[Replica],
+        progress: Progress,
         cache: Cache | None,
         *,
         share: bool = False,
@@ -44,14 +44,14 @@ class Reader:
         self.url = copies[0].url
         self._shop = shop
         self._copies = Copies(copies, shop.damaged)
-        self._meter = meter
+        self._progress = progress
         self._cache = cache if any(c.backend.local_path is None for c in copies) else None
         self._share = share
         self._index: Index | None = None
         self._sections: dict[int, Section] = {}
 
     @property
-    def damaged(self) -> list[Stored]:
+    def damaged(self) -> list[Replica]:
         """The copies that reads have found damaged, also where another copy made up for it."""
         return self._copies.damaged()
 
@@ -88,7 +88,7 @@ class Reader:
             records += section.files
         return _distinct(records, self.url)
 
-    def read(self, wanted: Wanted, sink: Sink) -> None:
+    def read(self, wanted: ReadRequests, sink: Sink) -> None:
         """Call `sink(record, offset, view)` with the whole blocks that cover the wanted ranges.
 
         Each block comes once and verified, from several threads and in any order. The view is
@@ -121,7 +121,7 @@ class Reader:
     def check_sizes(self, records: Sequence[FileRecord] | None = None) -> None:
         """Raise unless some copy has each file, by default all of them, at exactly its size."""
         unseen = list(self.files() if records is None else records)
-        problems: list[tuple[Stored, CheckpointError]] = []
+        problems: list[tuple[Replica, CheckpointError]] = []
         for copy in self._copies.best_first():
             try:
                 with as_storage_error("list", copy.url):
@@ -140,7 +140,7 @@ class Reader:
     def verify(self) -> None:
         """Check every byte of every copy, in its store. Neither cache nor other copy helps out."""
         for copy in self._copies.all:
-            alone = Reader(self._shop, [copy], self._meter, None)
+            alone = Reader(self._shop, [copy], self._progress, None)
             records = alone.files()
             alone.check_sizes(records)
             alone._read(_all_of(records), lambda record, offset, view: None, label="Verifying")
@@ -156,7 +156,7 @@ class Reader:
         return {r: b"".join([found[at] for at in sorted(found)]) for r, found in parts.items()}
 
     def _read(
-        self, wanted: Wanted, sink: Sink, *, label: str | None = None, copying: bool = False
+        self, wanted: ReadRequests, sink: Sink, *, label: str | None = None, copying: bool = False
     ) -> None:
         """With a `label` this moves the bar.
 
@@ -170,7 +170,7 @@ class Reader:
         shop = self._shop
         direct = shop.config.writer.type != "python"
         cache, expected = self._cache, 0 if copying else total
-        slot = Slot(cache, self.manifest.id, expected, direct=direct) if cache else None
+        slot = CachedFiles(cache, self.manifest.id, expected, direct=direct) if cache else None
         share = self._share and slot is not None and not copying
         if self._copies.best_first()[0].backend.local_path is not None:
             size, limit = shop.chunk, shop.depth
@@ -185,19 +185,23 @@ class Reader:
 
         def counted(record: FileRecord, offset: int, view: memoryview) -> None:
             sink(record, offset, view)
-            self._meter.advance(len(view))
+            self._progress.advance(len(view))
 
-        wants = cut(blocks, size, on_grid=share)
-        bar = self._meter.bar(label, total) if label else nullcontext()
-        with Crew(shop, self._meter) as crew, bar:
-            fetcher = Fetcher(crew, self._copies, slot, counted if label else sink, share)
+        requests = cut(blocks, size, on_grid=share)
+        bar = self._progress.bar(label, total) if label else nullcontext()
+        with TaskGroup(shop, self._progress) as tasks, bar:
+            fetcher = Fetcher(tasks, self._copies, slot, counted if label else sink, share)
             # First all that no peer is busy with, and only then wait for the peers.
             for wait in (False, True):
-                jobs = [partial(fetcher.get, want, wait=wait) for want in wants if want.missing]
-                crew.run(jobs, 1 if copying else limit)
+                jobs = [
+                    partial(fetcher.get, request, wait=wait)
+                    for request in requests
+                    if request.missing
+                ]
+                tasks.run(jobs, 1 if copying else limit)
 
 
-def _request_size(shop: Workshop, total: int, copying: bool) -> int:
+def _request_size(shop: IOResources, total: int, copying: bool) -> int:
     """Large enough that a request's own cost is small, and small enough to use every connection."""
     requests = 1 if copying else shop.config.max_requests
     size = min(max(total // requests, 2 * MIB), 16 * MIB)
@@ -205,7 +209,7 @@ def _request_size(shop: Workshop, total: int, copying: bool) -> int:
     return whole_blocks(min(size, shop.downloads.total // (DRIVER_COPIES * in_flight)))
 
 
-def _all_of(records: Iterable[FileRecord]) -> Wanted:
+def _all_of(records: Iterable[FileRecord]) -> ReadRequests:
     return [(record, [(0, record.size)]) for record in records]
 
 

@@ -7,14 +7,14 @@ from ckptmgr.errors import CorruptCheckpointError
 from ckptmgr.format.files import DIGEST_SIZE, FileRecord, block_sums, check_range, covering, spans
 
 Range = tuple[int, int]
-Wanted = Sequence[tuple[FileRecord, Sequence[Range]]]
+ReadRequests = Sequence[tuple[FileRecord, Sequence[Range]]]
 Sink = Callable[[FileRecord, int, memoryview], None]
 
 # What is verified and handed on at once. The sink then finds it in the CPU's cache.
 _SLICE = 2 * MIB
 
 
-class Want:
+class ReadRequest:
     """One job of a read: whole blocks of one file, which one request could bring."""
 
     def __init__(self, record: FileRecord, start: int, stop: int) -> None:
@@ -77,7 +77,7 @@ def _without(ranges: list[Range], start: int, stop: int) -> list[Range]:
     return [(a, b) for a, b in sides if a < b]
 
 
-def whole_block_ranges(wanted: Wanted) -> dict[FileRecord, list[Range]]:
+def whole_block_ranges(wanted: ReadRequests) -> dict[FileRecord, list[Range]]:
     """For each file, the ranges of whole blocks that cover what is wanted of it."""
     blocks: dict[FileRecord, list[Range]] = {}
     for record, ranges in wanted:
@@ -90,16 +90,16 @@ def whole_block_ranges(wanted: Wanted) -> dict[FileRecord, list[Range]]:
     return {record: merged(ranges) for record, ranges in blocks.items()}
 
 
-def cut(blocks: dict[FileRecord, list[Range]], size: int, *, on_grid: bool) -> list[Want]:
+def cut(blocks: dict[FileRecord, list[Range]], size: int, *, on_grid: bool) -> list[ReadRequest]:
     """Cut ranges into jobs of about `size` at most.
 
     `on_grid` cuts at multiples of `size`, so that ranks whose ranges differ at the ends still have
     the jobs between them in common.
     """
-    wants = []
+    requests = []
     for record, ranges in blocks.items():
         step = max(size - size % record.block, record.block)
         for start, stop in ranges:
             for at in range(start - start % step if on_grid else start, stop, step):
-                wants.append(Want(record, max(at, start), min(at + step, stop)))
-    return wants
+                requests.append(ReadRequest(record, max(at, start), min(at + step, stop)))
+    return requests

@@ -13,7 +13,7 @@ from ckptmgr.format.files import BLOCK
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.backends.stopping import give_up_when
 from ckptmgr.storage.io.budget import Budget, capacity_for
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr_aio import AioHandle
 from ckptmgr_aio.blocks import BlockIO
 from ckptmgr_aio.forks import ForkSafe
@@ -33,7 +33,7 @@ def whole_blocks(nbytes: int) -> int:
     return max(nbytes - nbytes % BLOCK, BLOCK)
 
 
-class Workshop(ForkSafe):
+class IOResources(ForkSafe):
     """The threads and the memory of one Transfer. Each is made when it is first used.
 
     A job that holds memory only waits for a budget later in the order uploads, downloads, chunks,
@@ -105,18 +105,18 @@ class _Stopped(Exception):
     """Ends a job early because another has failed. It never reaches a caller."""
 
 
-class Crew:
+class TaskGroup:
     """Runs the jobs of one operation.
 
     After a failure or a Ctrl-C the others stop at their next block, and retry no request.
     """
 
-    def __init__(self, shop: Workshop, meter: Meter) -> None:
+    def __init__(self, shop: IOResources, progress: Progress) -> None:
         self.shop = shop
-        self.meter = meter
+        self.progress = progress
         self._failures: list[BaseException] = []
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "TaskGroup":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -130,7 +130,7 @@ class Crew:
         """Raise if the operation should stop. Jobs call this between blocks."""
         if self._failures:
             raise _Stopped
-        self.meter.check()
+        self.progress.check()
 
     def run(self, jobs: Sequence[Callable[[], T]], limit: int) -> list[T]:
         """The results of `jobs`, `limit` at a time. None is running when this returns or raises."""
@@ -154,7 +154,7 @@ class Crew:
     def _has_stopped(self) -> bool:
         if not self._failures:
             try:
-                self.meter.check()
+                self.progress.check()
             except Exception as error:
                 self._failures.append(error)
         return bool(self._failures)

@@ -7,7 +7,7 @@ import msgspec
 
 from ckptmgr.config import MIB
 from ckptmgr.format.files import BLOCK, DIGEST_SIZE, FileRecord, block_sums
-from ckptmgr.storage.io.resources import Crew, Workshop, whole_blocks
+from ckptmgr.storage.io.resources import IOResources, TaskGroup, whole_blocks
 from ckptmgr.storage.io.sources import Source, StoredSource, bytes_of, steps
 
 # One thread's share at a time, and how much of it is filled at once. That stays in the CPU's last
@@ -24,12 +24,14 @@ class Previous(msgspec.Struct, frozen=True):
     files: Sequence[FileRecord]
 
 
-def find_twins(crew: Crew, sources: Sequence[Source], previous: Previous) -> dict[str, FileRecord]:
+def find_reusable(
+    tasks: TaskGroup, sources: Sequence[Source], previous: Previous
+) -> dict[str, FileRecord]:
     """By the name of each source that equals a file of `previous`, that file's record.
 
     Two blocks of a source are hashed first. If all of it has changed, that is the whole cost.
     """
-    shop = crew.shop
+    shop = tasks.shop
     by_sample: dict[tuple[int, bytes], list[FileRecord]] = {}
     for record in previous.files:
         if record.size and record.block == BLOCK:
@@ -37,21 +39,21 @@ def find_twins(crew: Crew, sources: Sequence[Source], previous: Previous) -> dic
             by_sample.setdefault((record.size, sample), []).append(record)
     sizes = {size for size, _ in by_sample}
     sources = [source for source in sources if source.size in sizes]
-    samples = crew.run([partial(_sample, shop, s) for s in sources], shop.cores)
-    twins = {
+    samples = tasks.run([partial(_sample, shop, s) for s in sources], shop.cores)
+    reusable = {
         source.name: set(by_sample.get((source.size, sample), ()))
         for source, sample in zip(sources, samples, strict=True)
     }
     jobs = [
-        partial(_compare, crew, source, start, stop, twins[source.name])
+        partial(_compare, tasks, source, start, stop, reusable[source.name])
         for source in sources
-        if twins[source.name]
+        if reusable[source.name]
         for start, stop in steps(0, source.size, _SHARE)
     ]
-    crew.run(jobs, shop.cores)
+    tasks.run(jobs, shop.cores)
     return {
         name: min(records, key=lambda record: (record.name != name, record.name))
-        for name, records in twins.items()
+        for name, records in reusable.items()
         if records
     }
 
@@ -62,7 +64,7 @@ def _samples(size: int) -> list[int]:
     return sorted({last // 2 * BLOCK, last * BLOCK})
 
 
-def _sample(shop: Workshop, source: Source) -> bytes:
+def _sample(shop: IOResources, source: Source) -> bytes:
     with shop.uploads.take(BLOCK) as buffer:
         return b"".join(
             _hash(source, at, min(at + BLOCK, source.size), buffer) for at in _samples(source.size)
@@ -81,15 +83,17 @@ def _sums(record: FileRecord, offset: int, length: int) -> bytes:
     return record.sums[first : first + length]
 
 
-def _compare(crew: Crew, source: Source, start: int, stop: int, twins: set[FileRecord]) -> None:
-    """Drop the `twins` that differ in a range. Other threads do the same with other ranges."""
-    step = whole_blocks(min(_STEP, crew.shop.uploads.total // 4))
-    with crew.shop.uploads.take(min(step, stop - start) if source.memory is None else 0) as buffer:
+def _compare(
+    tasks: TaskGroup, source: Source, start: int, stop: int, reusable: set[FileRecord]
+) -> None:
+    """Drop the `reusable` that differ in a range. Other threads do the same with other ranges."""
+    step = whole_blocks(min(_STEP, tasks.shop.uploads.total // 4))
+    with tasks.shop.uploads.take(min(step, stop - start) if source.memory is None else 0) as buffer:
         for at, end in steps(start, stop, step):
-            if not twins:
+            if not reusable:
                 return
-            crew.check()
+            tasks.check()
             found = _hash(source, at, end, buffer)
-            for twin in twins.copy():
-                if _sums(twin, at, len(found)) != found:
-                    twins.discard(twin)
+            for reusable_shard in reusable.copy():
+                if _sums(reusable_shard, at, len(found)) != found:
+                    reusable.discard(reusable_shard)

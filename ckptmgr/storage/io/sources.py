@@ -8,7 +8,7 @@ from typing import Protocol
 from ckptmgr.errors import StorageError
 from ckptmgr.format.files import BLOCK, DIGEST_SIZE, Buffer, FileRecord, block_sums
 from ckptmgr.storage.backends.os_errors import as_storage_error
-from ckptmgr.storage.io.requests import Sink, Wanted
+from ckptmgr.storage.io.requests import ReadRequests, Sink
 from ckptmgr_aio.buffers import address_of, copy_bytes
 
 
@@ -75,7 +75,7 @@ class StoredSource:
 
     memory: memoryview | None = None
 
-    def __init__(self, record: FileRecord, read: Callable[[Wanted, Sink], None]) -> None:
+    def __init__(self, record: FileRecord, read: Callable[[ReadRequests, Sink], None]) -> None:
         self.name = record.name
         self.size = record.size
         self.record = record

@@ -8,15 +8,15 @@ from ckptmgr.errors import ConfigError
 from ckptmgr.format.files import FileRecord, name_problem
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.cache.cache import Cache
-from ckptmgr.storage.cache.entry import Slot
-from ckptmgr.storage.catalog.replica import Stored
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.cache.entry import CachedFiles
+from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reader import Reader
-from ckptmgr.storage.io.resources import Crew, Workshop
+from ckptmgr.storage.io.resources import IOResources, TaskGroup
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.sources import Source
 from ckptmgr.storage.io.uploader import Uploader
-from ckptmgr.storage.io.writer import DiskWriter, Writer
+from ckptmgr.storage.io.writer import DiskWriter, FileWriter
 
 
 class Transfer:
@@ -25,7 +25,7 @@ class Transfer:
     def __init__(self, config: CheckpointConfig, cache: Cache | None = None) -> None:
         self.config = config
         self.cache = cache
-        self._shop = Workshop(config)
+        self._shop = IOResources(config)
 
     def write(
         self,
@@ -33,7 +33,7 @@ class Transfer:
         folder: str,
         checkpoint_id: str,
         sources: Sequence[Source],
-        meter: Meter,
+        progress: Progress,
         previous: Previous | None = None,
     ) -> list[FileRecord]:
         """Store `sources` in `folder`, durably, and return their records in the same order.
@@ -43,23 +43,25 @@ class Transfer:
         _check_names(sources, backend.url_of(folder))
         total = sum(source.size for source in sources)
         kind = self.config.writer.type
-        with Crew(self._shop, meter) as crew, meter.bar("Saving", total):
+        with TaskGroup(self._shop, progress) as tasks, progress.bar("Saving", total):
             if kind == "mock":
-                return Writer(crew, backend, folder).write(sources, None)
+                return FileWriter(tasks, backend, folder).write(sources, None)
             if backend.local_path is not None:
-                writer: Writer = DiskWriter(crew, backend, folder, backend.local_path)
+                writer: FileWriter = DiskWriter(tasks, backend, folder, backend.local_path)
             else:
                 cache, direct = self.cache, kind == "fast"
-                slot = Slot(cache, checkpoint_id, total, direct=direct) if cache else None
-                writer = Uploader(crew, backend, folder, slot)
+                slot = CachedFiles(cache, checkpoint_id, total, direct=direct) if cache else None
+                writer = Uploader(tasks, backend, folder, slot)
             return writer.write(sources, previous if self.config.incremental else None)
 
-    def reader(self, copies: Sequence[Stored], meter: Meter, *, share: bool = False) -> Reader:
+    def reader(
+        self, copies: Sequence[Replica], progress: Progress, *, share: bool = False
+    ) -> Reader:
         """Verified reads of one checkpoint, from the first of its `copies` that has each block.
 
         With `share`, the trainers of one node divide the downloads that they have in common.
         """
-        return Reader(self._shop, copies, meter, self.cache, share=share)
+        return Reader(self._shop, copies, progress, self.cache, share=share)
 
     def close(self) -> None:
         """End the threads and free the buffers. A later operation makes them again."""

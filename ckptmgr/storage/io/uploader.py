@@ -9,23 +9,25 @@ from ckptmgr.config import GIB, MIB
 from ckptmgr.format.files import FileRecord
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error
-from ckptmgr.storage.cache.entry import Slot
-from ckptmgr.storage.io.resources import DRIVER_COPIES, Crew, whole_blocks
+from ckptmgr.storage.cache.entry import CachedFiles
+from ckptmgr.storage.io.resources import DRIVER_COPIES, TaskGroup, whole_blocks
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.sources import Digests, Source, StoredSource, bytes_of, steps
-from ckptmgr.storage.io.writer import Writer
+from ckptmgr.storage.io.writer import FileWriter
 from ckptmgr_aio.pool import settle
 
 # A bucket's driver sends parts of this size as they are, and gathers smaller ones into one.
 _PART = 16 * MIB
 
 
-class Uploader(Writer):
+class Uploader(FileWriter):
     """Each file is one job: fill, hash, then upload while the cache is written."""
 
-    def __init__(self, crew: Crew, backend: Backend, folder: str, slot: Slot | None) -> None:
-        super().__init__(crew, backend, folder)
-        shop = crew.shop
+    def __init__(
+        self, tasks: TaskGroup, backend: Backend, folder: str, slot: CachedFiles | None
+    ) -> None:
+        super().__init__(tasks, backend, folder)
+        shop = tasks.shop
         self.limit = shop.config.max_requests
         self._slot = slot
         shop.chunks.trim(0)  # Uploads may take the whole budget.
@@ -41,13 +43,15 @@ class Uploader(Writer):
         except FileNotFoundError:
             return False
 
-    def reused(self, source: Source, previous: Previous, twin: FileRecord) -> None:
+    def reused(self, source: Source, previous: Previous, reusable_shard: FileRecord) -> None:
         slot = self._slot
-        if not slot or slot.link(source.name, previous.id, twin.name, twin.size):
+        if not slot or slot.link(
+            source.name, previous.id, reusable_shard.name, reusable_shard.size
+        ):
             return
         with self.shop.uploads.take(self.buffer_for(source)) as buffer:
             for start, stop in steps(0, source.size, self.step):
-                self.crew.check()
+                self.tasks.check()
                 if not slot.usable:
                     return
                 self._keep_part(source.name, start, bytes_of(source, start, stop, buffer))
@@ -57,7 +61,7 @@ class Uploader(Writer):
             self._stream(source, digests)
         else:
             self._send_whole(source, digests)
-        self.meter.count("uploaded", source.size)
+        self.progress.count("uploaded", source.size)
 
     def _send_whole(self, source: Source, digests: Digests) -> None:
         size = source.size
@@ -71,7 +75,7 @@ class Uploader(Writer):
             view = buffer if source.memory is None else source.memory
             with self._beside(partial(self._keep_whole, source.name, view)):
                 self._send(source.name, partial(self.backend.write, self.path(source.name), view))
-        self.meter.advance(size)
+        self.progress.advance(size)
 
     def _stream(self, source: Source, digests: Digests) -> None:
         def parts(buffer: memoryview) -> Generator[memoryview, None, None]:
@@ -79,7 +83,7 @@ class Uploader(Writer):
                 view = self.take(source, digests, start, stop, buffer)
                 with self._beside(partial(self._keep_part, source.name, start, view)):
                     yield view
-                self.meter.advance(stop - start)
+                self.progress.advance(stop - start)
 
         own = self._part if source.memory is None else 0
         gathered = min(source.size, _PART)
@@ -125,11 +129,11 @@ class Uploader(Writer):
     def _keep_whole(self, name: str, view: memoryview) -> None:
         write = partial(self.shop.write_memory, view=view, durable=False)
         if self._slot and view and self._slot.store(name, view, write):
-            self.meter.count("written", len(view))
+            self.progress.count("written", len(view))
 
     def _keep_part(self, name: str, offset: int, view: memoryview) -> None:
         if self._slot and self._slot.put(name, offset, view):
-            self.meter.count("written", len(view))
+            self.progress.count("written", len(view))
 
 
 def _memory_to_fill(source: Source, nbytes: int) -> int:

@@ -16,20 +16,20 @@ from ckptmgr.format.files import FileRecord
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.backends.posix import sync_folder
-from ckptmgr.storage.io.resources import Crew, whole_blocks
-from ckptmgr.storage.io.reuse import Previous, find_twins
+from ckptmgr.storage.io.resources import TaskGroup, whole_blocks
+from ckptmgr.storage.io.reuse import Previous, find_reusable
 from ckptmgr.storage.io.sources import Digests, Source, bytes_of, steps
 
 log = logging.getLogger(__name__)
 
 
-class Writer:
+class FileWriter:
     """Fills and hashes files, and stores nothing: the mock writer, and the base of the others."""
 
-    def __init__(self, crew: Crew, backend: Backend, folder: str) -> None:
-        self.shop = shop = crew.shop
-        self.crew = crew
-        self.meter = crew.meter
+    def __init__(self, tasks: TaskGroup, backend: Backend, folder: str) -> None:
+        self.shop = shop = tasks.shop
+        self.tasks = tasks
+        self.progress = tasks.progress
         self.backend = backend
         self.folder = folder
         self.step = whole_blocks(min(8 * MIB, shop.uploads.total // 4))
@@ -37,22 +37,24 @@ class Writer:
 
     def write(self, sources: Sequence[Source], previous: Previous | None) -> list[FileRecord]:
         """Store `sources`, taking from `previous` those that it holds already."""
-        twins = find_twins(self.crew, sources, previous) if previous else {}
-        jobs = [partial(self._one, source, previous, twins.get(source.name)) for source in sources]
-        return self.crew.run(jobs, self.limit)
+        reusable = find_reusable(self.tasks, sources, previous) if previous else {}
+        jobs = [
+            partial(self._one, source, previous, reusable.get(source.name)) for source in sources
+        ]
+        return self.tasks.run(jobs, self.limit)
 
     def store(self, source: Source, digests: Digests) -> None:
         """Store one file, and add all its bytes to `digests`."""
         with self.shop.uploads.take(self.buffer_for(source)) as buffer:
             for start, stop in steps(0, source.size, self.step):
                 self.take(source, digests, start, stop, buffer)
-                self.meter.advance(stop - start)
+                self.progress.advance(stop - start)
 
     def can_copy(self, old: str, size: int) -> bool:
         """Whether the store has `old` at that size, and the save's folder still stands."""
         return False
 
-    def reused(self, source: Source, previous: Previous, twin: FileRecord) -> None:
+    def reused(self, source: Source, previous: Previous, reusable_shard: FileRecord) -> None:
         """Called once `source` was linked or copied within the store."""
 
     def path(self, name: str) -> str:
@@ -67,19 +69,23 @@ class Writer:
         self, source: Source, digests: Digests, start: int, stop: int, buffer: memoryview
     ) -> memoryview:
         """A range of `source`, hashed while it is still in the CPU's cache."""
-        self.crew.check()
+        self.tasks.check()
         view = bytes_of(source, start, stop, buffer)
         digests.add(view, start)
         return view
 
     def _one(
-        self, source: Source, previous: Previous | None, twin: FileRecord | None
+        self, source: Source, previous: Previous | None, reusable_shard: FileRecord | None
     ) -> FileRecord:
-        if previous and twin and self._copy(f"{previous.folder}/{twin.name}", source):
-            self.reused(source, previous, twin)
-            self.meter.count("reused", source.size)
-            self.meter.advance(source.size)
-            return msgspec.structs.replace(twin, name=source.name)
+        if (
+            previous
+            and reusable_shard
+            and self._copy(f"{previous.folder}/{reusable_shard.name}", source)
+        ):
+            self.reused(source, previous, reusable_shard)
+            self.progress.count("reused", source.size)
+            self.progress.advance(source.size)
+            return msgspec.structs.replace(reusable_shard, name=source.name)
         if not source.size:
             # No block will ask for its bytes, and a source should notice if it has some by now.
             source.fill(memoryview(bytearray()), 0)
@@ -100,11 +106,11 @@ class Writer:
         return False
 
 
-class DiskWriter(Writer):
+class DiskWriter(FileWriter):
     """Writes to a backend whose folder is on a mounted disk."""
 
-    def __init__(self, crew: Crew, backend: Backend, folder: str, root: Path) -> None:
-        super().__init__(crew, backend, folder)
+    def __init__(self, tasks: TaskGroup, backend: Backend, folder: str, root: Path) -> None:
+        super().__init__(tasks, backend, folder)
         self._root = root
 
     def write(self, sources: Sequence[Source], previous: Previous | None) -> list[FileRecord]:
@@ -134,10 +140,10 @@ class DiskWriter(Writer):
         path = self._root / self.path(source.name)
 
         def fill(view: memoryview, offset: int) -> None:
-            self.crew.check()
+            self.tasks.check()
             source.fill(view, offset)
             digests.add(view, offset)
-            self.meter.advance(len(view))
+            self.progress.advance(len(view))
 
         with as_storage_error("write", path):
             if self.shop.config.writer.type == "python":
@@ -149,15 +155,15 @@ class DiskWriter(Writer):
                     partial(write, path, source.memory, durable=True),
                     partial(super().store, source, digests),
                 ]
-                self.crew.run(jobs, 2 if source.size > MIB else 1)
+                self.tasks.run(jobs, 2 if source.size > MIB else 1)
             else:
                 self.shop.block_io.write(path, source.size, fill, durable=True)
-        self.meter.count("written", source.size)
+        self.progress.count("written", source.size)
 
     def _write_buffered(self, path: Path, source: Source, digests: Digests) -> None:
         with self.shop.uploads.take(self.buffer_for(source)) as buffer, open(path, "xb") as file:
             for start, stop in steps(0, source.size, self.step):
                 file.write(self.take(source, digests, start, stop, buffer))
-                self.meter.advance(stop - start)
+                self.progress.advance(stop - start)
             file.flush()
             os.fsync(file.fileno())

@@ -18,12 +18,12 @@ from ckptmgr.errors import (
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import as_number
 from ckptmgr.storage.backends import open_backend
-from ckptmgr.storage.catalog.catalog import Slot
+from ckptmgr.storage.catalog.catalog import CatalogEntry
 from ckptmgr.storage.catalog.finding import number_in_name
 from ckptmgr.storage.catalog.names import ALIVE, CLAIM
 from ckptmgr.storage.commit.claim import claim_owner
 from ckptmgr.storage.commit.removal import remove_tmp
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.run.run import Run
@@ -98,20 +98,22 @@ class Copier:
         #: those that it catches up on are like the second.
         self._made: dict[int, Previous] = {}
 
-    def copy(self, source: Slot, number: int | None, meter: Meter) -> Checkpoint:
+    def copy(self, source: CatalogEntry, number: int | None, progress: Progress) -> Checkpoint:
         """Commit the bytes of `source` under `number`, or else under the next one."""
-        stored, target = source.stored, self.target
-        if stored is None or source.status != "ok":
+        replica, target = source.replica, self.target
+        if replica is None or source.status != "ok":
             raise source.error()
-        reader = self._transfer.reader([stored], meter)
+        reader = self._transfer.reader([replica], progress)
         records = reader.files()
         previous = self._previous(source.number) if target.config.incremental else None
-        claim = target.claim(stored.manifest.id, number=number)
+        claim = target.claim(replica.manifest.id, number=number)
         try:
             sources = [reader.source(record) for record in records]
-            self._transfer.write(target.backend, claim.folder, claim.id, sources, meter, previous)
+            self._transfer.write(
+                target.backend, claim.folder, claim.id, sources, progress, previous
+            )
             sizes = {record.name: record.size for record in records}
-            copied = claim.publish(stored.manifest_bytes, sizes, pinned=source.pinned)
+            copied = claim.publish(replica.manifest_bytes, sizes, pinned=source.pinned)
         except BaseException:
             claim.abandon()
             raise
@@ -125,26 +127,26 @@ class Copier:
             self._trusts_target, self._made = False, {}
         self._outlived = damaged
 
-    def check_sizes(self, there: Slot) -> None:
+    def check_sizes(self, there: CatalogEntry) -> None:
         """Another tool may have been cut short after it had copied the manifest."""
-        if there.stored is not None:
-            self._transfer.reader([there.stored], Meter()).check_sizes()
+        if there.replica is not None:
+            self._transfer.reader([there.replica], Progress()).check_sizes()
 
     def _previous(self, number: int) -> Previous | None:
         if self._made:
             return self._made[min(self._made, key=lambda made: abs(made - number))]
-        stored = self.target.previous() if self._trusts_target else None
-        if stored is None:
+        replica = self.target.previous() if self._trusts_target else None
+        if replica is None:
             return None
         try:
-            files = self._transfer.reader([stored], Meter()).files()
+            files = self._transfer.reader([replica], Progress()).files()
         except (CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError) as error:
-            logger.warning("Reusing nothing of %s: %s", stored.url, error)
+            logger.warning("Reusing nothing of %s: %s", replica.url, error)
             return None
-        return Previous(stored.folder, stored.manifest.id, files)
+        return Previous(replica.folder, replica.manifest.id, files)
 
 
-def is_there(source: Slot, there: Slot) -> bool:
+def is_there(source: CatalogEntry, there: CatalogEntry) -> bool:
     """Whether `there` is a copy of `source`. Raises if it is something else."""
     if not there.exists:
         return False
@@ -162,7 +164,7 @@ def is_there(source: Slot, there: Slot) -> bool:
     return True
 
 
-def complete(source: Slot, there: Slot, target: Run) -> None:
+def complete(source: CatalogEntry, there: CatalogEntry, target: Run) -> None:
     """Do for a copy that is there what is left: carry the pin, and release a killed claim."""
     if source.pinned and not there.pinned:
         target.pin(there.number)
@@ -185,7 +187,7 @@ def _copy_run(origin: Run, copier: Copier, progress: bool) -> list[Checkpoint]:
     )
 
 
-def _copy_unnumbered(slot: Slot, copier: Copier, progress: bool) -> list[Checkpoint]:
+def _copy_unnumbered(slot: CatalogEntry, copier: Copier, progress: bool) -> list[Checkpoint]:
     target = copier.target
     if slot.checkpoint is None or slot.status != "ok":
         raise slot.error()
@@ -194,11 +196,11 @@ def _copy_unnumbered(slot: Slot, copier: Copier, progress: bool) -> list[Checkpo
             copier.check_sizes(there)
             complete(slot, there, target)
             return []
-    return [copier.copy(slot, None, Meter(progress))]
+    return [copier.copy(slot, None, Progress(progress))]
 
 
 def _copy_all(
-    slots: Sequence[Slot], copier: Copier, progress: bool, may_vanish: bool
+    slots: Sequence[CatalogEntry], copier: Copier, show_bar: bool, may_vanish: bool
 ) -> list[Checkpoint]:
     """Newest first, so that a copy that is cut short has what a resume wants."""
     target = copier.target
@@ -207,16 +209,16 @@ def _copy_all(
     # Every conflict is found before anything is written.
     present = {s.number for s, there in pairs if s.status == "ok" and is_there(s, there)}
     total = sum(s.checkpoint.nbytes for s in slots if s.checkpoint and s.number not in present)
-    meter, copied, vanished = Meter(progress), [], 0
+    progress, copied, vanished = Progress(show_bar), [], 0
     failure: CheckpointError | None = None
-    with meter.bar("Copying", total):
+    with progress.bar("Copying", total):
         for slot, there in reversed(pairs):
             try:
                 if slot.number in present:
                     copier.check_sizes(there)
                     complete(slot, there, target)
                 elif slot.status == "ok":
-                    copied.append(copier.copy(slot, slot.number, meter))
+                    copied.append(copier.copy(slot, slot.number, progress))
                 else:
                     logger.warning("Cannot copy checkpoint %d: %s", slot.number, slot.error())
                     failure = failure or slot.error()

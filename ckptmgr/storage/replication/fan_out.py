@@ -38,7 +38,7 @@ class Answers(Generic[T]):
             raise StorageError(f"{problem}, since {run.backend.url} failed: {error}") from error
 
 
-class Panel:
+class FanOut:
     """All places of a run. With no mirror, a question is a plain call and its errors pass."""
 
     def __init__(self, runs: Sequence[Run]) -> None:

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
 from ckptmgr.retention import Rule
-from ckptmgr.storage.catalog.catalog import Slot
+from ckptmgr.storage.catalog.catalog import CatalogEntry
 from ckptmgr.storage.catalog.names import Names
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.replication.copy import ConflictError, Copier, complete, is_there
 from ckptmgr.storage.run.run import Run
@@ -26,7 +26,7 @@ _LONGEST_PAUSE = 60.0
 _RECENT = 32
 
 
-class Origin(ForkSafe):
+class Primary(ForkSafe):
     """The first place, as its mirrors share it. What they are copying is not pruned."""
 
     def __init__(self, run: Run, rule: Rule | None) -> None:
@@ -92,9 +92,9 @@ class _StoppedError(Exception):
 class Mirror(ForkSafe):
     """Works in passes. Each brings over what the mirror lacks, newest first, and prunes there."""
 
-    def __init__(self, origin: Origin, run: Run) -> None:
+    def __init__(self, primary: Primary, run: Run) -> None:
         self.run = run
-        self._origin = origin
+        self._primary = primary
         self._transfer = Transfer(run.config)
         self._copier = Copier(run, self._transfer, trusts_target=True)
         #: Numbers that the mirror was seen to hold with the right id, and whether pinned.
@@ -204,11 +204,11 @@ class Mirror(ForkSafe):
 
     def _pass(self, ticket: int, thorough: bool) -> bool:
         """False if it gave way to a later pass."""
-        source, target = self._origin.run.catalog, self.run.catalog
+        source, target = self._primary.run.catalog, self.run.catalog
         if ticket > self._done:  # A retry must not blank the answer that a `wait` has yet to take.
             self._newest = self._ahead = None
         ours = source.names()
-        numbers = self._origin.to_copy(ours)
+        numbers = self._primary.to_copy(ours)
         if thorough:
             source.look_all(numbers[:_RECENT], ours)
         newest = next((n for n in numbers if self._is_checkpoint(n, ours)), -1)
@@ -233,11 +233,11 @@ class Mirror(ForkSafe):
 
     def _find_ahead(self, ours: Names, theirs: Names) -> str | None:
         """A save that was numbered while the mirror was silent may sort before an older one."""
-        last = self._origin.last_commit
+        last = self._primary.last_commit
         if last < 0 or max(theirs.finals, default=-1) <= max([last, *ours.finals]):
             return None
         # Another writer may have saved here, and copied, between the two listings.
-        top = max([last, *self._origin.run.catalog.names().finals])
+        top = max([last, *self._primary.run.catalog.names().finals])
         for number in sorted((n for n in theirs.finals if n > top), reverse=True):
             if (slot := self.run.catalog.look(number, theirs)).status == "ok":
                 problem = (
@@ -249,19 +249,19 @@ class Mirror(ForkSafe):
         return None
 
     def _is_checkpoint(self, number: int, names: Names) -> bool:
-        catalog = self._origin.run.catalog
+        catalog = self._primary.run.catalog
         slot = catalog.known.get(number)
         return (slot is not None and slot.exists) or catalog.look(number, names).exists
 
     def _is_due(self, number: int) -> bool:
         if number in self._refused:
             return False
-        slot = self._origin.run.catalog.known.get(number)
+        slot = self._primary.run.catalog.known.get(number)
         return number not in self._copied or bool(slot and slot.pinned and not self._copied[number])
 
     def _compare(self, numbers: list[int], ours: Names, theirs: Names) -> None:
         """After a restart most are there already, so they are looked at several at once."""
-        sources = self._origin.run.catalog.look_all(numbers, ours)
+        sources = self._primary.run.catalog.look_all(numbers, ours)
         for slot, there in zip(sources, self.run.catalog.look_all(numbers, theirs), strict=True):
             with suppress(ConflictError):
                 if is_there(slot, there) and slot.pinned <= there.pinned and not there.claimed:
@@ -270,8 +270,8 @@ class Mirror(ForkSafe):
     def _bring(self, number: int) -> None:
         self._tick()
         try:
-            with self._origin.holding(number):
-                slot = self._origin.run.catalog.look(number)
+            with self._primary.holding(number):
+                slot = self._primary.run.catalog.look(number)
                 if slot.exists:
                     self._copy(slot)
         except CheckpointNotFoundError as error:
@@ -280,12 +280,12 @@ class Mirror(ForkSafe):
             logger.error("Checkpoint %d is not mirrored: %s", number, error)
             if isinstance(error, CorruptCheckpointError):
                 # Or the next save would link the damaged file.
-                self._origin.spoiled.add(number)
-                self._origin.run.catalog.damaged.add(number)
+                self._primary.spoiled.add(number)
+                self._primary.run.catalog.damaged.add(number)
             self._refused.add(number)
             self._failure = error
 
-    def _copy(self, slot: Slot) -> None:
+    def _copy(self, slot: CatalogEntry) -> None:
         number = slot.number
         there = self.run.catalog.look(number)
         if is_there(slot, there):
@@ -293,19 +293,19 @@ class Mirror(ForkSafe):
             complete(slot, there, self.run)
         else:
             # A read that several copies made good is noted at the first place, whichever was bad.
-            self._copier.beware_of(self.run.catalog.damaged | self._origin.run.catalog.damaged)
-            self._copier.copy(slot, number, Meter(check=self._tick))
+            self._copier.beware_of(self.run.catalog.damaged | self._primary.run.catalog.damaged)
+            self._copier.copy(slot, number, Progress(check=self._tick))
             self._has_copied = True
             # An unpin or a delete that came meanwhile found nothing here to act on.
-            if slot.pinned and not self._origin.run.catalog.look(number).pinned:
+            if slot.pinned and not self._primary.run.catalog.look(number).pinned:
                 self.run.unpin(number)
                 slot = replace(slot, pinned=False)
-            if number in self._origin.deleted:
+            if number in self._primary.deleted:
                 self.run.delete(number)
                 return
         self._copied[number] = slot.pinned
 
-    def _check_sizes(self, there: Slot) -> None:
+    def _check_sizes(self, there: CatalogEntry) -> None:
         try:
             self._copier.check_sizes(there)
         except CorruptCheckpointError as error:
@@ -315,9 +315,9 @@ class Mirror(ForkSafe):
     def _prune(self) -> None:
         """What the first place still holds stays: it may be pinned there, and would come again."""
         # A manager that has only read leaves the mirror as it is.
-        if self._newest in self._copied and (self._has_copied or self._origin.has_committed):
-            ours = self._origin.run.catalog.names()
-            self.run.tidy(self._origin.rule, None, ours.finals | self._refused)
+        if self._newest in self._copied and (self._has_copied or self._primary.has_committed):
+            ours = self._primary.run.catalog.names()
+            self.run.tidy(self._primary.rule, None, ours.finals | self._refused)
 
     def _tick(self) -> None:
         self._progress = time.monotonic()

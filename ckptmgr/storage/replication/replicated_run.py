@@ -17,17 +17,17 @@ from ckptmgr.errors import (
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import Mode, Rule, as_number, as_rule, best_of, check_ranking
 from ckptmgr.storage.backends import open_backend
-from ckptmgr.storage.catalog.catalog import Slot
+from ckptmgr.storage.catalog.catalog import CatalogEntry
 from ckptmgr.storage.catalog.finding import Found, Listings, latest_of, newest_first
-from ckptmgr.storage.catalog.replica import Stored
+from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.commit.claim import Claim
 from ckptmgr.storage.io.contents import reading
-from ckptmgr.storage.io.progress import Meter
-from ckptmgr.storage.replication.fan_out import Answers, Panel
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.replication.fan_out import Answers, FanOut
 from ckptmgr.storage.run.run import Checkpoints, Paths, Run, readable
 
 if TYPE_CHECKING:
-    from ckptmgr.storage.replication.mirror import Mirror, Origin
+    from ckptmgr.storage.replication.mirror import Mirror, Primary
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ _FIRST_GLANCE = 3.0
 _CLOSE_TIMEOUT = 2.0
 
 
-class Places:
+class ReplicatedRun:
     """All that a manager asks of storage. Opening it touches nothing."""
 
     def __init__(
@@ -58,21 +58,21 @@ class Places:
         self.rule = as_rule(keep)
         opened = open_backend(path, storage_options=storage_options, backend=backend, config=config)
         self.primary = Run(opened, prefix, config)
-        self._panel = Panel([self.primary, *_open_mirrors(mirrors, self.primary)])
+        self._fan_out = FanOut([self.primary, *_open_mirrors(mirrors, self.primary)])
         self._pid = os.getpid()
         self._has_listed = False
-        self._origin: Origin | None = None
+        self._primary: Primary | None = None
         self._mirrors: tuple[Mirror, ...] = ()
         if self.runs[1:]:
             from ckptmgr.storage.replication import mirror
 
-            self._origin = mirror.Origin(self.primary, self.rule)
-            self._mirrors = tuple(mirror.Mirror(self._origin, run) for run in self.runs[1:])
+            self._primary = mirror.Primary(self.primary, self.rule)
+            self._mirrors = tuple(mirror.Mirror(self._primary, run) for run in self.runs[1:])
 
     @property
     def runs(self) -> tuple[Run, ...]:
         """The first place, and then the mirrors."""
-        return self._panel.runs
+        return self._fan_out.runs
 
     def claim(self, checkpoint_id: str) -> Claim:
         """Begin a save, numbered after all that is known of the mirrors too."""
@@ -80,17 +80,17 @@ class Places:
             self._has_listed = True
             # On a new node that did not resume, 0 would sort before all that the mirrors hold.
             is_empty = not self.primary.catalog.names().finals
-            self._panel.glance(lambda run: run.catalog.names(), _FIRST_GLANCE if is_empty else 0)
+            self._fan_out.glance(lambda run: run.catalog.names(), _FIRST_GLANCE if is_empty else 0)
         tops = [names.top for run in self.runs[1:] if (names := run.catalog.last)]
         return self.primary.claim(checkpoint_id, at_least=max(tops, default=-1) + 1)
 
     def committed(self, checkpoint: Checkpoint) -> None:
         """Prune by the rule, and wake the mirrors. A failure warns, since the save is safe."""
         try:
-            if self._origin is None:
+            if self._primary is None:
                 self.primary.tidy(self.rule, checkpoint.number)
             else:
-                self._origin.committed(checkpoint.number)
+                self._primary.committed(checkpoint.number)
         except Exception as error:
             logger.warning("%s is committed, but pruning failed: %s", checkpoint.path, error)
         for mirror in self._mirrors:
@@ -114,13 +114,13 @@ class Places:
         for run in self.runs:
             run.catalog.damaged.add(number)
 
-    def previous(self) -> Stored | None:
+    def previous(self) -> Replica | None:
         return self.primary.previous()
 
     def list(self) -> Checkpoints:
         """Oldest first. Each is the record of the first place that holds it."""
-        answers = self._panel.ask(Run.survey, lambda slots: any(s.exists for s in slots))
-        by_number: dict[int, list[Slot]] = {}
+        answers = self._fan_out.ask(Run.survey, lambda slots: any(s.exists for s in slots))
+        by_number: dict[int, list[CatalogEntry]] = {}
         for slots in answers.values.values():
             for slot in slots:
                 by_number.setdefault(slot.number, []).append(slot)
@@ -138,13 +138,13 @@ class Places:
         damaged = set.intersection(*(run.catalog.damaged for run in self.runs))
         return best_of([c for c in self.list() if c.number not in damaged], metric, mode)
 
-    def verify(self, number: int | Checkpoint | None, meter: Meter) -> Checkpoint:
+    def verify(self, number: int | Checkpoint | None, progress: Progress) -> Checkpoint:
         """Read every copy through, each by itself. Without a number: the newest, damaged or not."""
         for found in self.candidates(number):
             try:
                 for slot in found.slots:
                     if slot.exists:
-                        self._verify(slot, meter)
+                        self._verify(slot, progress)
             except CheckpointNotFoundError:
                 if number is not None:
                     raise
@@ -157,9 +157,9 @@ class Places:
     ) -> Checkpoints:
         """Apply `keep`, or else the manager's rule, in each place. Returns what went."""
         rule = self.rule if keep is None else as_rule(keep)
-        if self._origin is None:
+        if self._primary is None:
             return self.primary.prune(rule, dry_run, verify)
-        with self._origin.pruning() as held:
+        with self._primary.pruning() as held:
             removed = {c.number: c for c in self.primary.prune(rule, dry_run, verify, spare=held)}
         spare = self.primary.catalog.names().finals - removed.keys()
         for run in self.runs[1:]:
@@ -181,7 +181,7 @@ class Places:
 
     def delete(self, number: int | Checkpoint) -> None:
         """Remove it from every place, or a resume would find it again."""
-        if self._origin is None:
+        if self._primary is None:
             self.primary.delete(number)
             return
         asked, number = number, as_number(number)
@@ -191,7 +191,7 @@ class Places:
                 raise ConfigError(f"{slot.path} is pinned. Unpin it first")
         if self.primary in holders:
             self.primary.delete(number)
-            self._origin.deleted.add(number)
+            self._primary.deleted.add(number)
             # A copy in flight may have landed since the look.
             holders = self._holders(number, holders[self.primary])[0]
         for run in holders:
@@ -203,16 +203,16 @@ class Places:
         try:
             self.primary.pin(number)
         except CheckpointNotFoundError:
-            if self._origin is None:
+            if self._primary is None:
                 raise
             self._pin_in_mirrors(number)
             return
         for mirror in self._mirrors:
             mirror.compare_again(as_number(number))
-        if self._origin is None:
+        if self._primary is None:
             return
         # Every rank may pin, but only the one that commits may start the mirrors' copies.
-        if self._origin.has_committed:
+        if self._primary.has_committed:
             for mirror in self._mirrors:
                 mirror.wake()
             return
@@ -233,12 +233,12 @@ class Places:
     def wait(self) -> None:
         """Finish the copies, which is rank 0's job. Raises if a mirror lacks the newest."""
         # A forked child that saved nothing has no part in its parent's copies.
-        if self._origin is None or not (os.getpid() == self._pid or self._origin.has_committed):
+        if self._primary is None or not (os.getpid() == self._pid or self._primary.has_committed):
             return
         late_prunes = None
         # What one mirror's copy kept from a prune, the others have spared too, and can now let go.
-        while late_prunes != self._origin.late_prunes:
-            late_prunes = self._origin.late_prunes
+        while late_prunes != self._primary.late_prunes:
+            late_prunes = self._primary.late_prunes
             tickets = [mirror.wake(thorough=True) for mirror in self._mirrors]
             problems = [m.wait(ticket) for m, ticket in zip(self._mirrors, tickets, strict=True)]
             if any(problems):
@@ -248,21 +248,21 @@ class Places:
         """Stop copying, and release threads and connections. It does not `wait`."""
         for mirror in self._mirrors:
             mirror.close(_CLOSE_TIMEOUT)
-        self._panel.close()
+        self._fan_out.close()
         self.primary.close()
 
     def _named(self, asked: int | Checkpoint) -> Found:
         number = as_number(asked)
 
-        def look(run: Run) -> Slot:
+        def look(run: Run) -> CatalogEntry:
             if run is not self.primary:
                 run.catalog.names()  # A save may follow, which must number after the mirror's.
             return run.catalog.look(number)
 
-        found = _found(number, self._panel.ask(look, _is_ok))
+        found = _found(number, self._fan_out.ask(look, _is_ok))
         if not found.exists:
             # This raises the better error if the path is a checkpoint's own folder.
-            self._panel.ask(lambda run: run.catalog.names(), lambda _: True, [self.primary])
+            self._fan_out.ask(lambda run: run.catalog.names(), lambda _: True, [self.primary])
             raise found.best.error()
         found.best.check_is(asked)
         return found
@@ -271,28 +271,28 @@ class Places:
         """A place that has failed is not asked again within one search."""
         self._has_listed = True
         among = [run for run in self.runs if run not in failed.errors]
-        answers = self._panel.ask(lambda run: run.catalog.names(), lambda n: n.finals, among)
+        answers = self._fan_out.ask(lambda run: run.catalog.names(), lambda n: n.finals, among)
         answers.warn()
         failed.errors.update(answers.errors)
         return [answers.values.get(run) for run in self.runs]
 
-    def _look_listed(self, number: int, listings: Listings) -> Sequence[Slot]:
+    def _look_listed(self, number: int, listings: Listings) -> Sequence[CatalogEntry]:
         listed = {
             run: names
             for run, names in zip(self.runs, listings, strict=True)
             if names and number in names.finals
         }
-        answers = self._panel.ask(
+        answers = self._fan_out.ask(
             lambda run: run.catalog.look(number, listed[run]), _is_ok, tuple(listed)
         )
         return _found(number, answers).slots
 
-    def _look(self, number: int) -> Answers[Slot]:
-        return self._panel.ask(lambda run: run.catalog.look(number), _is_ok)
+    def _look(self, number: int) -> Answers[CatalogEntry]:
+        return self._fan_out.ask(lambda run: run.catalog.look(number), _is_ok)
 
     def _holders(
-        self, asked: int | Checkpoint, like: Slot | None = None
-    ) -> tuple[dict[Run, Slot], Answers[Slot]]:
+        self, asked: int | Checkpoint, like: CatalogEntry | None = None
+    ) -> tuple[dict[Run, CatalogEntry], Answers[CatalogEntry]]:
         """The places that hold that number, less those where it is another checkpoint."""
         number = as_number(asked)
         answers = self._look(number)
@@ -314,11 +314,11 @@ class Places:
                 run.pin(number)
         answers.require_all(f"Checkpoint {number} may be unpinned in a mirror; pin it again")
 
-    def _verify(self, slot: Slot, meter: Meter) -> None:
+    def _verify(self, slot: CatalogEntry, progress: Progress) -> None:
         try:
-            if slot.stored is None or slot.status != "ok":
+            if slot.replica is None or slot.status != "ok":
                 raise slot.error()
-            with reading(slot.stored, self.primary.config, meter) as reader:
+            with reading(slot.replica, self.primary.config, progress) as reader:
                 reader.verify()
         except CorruptCheckpointError:
             for run in self.runs:
@@ -327,15 +327,15 @@ class Places:
             raise
 
 
-def _is_ok(slot: Slot) -> bool:
+def _is_ok(slot: CatalogEntry) -> bool:
     return slot.status == "ok"
 
 
-def _same(one: Slot, other: Slot) -> bool:
+def _same(one: CatalogEntry, other: CatalogEntry) -> bool:
     return not (one.checkpoint and other.checkpoint) or one.checkpoint.id == other.checkpoint.id
 
 
-def _found(number: int, answers: Answers[Slot]) -> Found:
+def _found(number: int, answers: Answers[CatalogEntry]) -> Found:
     """A place that failed may hold the only good copy, and only damage makes a resume step back."""
     if not any(map(_is_ok, answers.values.values())):
         answers.require_all(f"Checkpoint {number} cannot be read")

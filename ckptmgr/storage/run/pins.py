@@ -4,7 +4,7 @@ import time
 
 from ckptmgr.errors import CheckpointNotFoundError, StorageError
 from ckptmgr.format.manifest import MANIFEST
-from ckptmgr.storage.catalog.catalog import Catalog, Slot
+from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.names import PINNED, is_marker
 from ckptmgr.storage.commit.sweep import Sweep
 
@@ -12,7 +12,7 @@ from ckptmgr.storage.commit.sweep import Sweep
 _PAUSES = (0.02, 0.05, 0.1, 0.3, 0.5, 0.0)
 
 
-def pin(catalog: Catalog, slot: Slot, sweep: Sweep) -> None:
+def pin(catalog: Catalog, slot: CatalogEntry, sweep: Sweep) -> None:
     """Return only if no prune, under way or to come, will remove the checkpoint."""
     number = slot.number
     backend, folder = catalog.backend, catalog.layout.final(number)
@@ -37,7 +37,7 @@ def pin(catalog: Catalog, slot: Slot, sweep: Sweep) -> None:
         )
 
 
-def unpin(catalog: Catalog, slot: Slot) -> None:
+def unpin(catalog: Catalog, slot: CatalogEntry) -> None:
     catalog.backend.remove(f"{catalog.layout.final(slot.number)}/{PINNED}")
     catalog.known.pop(slot.number, None)
 

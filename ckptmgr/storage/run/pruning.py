@@ -11,11 +11,11 @@ from datetime import datetime, timezone
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import Rule, kept_by, kept_by_number
-from ckptmgr.storage.catalog.catalog import Catalog, Slot
+from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.names import Names
 from ckptmgr.storage.commit.removal import remove_checkpoint
 from ckptmgr.storage.io.contents import reading
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +36,14 @@ class Pruning:
         self._names = names
         self._spare = spare
         self._now = datetime.now(timezone.utc)
-        self._fresh: dict[int, Slot] = {}
+        self._fresh: dict[int, CatalogEntry] = {}
         self._remembered = {
             number: slot
             for number, slot in catalog.known.copy().items()
             if slot.status != "unfinished" and not slot.claimed and not slot.condemned
         }
 
-    def after_commit(self, committed: Slot | None) -> list[Slot]:
+    def after_commit(self, committed: CatalogEntry | None) -> list[CatalogEntry]:
         """What to remove, now that the newest checkpoint is known to be whole."""
         names = self._names
         if committed is not None:
@@ -66,15 +66,15 @@ class Pruning:
             if not self._look([*keepers[:_KEEPERS], *wanted]):
                 return self._removable(doomed)
 
-    def thorough(self, verify: bool, meter: Meter) -> list[Slot]:
+    def thorough(self, verify: bool, progress: Progress) -> list[CatalogEntry]:
         """What to remove, after a look at every checkpoint and a check of the newest."""
         self._look(self._names.finals)
         for number in sorted(self._fresh, reverse=True):
-            if self._is_fit(number) and self._is_whole(self._fresh[number], verify, meter):
+            if self._is_fit(number) and self._is_whole(self._fresh[number], verify, progress):
                 break
         return self._removable(self._decide()[1])
 
-    def remove(self, slots: Iterable[Slot]) -> list[Checkpoint]:
+    def remove(self, slots: Iterable[CatalogEntry]) -> list[Checkpoint]:
         """Newest first, so that one which can never be deleted holds up no later prune."""
         removed = [
             slot.checkpoint
@@ -105,7 +105,7 @@ class Pruning:
             chosen = kept_by(self._rule, [s.checkpoint for s in slots if s.checkpoint], self._now)
         return chosen.intersection(numbers)
 
-    def _slot(self, number: int) -> Slot | None:
+    def _slot(self, number: int) -> CatalogEntry | None:
         return self._fresh.get(number) or self._remembered.get(number)
 
     def _is_fit(self, number: int) -> bool:
@@ -117,14 +117,14 @@ class Pruning:
     def _could_go(self, number: int) -> bool:
         return self._can_go(self._remembered[number])
 
-    def _can_go(self, slot: Slot) -> bool:
+    def _can_go(self, slot: CatalogEntry) -> bool:
         # Where the publish is no rename, a writer that has yet to confirm would fail its save.
         unconfirmed = slot.claimed and not self._catalog.backend.renames
         if slot.checkpoint is None or slot.pinned or unconfirmed:
             return False
         return not self._catalog.is_link(slot.number)
 
-    def _removable(self, doomed: list[int]) -> list[Slot]:
+    def _removable(self, doomed: list[int]) -> list[CatalogEntry]:
         slots = [self._fresh[number] for number in reversed(doomed) if number in self._fresh]
         return [slot for slot in slots if self._can_go(slot)]
 
@@ -138,11 +138,11 @@ class Pruning:
             self._fresh[slot.number] = slot
         return bool(unseen)
 
-    def _is_whole(self, slot: Slot, verify: bool, meter: Meter) -> bool:
-        if slot.stored is None:
+    def _is_whole(self, slot: CatalogEntry, verify: bool, progress: Progress) -> bool:
+        if slot.replica is None:
             return False
         try:
-            with reading(slot.stored, self._catalog.config, meter) as reader:
+            with reading(slot.replica, self._catalog.config, progress) as reader:
                 reader.check_sizes()
                 if verify:
                     reader.verify()
@@ -150,7 +150,9 @@ class Pruning:
             logger.warning("A damaged checkpoint fills no place in the rule: %s", error)
             self._catalog.damaged.add(slot.number)
         except CheckpointNotFoundError:
-            self._fresh[slot.number] = Slot(number=slot.number, path=slot.path, status="absent")
+            self._fresh[slot.number] = CatalogEntry(
+                number=slot.number, path=slot.path, status="absent"
+            )
         else:
             return True
         return False

@@ -10,16 +10,16 @@ from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import Rule, as_number, as_rule
 from ckptmgr.storage.backends.base import Backend
-from ckptmgr.storage.catalog.catalog import Catalog, Slot
+from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.finding import Found, latest_of, lone_slot, newest_first
 from ckptmgr.storage.catalog.names import Names
-from ckptmgr.storage.catalog.replica import Stored
+from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.commit.claim import Claim
 from ckptmgr.storage.commit.clock import StoreClock
 from ckptmgr.storage.commit.numbering import take_given, take_next
 from ckptmgr.storage.commit.removal import collect, remove_checkpoint
 from ckptmgr.storage.commit.sweep import Sweep
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.run import pins
 from ckptmgr.storage.run.pruning import Pruning
 
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # Within the class, the name `list` is its method.
 Checkpoints = list[Checkpoint]
-Slots = list[Slot]
+Slots = list[CatalogEntry]
 Paths = list[str]
 
 
@@ -44,7 +44,7 @@ class Run:
 
     def survey(self) -> Slots:
         """One record for each number, oldest first: unfinished and damaged ones too."""
-        seen: dict[int, Slot] = {}
+        seen: dict[int, CatalogEntry] = {}
         names = self.catalog.names()
         while True:
             slots = self.catalog.look_all(sorted(names.finals | names.tmps), names)
@@ -70,11 +70,11 @@ class Run:
     def latest(self) -> Checkpoint | None:
         return latest_of(self.candidates())
 
-    def own_folder(self) -> Slot | None:
+    def own_folder(self) -> CatalogEntry | None:
         """The checkpoint, if this was opened on a checkpoint's own folder and not on a run."""
         return lone_slot(self.backend) if self.catalog.names(run_only=False).is_checkpoint else None
 
-    def existing(self, number: int | Checkpoint) -> Slot:
+    def existing(self, number: int | Checkpoint) -> CatalogEntry:
         """The checkpoint that a caller means, damaged or not. Raises if it is not there."""
         slot = self.catalog.look(as_number(number))
         if not slot.exists:
@@ -82,7 +82,7 @@ class Run:
         slot.check_is(number)
         return slot
 
-    def previous(self) -> Stored | None:
+    def previous(self) -> Replica | None:
         """The newest readable checkpoint as of the last listing. It may have gone since."""
         names = self.catalog.last or self.catalog.names()
         known = self.catalog.known.copy()
@@ -91,7 +91,7 @@ class Run:
             if slot is None or slot.status == "unfinished":
                 slot = self.catalog.look(number, names)
             if slot.status == "ok" and not slot.condemned:
-                return slot.stored
+                return slot.replica
         return None
 
     def claim(self, checkpoint_id: str, *, at_least: int = 0, number: int | None = None) -> Claim:
@@ -112,7 +112,7 @@ class Run:
         verify: bool = False,
         *,
         spare: Collection[int] = (),
-        meter: Meter | None = None,
+        progress: Progress | None = None,
     ) -> Checkpoints:
         """Remove what `rule` does not keep, and return it. The numbers in `spare` stay."""
         rule = as_rule(rule)
@@ -122,7 +122,7 @@ class Run:
         if rule is None:
             return []
         pruning = Pruning(self.catalog, rule, names, spare)
-        slots = pruning.thorough(verify, meter or Meter())
+        slots = pruning.thorough(verify, progress or Progress())
         if dry_run:
             return [slot.checkpoint for slot in slots if slot.checkpoint]
         return pruning.remove(slots)
@@ -183,7 +183,7 @@ class Run:
             logger.warning("Could not collect unfinished saves in %s: %s", self.backend.url, error)
 
 
-def readable(slots: Sequence[Slot]) -> Checkpoints:
+def readable(slots: Sequence[CatalogEntry]) -> Checkpoints:
     for slot in slots:
         if slot.exists and slot.status != "ok":
             logger.warning("Checkpoint %d is left out of the list: %s", slot.number, slot.reason)

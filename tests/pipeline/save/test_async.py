@@ -11,7 +11,7 @@ import torch
 
 from ckptmgr import CheckpointManager, StorageError, UnsupportedTypeError
 from ckptmgr.pipeline.save.source import ShardSource
-from ckptmgr.pipeline.save.staging import Arena
+from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.storage.io.transfer import Transfer
 from tests.support.processes import run_process
 from tests.support.training import assert_same, make_objs, run_script, state_of, train
@@ -51,8 +51,10 @@ def test_the_next_save_waits_for_the_one_in_flight(tmp_path, writes):
 
 def test_the_snapshot_is_reused_and_written_with_no_further_copy(tmp_path, monkeypatch):
     allocations, filled, memories = [], [], []
-    allocate, fill, write = Arena._allocate, ShardSource.fill, Transfer.write
-    monkeypatch.setattr(Arena, "_allocate", lambda *a: (allocations.append(1), allocate(*a))[1])
+    allocate, fill, write = StagingBuffer._allocate, ShardSource.fill, Transfer.write
+    monkeypatch.setattr(
+        StagingBuffer, "_allocate", lambda *a: (allocations.append(1), allocate(*a))[1]
+    )
     monkeypatch.setattr(ShardSource, "fill", lambda *a: (filled.append(len(a[1])), fill(*a)))
 
     def note(self, backend, folder, checkpoint_id, sources, *rest):
@@ -127,9 +129,9 @@ def test_a_save_on_the_last_line_is_finished_at_exit(tmp_path, s3_store, gcs_sto
             CheckpointManager(url, **options).save_async(objs, step=7)
     """
     stores, mirror = [s3_store, gcs_store, azure_store], s3_store.sibling()
-    places = [(store.url, store.kwargs) for store in stores]
-    places.append((str(tmp_path / "run"), {"mirrors": [(mirror.url, mirror.storage_options)]}))
-    result = run_script(tmp_path, source, json.dumps(places))
+    replicated = [(store.url, store.kwargs) for store in stores]
+    replicated.append((str(tmp_path / "run"), {"mirrors": [(mirror.url, mirror.storage_options)]}))
+    result = run_script(tmp_path, source, json.dumps(replicated))
     assert (result.returncode, result.stderr) == (0, "")
     for store in [*stores, mirror]:
         assert CheckpointManager(store.url, **store.kwargs).verify().step == 7

@@ -11,7 +11,7 @@ import torch
 
 from ckptmgr import CheckpointManager, ConfigError
 from ckptmgr.pipeline.save.snapshot import Snapshot
-from ckptmgr.pipeline.save.staging import Arena
+from ckptmgr.pipeline.save.staging import StagingBuffer
 from tests.support.training import assert_same, make_objs, run_script, state_of, train
 
 
@@ -117,9 +117,9 @@ def test_a_callback_may_save_while_the_next_save_is_waiting(tmp_path):
 def test_an_arena_that_is_never_closed_is_unpinned_and_freed(monkeypatch):
     unpinned = []
     monkeypatch.setattr("ckptmgr_aio.device.pin", lambda view: lambda: unpinned.append(len(view)))
-    arena = Arena(shared=True)
-    size, descriptor = len(arena.reserve(100, pinned=True)), arena.descriptor
-    del arena
+    staging = StagingBuffer(shared=True)
+    size, descriptor = len(staging.reserve(100, pinned=True)), staging.descriptor
+    del staging
     gc.collect()
     assert unpinned == [size]
     with pytest.raises(OSError, match="Bad file"):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ckptmgr import CheckpointManager, Sharded, StateMismatchError
 from ckptmgr.format.boxes import slices, whole
-from ckptmgr.pipeline.save.plan import Holdings, Spec, choose_writers, make_plan
+from ckptmgr.pipeline.save.plan import LocalShards, Spec, choose_writers, make_plan
 from tests.support.threads import run_threads
 
 shapes = st.lists(st.integers(1, 7), min_size=1, max_size=3).map(tuple)
@@ -33,9 +33,9 @@ def tilings(draw, box, depth=2):
 
 
 def plan_for(shape, boxes, mode="replica"):
-    holdings = [Holdings([(box,)], "node", 1) for box in boxes]
+    local_shards = [LocalShards([(box,)], "node", 1) for box in boxes]
     specs = [Spec("w", "float32", shape, False, False, 0)]
-    return make_plan([(range(len(boxes)), specs)], holdings, mode)
+    return make_plan([(range(len(boxes)), specs)], local_shards, mode)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
@@ -83,18 +83,21 @@ def test_a_hole_or_an_overlap_is_an_error(data, shape):
 def test_writers_get_equal_shares_of_replicated_state(shapes, size):
     shapes = [*shapes, (3, 100_000)]
     specs = [Spec(str(i), "float32", shape, False, False, i) for i, shape in enumerate(shapes)]
-    holdings = [Holdings([(whole(shape),) for shape in shapes], "node", 1)] * size
-    duties = make_plan([(range(size), specs)], holdings, "replica").duties
-    shares = [sum(prod(b[1]) for boxes in duty.shares.values() for b in boxes) for duty in duties]
+    local_shards = [LocalShards([(whole(shape),) for shape in shapes], "node", 1)] * size
+    rank_plans = make_plan([(range(size), specs)], local_shards, "replica").rank_plans
+    shares = [
+        sum(prod(b[1]) for boxes in rank_plan.shares.values() for b in boxes)
+        for rank_plan in rank_plans
+    ]
     assert sum(shares) == sum(map(prod, shapes))
     assert max(shares) <= 1.05 * min(shares)
 
 
 def test_buffers_are_written_by_the_lowest_rank_and_count_towards_its_share():
     specs = [Spec(name, "uint8", (100_000,), name == "b", False, 0) for name in "abcd"]
-    holdings = [Holdings([(whole((100_000,)),)], "node", 1)] * 2
-    duties = make_plan([([0, 1], specs)], holdings, "replica").duties
-    assert [sorted(duty.shares) for duty in duties] == [["a", "b"], ["c", "d"]]
+    local_shards = [LocalShards([(whole((100_000,)),)], "node", 1)] * 2
+    rank_plans = make_plan([([0, 1], specs)], local_shards, "replica").rank_plans
+    assert [sorted(rank_plan.shares) for rank_plan in rank_plans] == [["a", "b"], ["c", "d"]]
 
 
 @pytest.mark.parametrize(
@@ -102,8 +105,8 @@ def test_buffers_are_written_by_the_lowest_rank_and_count_towards_its_share():
     [("replica", list(range(8))), ("socket", [0, 2, 4, 6]), ("machine", [0, 4])],
 )
 def test_data_parallel_chooses_the_writers(mode, expected):
-    holdings = [Holdings([], f"node{rank // 4}", 2) for rank in range(8)]
-    assert choose_writers(tuple(range(8)), holdings, mode) == expected
+    local_shards = [LocalShards([], f"node{rank // 4}", 2) for rank in range(8)]
+    assert choose_writers(tuple(range(8)), local_shards, mode) == expected
 
 
 def test_a_repeated_save_plans_nothing_until_a_shape_changes(tmp_path, monkeypatch):

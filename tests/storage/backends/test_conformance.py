@@ -248,8 +248,12 @@ def test_it_works_after_close_and_after_pickling(backend):
     backend.write("file", b"1")
     backend.close()
     assert backend.read("file", 0, 9) == b"1"
-    with closing(pickle.loads(pickle.dumps(backend))) as twin:
-        assert (type(twin), twin.url, twin.read("file", 0, 9)) == (type(backend), backend.url, b"1")
+    with closing(pickle.loads(pickle.dumps(backend))) as reusable_shard:
+        assert (type(reusable_shard), reusable_shard.url, reusable_shard.read("file", 0, 9)) == (
+            type(backend),
+            backend.url,
+            b"1",
+        )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

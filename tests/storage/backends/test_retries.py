@@ -11,7 +11,7 @@ import pytest
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import StorageError
-from ckptmgr.storage.backends.retry import Failure, Kind, Retries
+from ckptmgr.storage.backends.retry import Failure, FailureKind, Retries
 from ckptmgr.storage.backends.stopping import give_up_when
 from tests.support.proxy import Reply
 
@@ -182,7 +182,7 @@ def test_pauses_grow_with_jitter_and_spare_the_trainers_generator(monkeypatch):
     def attempt(timeout):
         timeouts.append(timeout)
         if len(timeouts) < 14:
-            raise Failure(Kind.STALLED, "stalled")
+            raise Failure(FailureKind.STALLED, "stalled")
 
     state = random.getstate()
     Retries("test", CheckpointConfig(request_timeout=10), proven=True).run(attempt)

@@ -19,7 +19,7 @@ from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.format.files import BLOCK
 from ckptmgr.storage.cache.cache import cache_entries, clear_cache, open_cache
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from tests.support.fake import build_checkpoint
 from tests.support.transfers import (
     Watched,
@@ -89,10 +89,10 @@ def test_a_cache_pickles(root):
 def test_no_trainer_id_or_url_leads_outside_or_into_anothers_folder(remote, root):
     names = ["..", ".", "", "%", "../../x", "/abs", "a/b", "a%2Fb", ".locks", "é\0\udc80"]
     names += ["x" * 999, "x" * 998]
-    stored = build_checkpoint().put(remote, "c")
+    replica = build_checkpoint().put(remote, "c")
     for name in names:
-        load(make_transfer(root, trainer_id=name), stored)
-        load(make_transfer(root, run=f"s3://b/{name}"), stored)
+        load(make_transfer(root, trainer_id=name), replica)
+        load(make_transfer(root, run=f"s3://b/{name}"), replica)
     entries = cache_entries(root)
     assert len({entry.path for entry in entries}) == 2 * len(names)
     assert {entry.path.resolve().parents[2] for entry in entries} == {root}
@@ -104,9 +104,9 @@ def test_no_trainer_id_or_url_leads_outside_or_into_anothers_folder(remote, root
 def test_all_of_it_is_private_whatever_the_umask(remote, root):
     old = os.umask(0)
     try:
-        stored = save(make_transfer(root), remote, "c", FILES).stored
-        load(make_transfer(root, trainer_id=1), stored)
-        load(make_transfer(root, run="s3://b/other"), stored, share=True)
+        replica = save(make_transfer(root), remote, "c", FILES).replica
+        load(make_transfer(root, trainer_id=1), replica)
+        load(make_transfer(root, run="s3://b/other"), replica, share=True)
     finally:
         os.umask(old)
     assert {path.stat().st_mode & 0o777 for path in [root, *root.rglob("*")]} == {0o700, 0o600}
@@ -114,19 +114,19 @@ def test_all_of_it_is_private_whatever_the_umask(remote, root):
 
 def test_a_restart_downloads_nothing_on_any_store(store, root):
     saved = saved_and_settled(make_transfer(root), store.open(), "c", FILES)
-    files, stats = load(make_transfer(root), saved.stored)
+    files, stats = load(make_transfer(root), saved.replica)
     assert (files, stats.bytes_downloaded) == (FILES, 0)
-    assert root.exists() == (saved.stored.backend.local_path is None)
+    assert root.exists() == (saved.replica.backend.local_path is None)
 
 
 def test_a_rank_that_reads_only_ranges_downloads_each_once(remote, root):
-    stored, record = CHECKPOINT.put(remote, "c"), CHECKPOINT.record("f")
+    replica, record = CHECKPOINT.put(remote, "c"), CHECKPOINT.record("f")
 
     def downloaded(*ranges):
-        meter = Meter()
-        found = collect(make_transfer(root).reader([stored], meter), [(record, ranges)])
+        progress = Progress()
+        found = collect(make_transfer(root).reader([replica], progress), [(record, ranges)])
         assert all(data == DATA[at : at + BLOCK] for (_, at), data in found.items())
-        return meter.stats().bytes_downloaded
+        return progress.stats().bytes_downloaded
 
     ranges = [(BLOCK + 1, BLOCK + 2), (5 * BLOCK, 7 * BLOCK)]
     assert (downloaded(*ranges), downloaded(*ranges)) == (3 * BLOCK, 0)
@@ -136,7 +136,7 @@ def test_a_rank_that_reads_only_ranges_downloads_each_once(remote, root):
 
 def test_an_interrupted_download_goes_on(remote, root):
     files = {"f": blocks(32)}
-    stored = build_checkpoint(files).put(remote, "c")
+    replica = build_checkpoint(files).put(remote, "c")
 
     def fail_the_tenth(verb, path):
         if len(remote.of("read")) == 10:
@@ -144,9 +144,9 @@ def test_an_interrupted_download_goes_on(remote, root):
 
     remote.before = fail_the_tenth
     with pytest.raises(StorageError):
-        load(make_transfer(root, memory_budget=MIB // 2, max_requests=1), stored)
+        load(make_transfer(root, memory_budget=MIB // 2, max_requests=1), replica)
     had = sum(stop - start for path, start, stop in remote.of("read")[:-1] if path == "c/f")
-    found, stats = load(make_transfer(root), stored)
+    found, stats = load(make_transfer(root), replica)
     assert found == files
     assert 0 < stats.bytes_downloaded == 32 * BLOCK - had < 32 * BLOCK
 
@@ -171,22 +171,22 @@ def test_a_bad_entry_is_repaired(remote, root, caplog, spoil, downloaded):
     saved = save(transfer, remote, "c", FILES)
     spoil(transfer.cache.folder(saved.id) / "f")
     for expected in (downloaded, 0):
-        files, stats = load(transfer, saved.stored)
+        files, stats = load(transfer, saved.replica)
         assert (files, stats.bytes_downloaded) == (FILES, expected)
     assert not warnings(caplog)
 
 
 @pytest.mark.parametrize("link", ["f", "files", ".", "..", "../.."])
 def test_no_link_makes_the_cache_write_or_delete_outside(remote, root, tmp_path, link):
-    transfer, stored = make_transfer(root), CHECKPOINT.put(remote, "c")
+    transfer, replica = make_transfer(root), CHECKPOINT.put(remote, "c")
     outside, kept = tmp_path / "outside", tmp_path / "outside" / ("1" * 32) / "mine"
     kept.parent.mkdir(parents=True)
     kept.write_bytes(b"mine")
-    load(transfer, stored)
+    load(transfer, replica)
     path = Path(os.path.normpath(transfer.cache.folder(CHECKPOINT.id) / link))
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     path.symlink_to(kept if link == "f" else outside)
-    assert load(transfer, stored)[0] == FILES
+    assert load(transfer, replica)[0] == FILES
     transfer.cache.settle("2" * 32)
     clear_cache(root)
     assert sorted(outside.rglob("*")) == [kept.parent, kept]
@@ -277,7 +277,7 @@ def test_a_useless_cache_is_passed_by_with_one_warning(remote, root, monkeypatch
     first = saved_and_settled(transfer, remote, "1", FILES)
     second = save(transfer, remote, "2", FILES, first)
     for share in (False, True):
-        files, stats = load(transfer, second.stored, share=share)
+        files, stats = load(transfer, second.replica, share=share)
         assert files == FILES
         assert stats.bytes_downloaded >= len(DATA)
     transfer.cache.discard(second.id)
@@ -286,7 +286,7 @@ def test_a_useless_cache_is_passed_by_with_one_warning(remote, root, monkeypatch
 
 
 def test_a_cache_that_refuses_direct_io_still_works(remote, root, monkeypatch):
-    stored, real = CHECKPOINT.put(remote, "c"), os.open
+    replica, real = CHECKPOINT.put(remote, "c"), os.open
 
     def refuse(path, flags, *args, **kwargs):
         if flags & getattr(os, "O_DIRECT", 0):
@@ -294,8 +294,8 @@ def test_a_cache_that_refuses_direct_io_still_works(remote, root, monkeypatch):
         return real(path, flags, *args, **kwargs)
 
     monkeypatch.setattr(os, "open", refuse)
-    load(make_transfer(root), stored)
-    files, stats = load(make_transfer(root), stored)
+    load(make_transfer(root), replica)
+    files, stats = load(make_transfer(root), replica)
     assert (files, stats.bytes_downloaded) == (FILES, 0)
 
 
@@ -320,15 +320,15 @@ def test_clearing_removes_only_what_the_cache_made(remote, root):
 
 def test_trainers_keep_apart_unless_they_share(remote, root):
     saved = save(make_transfer(root, 0), remote, "c", FILES)
-    total = saved.stored.manifest.nbytes
-    assert load(make_transfer(root, 1), saved.stored, share=True)[1].bytes_downloaded == 0
-    assert load(make_transfer(root, 1), saved.stored)[1].bytes_downloaded == total
+    total = saved.replica.manifest.nbytes
+    assert load(make_transfer(root, 1), saved.replica, share=True)[1].bytes_downloaded == 0
+    assert load(make_transfer(root, 1), saved.replica)[1].bytes_downloaded == total
 
 
 @pytest.mark.parametrize("trainers", [range(4), [0] * 4], ids=["different", "same"])
 def test_sharing_trainers_download_each_block_about_once(remote, root, trainers):
     files = {f"f{i}": blocks(3, i) for i in range(12)}
-    stored = build_checkpoint(files).put(remote, "c")
+    replica = build_checkpoint(files).put(remote, "c")
     together = threading.Barrier(2, timeout=30)
 
     def slowly(verb, path):
@@ -338,14 +338,14 @@ def test_sharing_trainers_download_each_block_about_once(remote, root, trainers)
         time.sleep(0.01)
 
     def resume(trainer):
-        return load(make_transfer(root, trainer, max_requests=1), stored, share=True)
+        return load(make_transfer(root, trainer, max_requests=1), replica, share=True)
 
     remote.before = slowly
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(resume, trainers))
     assert [found for found, _ in results] == [files] * 4
     downloaded = [stats.bytes_downloaded for _, stats in results]
-    assert sum(downloaded) <= 1.2 * stored.manifest.nbytes
+    assert sum(downloaded) <= 1.2 * replica.manifest.nbytes
     assert sum(map(bool, downloaded)) >= 2
     assert [resume(trainer)[1].bytes_downloaded for trainer in trainers] == [0] * 4
 
@@ -404,9 +404,9 @@ def test_two_processes_use_the_cache_at_once(start_peer, trainers):
 
 
 def test_a_peer_that_dies_in_a_download_blocks_nobody(start_peer, remote, root):
-    peer, stored = start_peer("stall", "1"), CHECKPOINT.put(remote, "c")
+    peer, replica = start_peer("stall", "1"), CHECKPOINT.put(remote, "c")
     with ThreadPoolExecutor(1) as pool:
-        future = pool.submit(load, make_transfer(root, request_timeout=250), stored, share=True)
+        future = pool.submit(load, make_transfer(root, request_timeout=250), replica, share=True)
         time.sleep(0.3)
         assert not future.done()
         peer.kill()

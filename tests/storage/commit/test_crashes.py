@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from ckptmgr.retention import keep_last
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.replication.copy import Copier, complete, is_there
 from tests.support.runs import (
@@ -143,7 +143,7 @@ def test_a_killed_copy_shows_nothing_partial_and_finishes_at_once_when_run_again
         if is_there(slot, there):
             complete(slot, there, run)
         else:
-            Copier(run, transfer).copy(slot, 5, Meter())
+            Copier(run, transfer).copy(slot, 5, Progress())
 
     for backend, _ in crashes(fresh, lambda run: None, copy):
         assert all(checkpoint.pinned for checkpoint in whole_checkpoints(backend))

@@ -10,8 +10,8 @@ from ckptmgr import CheckpointManager
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import StorageError
 from ckptmgr.format.files import BLOCK
-from ckptmgr.storage.io.progress import Meter
-from ckptmgr.storage.io.resources import Crew, Workshop
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.io.resources import IOResources, TaskGroup
 from ckptmgr.storage.io.sources import MemorySource
 from tests.support.transfers import blocks, make_transfer, save
 
@@ -57,7 +57,7 @@ def test_ctrl_c_ends_the_retries_of_every_upload(remote, ctrl_c):
     proxy.inject("503", times=None)
     at_failure(proxy, 8, ctrl_c)
     with pytest.raises(KeyboardInterrupt):
-        make_transfer().write(backend, "c", ID, small_files(4), Meter())
+        make_transfer().write(backend, "c", ID, small_files(4), Progress())
 
 
 def test_ctrl_c_does_not_wait_to_abort_a_multipart_upload(remote, ctrl_c):
@@ -80,8 +80,8 @@ def test_ctrl_c_counts_when_the_caller_is_only_waiting(remote, ctrl_c):
         if threading.current_thread() is not threading.main_thread():
             backend.write("f", b"x")
 
-    with pytest.raises(KeyboardInterrupt), Crew(Workshop(PATIENT), Meter()) as crew:
-        crew.run([job, job], 2)
+    with pytest.raises(KeyboardInterrupt), TaskGroup(IOResources(PATIENT), Progress()) as tasks:
+        tasks.run([job, job], 2)
 
 
 def test_a_refused_upload_ends_the_others_and_is_the_error(remote):
@@ -89,7 +89,7 @@ def test_a_refused_upload_ends_the_others_and_is_the_error(remote):
     proxy.inject("403", skip=2, match="/c/f0")
     proxy.inject("503", times=None)
     with pytest.raises(StorageError, match=r"/c/f0.*403"):
-        make_transfer().write(backend, "c", ID, small_files(4), Meter())
+        make_transfer().write(backend, "c", ID, small_files(4), Progress())
 
 
 def test_the_meter_ends_the_retries_of_a_read_and_blames_no_copy(remote, caplog):
@@ -102,7 +102,7 @@ def test_the_meter_ends_the_retries_of_a_read_and_blames_no_copy(remote, caplog)
 
     proxy.inject("503", times=None)
     at_failure(proxy, 4, lambda: told.append(True))
-    reader = make_transfer().reader([saved.stored] * 2, Meter(check=check))
+    reader = make_transfer().reader([saved.replica] * 2, Progress(check=check))
     with pytest.raises(RuntimeError, match="another rank"):
         reader.read([(record, [(0, BLOCK)]) for record in saved.records[:2]], lambda *_: None)
     assert "other copies" not in caplog.text
@@ -121,13 +121,16 @@ def test_a_failed_copy_ends_the_reads_that_feed_it(remote, memory_store):
                 time.sleep(0.01)
             raise RuntimeError("no bytes")
 
-    sources = [transfer.reader([saved.stored], Meter()).source(saved.records[0]), Broken("b", b"x")]
+    sources = [
+        transfer.reader([saved.replica], Progress()).source(saved.records[0]),
+        Broken("b", b"x"),
+    ]
     with pytest.raises(RuntimeError, match="no bytes"):
-        transfer.write(memory_store.open(), "c", ID, sources, Meter())
+        transfer.write(memory_store.open(), "c", ID, sources, Progress())
 
 
 def test_no_job_waits_for_a_loan_that_ctrl_c_has_lost():
-    shop, both, lost = Workshop(PATIENT), threading.Barrier(2, timeout=30), []
+    shop, both, lost = IOResources(PATIENT), threading.Barrier(2, timeout=30), []
 
     def interrupted():
         lost.append(shop.uploads.take(0, extra=shop.uploads.total))
@@ -138,10 +141,10 @@ def test_no_job_waits_for_a_loan_that_ctrl_c_has_lost():
     def waiting():
         both.wait()
         with shop.uploads.take(BLOCK):
-            crew.check()
+            tasks.check()
 
-    with pytest.raises(KeyboardInterrupt), Crew(shop, Meter()) as crew:
-        crew.run([interrupted, waiting], 2)
+    with pytest.raises(KeyboardInterrupt), TaskGroup(shop, Progress()) as tasks:
+        tasks.run([interrupted, waiting], 2)
 
 
 @pytest.mark.parametrize("verb", ["save", "list"])

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from ckptmgr.config import MIB
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from ckptmgr.format.files import BLOCK, FileRecord, block_sums
-from ckptmgr.storage.catalog.replica import open_stored
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.catalog.replica import open_replica
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr_aio.direct import DirectFile
 from tests.support.fake import build_checkpoint
 from tests.support.transfers import (
@@ -44,7 +44,7 @@ def remote(memory_store):
 
 
 def reader_of(*copies, **options):
-    return make_transfer(**options).reader(copies, Meter())
+    return make_transfer(**options).reader(copies, Progress())
 
 
 def outage(verb, path):
@@ -73,7 +73,7 @@ def test_exactly_the_blocks_that_cover_the_ranges_come_once_each(
         CHECKPOINT.put(backend, "c")
     record = FileRecord("f", len(DATA), block_sums(DATA, block), block)
     transfer = make_transfer(tmp_path, memory_budget=2 * MIB)
-    reader = transfer.reader([open_stored(backend, "c")], Meter(), share=share)
+    reader = transfer.reader([open_replica(backend, "c")], Progress(), share=share)
     assert collect(reader, [(record, ranges[:2]), (record, ranges[2:])]) == {
         ("f", at): DATA[at : at + block]
         for at in range(0, len(DATA), block)
@@ -94,14 +94,14 @@ def test_a_range_past_the_files_end_is_the_callers_mistake(backend):
 
 
 def test_a_sink_may_write_to_its_view_and_harms_neither_store_nor_cache(backend, tmp_path):
-    stored, transfer = CHECKPOINT.put(backend, "c"), make_transfer(tmp_path)
+    replica, transfer = CHECKPOINT.put(backend, "c"), make_transfer(tmp_path)
 
     def scribble(record, offset, view):
         view[:] = bytes(len(view))
 
-    reader = transfer.reader([stored], Meter())
+    reader = transfer.reader([replica], Progress())
     reader.read([(record, [(0, record.size)]) for record in reader.files()], scribble)
-    files, stats = load(transfer, stored)
+    files, stats = load(transfer, replica)
     assert (files, stats.bytes_downloaded) == (FILES, 0)
 
 
@@ -128,9 +128,9 @@ def test_as_many_downloads_are_in_flight_as_max_requests_says(remote):
 
 
 def test_downloads_stay_within_the_budget(remote):
-    stored = build_checkpoint({"f": blocks(64)}).put(remote, "c")
+    replica = build_checkpoint({"f": blocks(64)}).put(remote, "c")
     remote.before, remote.most_bytes = lambda verb, path: time.sleep(0.005), 0
-    assert load(make_transfer(memory_budget=MIB), stored)[0] == {"f": blocks(64)}
+    assert load(make_transfer(memory_budget=MIB), replica)[0] == {"f": blocks(64)}
     assert 2 * remote.most_bytes < MIB
 
 
@@ -143,8 +143,8 @@ def test_a_local_read_reuses_a_few_buffers(disk_store):
 
 
 def test_bytes_are_counted_by_where_they_came_from(disk_store, remote, tmp_path):
-    def counts(stored):
-        stats = load(make_transfer(tmp_path), stored)[1]
+    def counts(replica):
+        stats = load(make_transfer(tmp_path), replica)[1]
         return stats.bytes_read, stats.bytes_downloaded, stats.bytes_from_cache
 
     total = CHECKPOINT.manifest.nbytes
@@ -158,7 +158,7 @@ def test_the_meter_can_stop_a_read(backend):
     def stop():
         raise RuntimeError("told to stop")
 
-    reader = make_transfer().reader([CHECKPOINT.put(backend, "c")], Meter(check=stop))
+    reader = make_transfer().reader([CHECKPOINT.put(backend, "c")], Progress(check=stop))
     with pytest.raises(RuntimeError, match="told to stop"):
         reader.verify()
 
@@ -186,14 +186,14 @@ def test_sections_are_read_on_demand_and_once(remote):
 )
 def test_damage_is_named_on_every_store(store, data, message):
     backend = store.open()
-    stored = CHECKPOINT.put(backend, "c")
+    replica = CHECKPOINT.put(backend, "c")
     backend.remove("c/f")
     if data is not None:
         backend.write("c/f", data)
     with pytest.raises(CorruptCheckpointError, match=message):
-        load(make_transfer(), stored)
+        load(make_transfer(), replica)
     with pytest.raises(CorruptCheckpointError, match=message):
-        reader_of(stored).verify()
+        reader_of(replica).verify()
 
 
 def test_no_bad_byte_reaches_the_sink(backend):
@@ -218,23 +218,23 @@ def test_no_bad_byte_reaches_the_sink(backend):
     ids=["long", "short", "missing"],
 )
 def test_a_wrong_size_is_damage(backend, check, name, data, message):
-    stored = CHECKPOINT.put(backend, "c")
+    replica = CHECKPOINT.put(backend, "c")
     backend.write("c/a stranger", b"ignored")
-    getattr(reader_of(stored), check)()
+    getattr(reader_of(replica), check)()
     assert len(backend.of("list")) == 1
     backend.remove(f"c/{name}") if data is None else backend.write(f"c/{name}", data)
     with pytest.raises(CorruptCheckpointError, match=f"c/{name} is {message}"):
-        getattr(reader_of(stored), check)()
+        getattr(reader_of(replica), check)()
 
 
 @pytest.mark.parametrize("make", [os.mkdir, os.mkfifo, lambda path: os.symlink(path, path)])
 def test_something_else_in_a_files_place_is_damage(disk_store, make):
     backend = disk_store.open()
-    stored = CHECKPOINT.put(backend, "c")
+    replica = CHECKPOINT.put(backend, "c")
     backend.remove("c/f")
     make(backend.local_path / "c/f")
     with pytest.raises(CorruptCheckpointError, match=r"c/f is (not a file|missing)"):
-        load(make_transfer(), stored)
+        load(make_transfer(), replica)
 
 
 @pytest.mark.parametrize("replaced", [False, True])
@@ -261,12 +261,12 @@ def test_bytes_spoilt_on_the_way_are_fetched_once_more(remote, spoil):
 
 
 def test_verify_reads_the_store_and_not_the_cache(remote, tmp_path):
-    stored, transfer = CHECKPOINT.put(remote, "c"), make_transfer(tmp_path)
-    load(transfer, stored)
+    replica, transfer = CHECKPOINT.put(remote, "c"), make_transfer(tmp_path)
+    load(transfer, replica)
     for name in ("f", "index.json"):
         CHECKPOINT.put(remote, "c")
         remote.write(f"c/{name}", flipped(CHECKPOINT.files[name], 0))
-        reader = transfer.reader([stored], Meter())
+        reader = transfer.reader([replica], Progress())
         reader.index()
         with pytest.raises(CorruptCheckpointError, match=f"{name} fails its checksum"):
             reader.verify()
@@ -361,15 +361,15 @@ def test_fetch_refuses_names_outside_its_prefix(backend, tmp_path, name):
 
 def test_a_copy_between_places_is_verified_and_identical(backend, store, tmp_path):
     target, transfer = store.sibling().open(), make_transfer(tmp_path, memory_budget=MIB)
-    reader = transfer.reader([CHECKPOINT.put(backend, "c")], Meter())
+    reader = transfer.reader([CHECKPOINT.put(backend, "c")], Progress())
     sources = [reader.source(record) for record in reader.files()]
     for folder in ("good", "bad"):
         claim(target, folder)
-    assert transfer.write(target, "good", CHECKPOINT.id, sources, Meter()) == reader.files()
+    assert transfer.write(target, "good", CHECKPOINT.id, sources, Progress()) == reader.files()
     assert {name: stored_bytes(target, f"good/{name}") for name in FILES} == FILES
 
     backend.write("c/f", flipped(DATA, len(DATA) - 1))
     transfer = make_transfer(memory_budget=MIB)
-    source = transfer.reader([open_stored(backend, "c")], Meter()).source(RECORD)
+    source = transfer.reader([open_replica(backend, "c")], Progress()).source(RECORD)
     with pytest.raises(CorruptCheckpointError, match="c/f fails its checksum"):
-        transfer.write(target, "bad", CHECKPOINT.id, [source], Meter())
+        transfer.write(target, "bad", CHECKPOINT.id, [source], Progress())

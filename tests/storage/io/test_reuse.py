@@ -5,7 +5,7 @@ import pytest
 from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
 from ckptmgr.format.files import BLOCK, describe
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.sources import MemorySource
 from tests.support.fake import build_checkpoint
 from tests.support.transfers import (
@@ -46,10 +46,10 @@ def test_an_unchanged_file_is_reused_under_any_name_and_outlives_its_source(stor
     copies = backend.copy("1/hot", "1/probe")
     assert second.stats.bytes_reused == (len(FROZEN) if copies else 0)
     moved = max(second.stats.bytes_written, second.stats.bytes_uploaded)
-    assert moved + second.stats.bytes_reused == second.stored.manifest.nbytes
+    assert moved + second.stats.bytes_reused == second.replica.manifest.nbytes
     assert second.records[0] == describe("files/new/name", FROZEN)
     backend.remove("1/frozen")
-    assert load(make_transfer(), second.stored)[0] == files
+    assert load(make_transfer(), second.replica)[0] == files
 
 
 def test_on_a_disk_it_is_a_hard_link(disk_store):
@@ -89,7 +89,7 @@ def test_a_changed_file_is_given_up_early(backend, changed, most):
     transfer, source = make_transfer(), Counted("f", new)
     first = save(transfer, backend, "1", {"f": old})
     claim(backend, "2")
-    transfer.write(backend, "2", ID, [source], Meter(), first.as_previous)
+    transfer.write(backend, "2", ID, [source], Progress(), first.as_previous)
     assert 0 < sum(source.filled) - len(new) <= most
     assert not backend.of("copy")
 
@@ -138,7 +138,7 @@ def test_a_link_does_not_bring_back_a_folder_that_was_taken_away(disk_store):
     backend, transfer = disk_store.open(), make_transfer()
     first = save(transfer, backend, "1", {"f": FROZEN})
     with pytest.raises(StorageError):
-        transfer.write(backend, "2", ID, [MemorySource("f", FROZEN)], Meter(), first.as_previous)
+        transfer.write(backend, "2", ID, [MemorySource("f", FROZEN)], Progress(), first.as_previous)
     assert not (backend.local_path / "2").exists()
 
 
@@ -147,7 +147,7 @@ def test_a_file_that_a_mirror_had_to_stand_in_for_is_not_linked(disk_store, memo
     first = save(transfer, backend, "1", {"f": FROZEN})
     mirror = build_checkpoint({"f": FROZEN}, id=first.id).put(memory_store.open(), "1")
     backend.write("1/f", flipped(FROZEN, 5))
-    assert load(transfer, first.stored, mirror)[0] == {"f": FROZEN}
+    assert load(transfer, first.replica, mirror)[0] == {"f": FROZEN}
     save(transfer, backend, "2", {"f": FROZEN}, first)
     assert stored_bytes(backend, "2/f") == FROZEN
 
@@ -155,11 +155,13 @@ def test_a_file_that_a_mirror_had_to_stand_in_for_is_not_linked(disk_store, memo
 def test_a_copy_between_places_does_not_fetch_what_the_target_has(backend, memory_store):
     origin, transfer = Watched(memory_store.sibling().open()), make_transfer()
     checkpoint = build_checkpoint({"f": FROZEN})
-    source = transfer.reader([checkpoint.put(origin, "2")], Meter()).source(checkpoint.record("f"))
+    source = transfer.reader([checkpoint.put(origin, "2")], Progress()).source(
+        checkpoint.record("f")
+    )
     first = save(transfer, backend, "1", {"f": FROZEN})
     claim(backend, "2")
     origin.calls.clear()
-    transfer.write(backend, "2", ID, [source], Meter(), first.as_previous)
+    transfer.write(backend, "2", ID, [source], Progress(), first.as_previous)
     assert stored_bytes(backend, "2/f") == FROZEN
     assert not origin.calls
 
@@ -171,7 +173,7 @@ def test_a_reused_file_is_linked_in_the_cache_too(memory_store, tmp_path):
     cache = transfer.cache
     assert (cache.folder(first.id) / "f").samefile(cache.folder(second.id) / "g")
     cache.settle(second.id)
-    assert load(transfer, second.stored)[1].bytes_downloaded == 0
+    assert load(transfer, second.replica)[1].bytes_downloaded == 0
 
 
 @pytest.mark.parametrize("had", ["nothing", "a part"])
@@ -181,10 +183,10 @@ def test_a_reused_file_that_the_cache_lacks_is_put_there(memory_store, tmp_path,
     shutil.rmtree(tmp_path / "cache")
     if had == "a part":
         wanted = [(first.records[0], [(0, 1), (len(FROZEN) - 1, len(FROZEN))])]
-        transfer.reader([first.stored], Meter()).read(wanted, lambda *_: None)
+        transfer.reader([first.replica], Progress()).read(wanted, lambda *_: None)
     second = save(transfer, backend, "2", {"f": FROZEN}, first)
     assert second.stats.bytes_uploaded == 0
-    assert load(transfer, second.stored)[1].bytes_downloaded == 0
+    assert load(transfer, second.replica)[1].bytes_downloaded == 0
 
 
 def test_a_repair_in_the_cache_leaves_the_linked_entry_alone(memory_store, tmp_path):
@@ -193,5 +195,5 @@ def test_a_repair_in_the_cache_leaves_the_linked_entry_alone(memory_store, tmp_p
     second = save(transfer, backend, "2", {"f": FROZEN}, first)
     old, new = (transfer.cache.folder(saved.id) / "f" for saved in (first, second))
     old.write_bytes(flipped(FROZEN, BLOCK))
-    assert load(transfer, second.stored)[1].bytes_downloaded == BLOCK
+    assert load(transfer, second.replica)[1].bytes_downloaded == BLOCK
     assert (old.read_bytes(), new.read_bytes()) == (flipped(FROZEN, BLOCK), FROZEN)

@@ -13,7 +13,7 @@ import pytest
 from ckptmgr.config import MIB
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.format.files import BLOCK, describe
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.sources import FileSource, MemorySource
 from ckptmgr_aio.buffers import address_of, aligned_buffer
 from tests.support.transfers import (
@@ -61,8 +61,8 @@ def test_files_of_every_size_come_back_from_every_store(store, tmp_path):
     backend = store.open()
     saved = save(make_transfer(tmp_path), backend, "c", FILES)
     assert saved.records[:-1] == [describe(name, data) for name, data in FILES.items()]
-    assert load(make_transfer(), saved.stored)[0] == FILES
-    make_transfer().reader([saved.stored], Meter()).verify()
+    assert load(make_transfer(), saved.replica)[0] == FILES
+    make_transfer().reader([saved.replica], Progress()).verify()
 
 
 @pytest.mark.parametrize("source", [MemorySource, in_aligned_memory])
@@ -78,7 +78,7 @@ def test_files_of_every_size_come_back_from_every_store(store, tmp_path):
 )
 def test_every_setting_stores_the_same_bytes(backend, tmp_path, options, source):
     sources = [source(name, data) for name, data in FILES.items()]
-    records = make_transfer(tmp_path, **options).write(backend, "c", ID, sources, Meter())
+    records = make_transfer(tmp_path, **options).write(backend, "c", ID, sources, Progress())
     assert records == [describe(name, data) for name, data in FILES.items()]
     assert {name: stored_bytes(backend, f"c/{name}") for name in FILES} == FILES
 
@@ -86,7 +86,7 @@ def test_every_setting_stores_the_same_bytes(backend, tmp_path, options, source)
 def test_bytes_are_counted_by_where_they_went(disk_store, memory_store, tmp_path):
     def counts(store, cache_dir):
         saved = save(make_transfer(cache_dir), store.open(), str(bool(cache_dir)), FILES)
-        total = saved.stored.manifest.nbytes
+        total = saved.replica.manifest.nbytes
         return saved.stats.bytes_written / total, saved.stats.bytes_uploaded / total
 
     assert counts(disk_store, tmp_path) == (1, 0)
@@ -97,7 +97,7 @@ def test_bytes_are_counted_by_where_they_went(disk_store, memory_store, tmp_path
 def test_the_mock_writer_hashes_and_stores_nothing(backend, tmp_path):
     transfer = make_transfer(tmp_path / "cache", writer={"type": "mock"})
     sources = [MemorySource(name, data) for name, data in FILES.items()]
-    records = transfer.write(backend, "c", ID, sources, Meter())
+    records = transfer.write(backend, "c", ID, sources, Progress())
     assert records == [describe(name, data) for name, data in FILES.items()]
     assert [entry.name for entry in backend.list("c")] == ["claim.json"]
     assert not (tmp_path / "cache").exists()
@@ -111,7 +111,7 @@ def test_every_file_and_folder_is_synced(disk_store, monkeypatch, kind, source):
     for call in ("fsync", "fdatasync"):
         monkeypatch.setattr(os, call, lambda fd: synced.add(os.fstat(fd).st_ino), raising=False)
     sources = [source(name, data) for name, data in FILES.items()]
-    make_transfer(writer={"type": kind}).write(backend, "c", ID, sources, Meter())
+    make_transfer(writer={"type": kind}).write(backend, "c", ID, sources, Progress())
     top = backend.local_path / "c"
     made = {path.stat().st_ino for path in [top, *top.rglob("*")] if path.name != "claim.json"}
     assert made <= synced
@@ -123,7 +123,7 @@ def test_a_claims_folder_that_was_taken_away_is_not_made_again(request, kind, na
     backend = request.getfixturevalue(f"{kind}_store").open()
     claim(backend, "other")
     with pytest.raises(StorageError, match="taken") as caught:
-        make_transfer().write(backend, "taken", ID, [MemorySource(name, b"x")], Meter())
+        make_transfer().write(backend, "taken", ID, [MemorySource(name, b"x")], Progress())
     assert caught.value.errno == errno.ENOENT
     assert [entry.name for entry in backend.list("")] == ["other"]
 
@@ -140,7 +140,7 @@ def test_a_full_disk_is_named_with_its_path_and_errno(disk_store, monkeypatch, k
         monkeypatch.setattr(os, call, full, raising=False)
     with pytest.raises(StorageError, match=r"c/shard: No space left") as caught:
         make_transfer(writer={"type": kind}).write(
-            backend, "c", ID, [MemorySource("shard", blocks(2))], Meter()
+            backend, "c", ID, [MemorySource("shard", blocks(2))], Progress()
         )
     assert caught.value.errno == errno.ENOSPC
 
@@ -149,7 +149,7 @@ def test_a_full_disk_is_named_with_its_path_and_errno(disk_store, monkeypatch, k
 def test_names_that_no_reader_would_accept_are_refused_first(backend, names):
     sources = [MemorySource(name, b"x") for name in ["fine", *names]]
     with pytest.raises(ConfigError, match="Cannot store"):
-        make_transfer().write(backend, "c", ID, sources, Meter())
+        make_transfer().write(backend, "c", ID, sources, Progress())
     assert [entry.name for entry in backend.list("", recursive=True)] == ["c/claim.json"]
 
 
@@ -160,7 +160,7 @@ def test_a_file_that_changes_size_under_the_save_fails_it(backend, tmp_path, bef
     source = FileSource("f", path)
     path.write_bytes(noise(after))
     with pytest.raises(StorageError, match=f"growing changed from {before} to {after} bytes"):
-        make_transfer().write(backend, "c", ID, [source], Meter())
+        make_transfer().write(backend, "c", ID, [source], Progress())
 
 
 def test_a_missing_source_file_is_named(tmp_path):
@@ -172,10 +172,10 @@ def test_a_file_too_large_for_the_budget_streams_into_store_and_cache(store, tmp
     backend, data = Watched(store.open()), noise(6 * MIB + 5)
     transfer = make_transfer(tmp_path, memory_budget=4 * MIB)
     saved = save(transfer, backend, "c", {"files/huge": data})
-    assert load(make_transfer(), saved.stored)[0] == {"files/huge": data}
+    assert load(make_transfer(), saved.replica)[0] == {"files/huge": data}
     if backend.local_path is None:
         assert backend.of("write_parts") == [("c/files/huge",)]
-        assert load(transfer, saved.stored)[1].bytes_downloaded == 0
+        assert load(transfer, saved.replica)[1].bytes_downloaded == 0
 
 
 def test_aligned_memory_is_uploaded_and_cached_with_no_copy(memory_store, tmp_path):
@@ -184,7 +184,7 @@ def test_aligned_memory_is_uploaded_and_cached_with_no_copy(memory_store, tmp_pa
     source = in_aligned_memory("f", blocks(3))
     source.fill = None
     transfer = make_transfer(tmp_path)
-    transfer.write(backend, "c", ID, [source], Meter())
+    transfer.write(backend, "c", ID, [source], Progress())
     assert seen == [address_of(source.memory)]
     assert (transfer.cache.folder(ID) / "f").read_bytes() == blocks(3)
 
@@ -193,14 +193,14 @@ def test_as_many_uploads_are_in_flight_as_max_requests_says(memory_store):
     together = threading.Barrier(4, timeout=30)
     backend = Watched(memory_store.open(), lambda verb, path: together.wait())
     sources = [MemorySource(f"f{i}", b"x") for i in range(12)]
-    make_transfer(max_requests=4).write(backend, "c", ID, sources, Meter())
+    make_transfer(max_requests=4).write(backend, "c", ID, sources, Progress())
     assert backend.most_calls == 4
 
 
 def test_uploads_and_the_drivers_copies_stay_within_the_budget(memory_store):
     backend = Watched(memory_store.open(), lambda verb, path: time.sleep(0.01))
     sources = [Hooked(f"f{i}", blocks(4), lambda offset: None) for i in range(24)]
-    make_transfer(memory_budget=2 * MIB).write(backend, "c", ID, sources, Meter())
+    make_transfer(memory_budget=2 * MIB).write(backend, "c", ID, sources, Progress())
     assert len(backend.of("write")) == 24
     assert 3 * backend.most_bytes <= 2 * MIB
 
@@ -210,7 +210,9 @@ def test_the_budget_is_charged_what_the_backend_takes(memory_store):
     backend = Watched(memory_store.open(), lambda verb, path: together.wait())
     backend.memory_to_write = lambda nbytes: nbytes // 2
     sources = [in_aligned_memory(f"f{i}", blocks(8)) for i in range(8)]
-    make_transfer(memory_budget=2 * MIB, max_requests=4).write(backend, "c", ID, sources, Meter())
+    make_transfer(memory_budget=2 * MIB, max_requests=4).write(
+        backend, "c", ID, sources, Progress()
+    )
     assert backend.most_calls == 4
 
 
@@ -221,12 +223,12 @@ def test_a_load_frees_the_buffers_of_the_last_save_where_it_needs_the_room(memor
         def fill(self, view, offset):
             buffers.append(weakref.ref(view.obj))
 
-    stored = save(make_transfer(), memory_store.open(), "c", {"f": blocks(64)}).stored
+    replica = save(make_transfer(), memory_store.open(), "c", {"f": blocks(64)}).replica
     source = Noted("g", b"-" + blocks(8))
-    transfer.write(stored.backend, "d", ID, [source], Meter())
-    transfer.reader([stored], Meter()).index()
+    transfer.write(replica.backend, "d", ID, [source], Progress())
+    transfer.reader([replica], Progress()).index()
     assert buffers[0]() is not None
-    load(transfer, stored)
+    load(transfer, replica)
     assert buffers[0]() is None
 
 
@@ -241,7 +243,7 @@ def test_the_cache_is_written_while_the_upload_runs(memory_store, tmp_path):
             time.sleep(0.005)
 
     backend = Watched(memory_store.open(), wait_for_the_cache)
-    transfer.write(backend, "c", ID, [MemorySource("f", blocks(2))], Meter())
+    transfer.write(backend, "c", ID, [MemorySource("f", blocks(2))], Progress())
     assert cached.read_bytes() == stored_bytes(backend, "c/f")
 
 
@@ -256,7 +258,7 @@ def test_io_multiplier_is_how_many_files_are_open_at_once(disk_store, count):
         together.wait()
 
     sources = [Hooked(f"f{i}", b"x", meet) for i in range(2 * count)]
-    make_transfer(writer={"io_multiplier": count}).write(backend, "c", ID, sources, Meter())
+    make_transfer(writer={"io_multiplier": count}).write(backend, "c", ID, sources, Progress())
     assert crowd == [count] * count + [2 * count] * count
 
 
@@ -278,11 +280,11 @@ def test_after_a_failure_nothing_runs_and_the_next_save_works(backend, tmp_path,
     sources += [Hooked(f"later{i}", b"x", slow) for i in range(50)]
     transfer = make_transfer(tmp_path, max_requests=2, writer={"io_multiplier": 2})
     with pytest.raises(type(error)) as caught:
-        transfer.write(backend, "c", ID, sources, Meter())
+        transfer.write(backend, "c", ID, sources, Progress())
     assert caught.value is error
     assert not running
     assert len(backend.list("c")) < 50
-    assert load(transfer, save(transfer, backend, "d", FILES).stored)[0] == FILES
+    assert load(transfer, save(transfer, backend, "d", FILES).replica)[0] == FILES
 
 
 def test_ctrl_c_waits_for_the_uploads_in_flight(memory_store):
@@ -298,7 +300,7 @@ def test_ctrl_c_waits_for_the_uploads_in_flight(memory_store):
     old = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            make_transfer(max_requests=4).write(backend, "c", ID, sources, Meter())
+            make_transfer(max_requests=4).write(backend, "c", ID, sources, Progress())
     finally:
         signal.signal(signal.SIGINT, old)
     calls = len(backend.calls)
@@ -316,29 +318,29 @@ def test_the_meter_can_stop_a_save_between_blocks(backend):
     transfer = make_transfer(memory_budget=MIB, aio={"block_size": BLOCK, "queue_depth": 1})
     with pytest.raises(RuntimeError, match="told to stop"):
         transfer.write(
-            backend, "c", ID, [Hooked("f", blocks(64), filled.append)], Meter(check=stop)
+            backend, "c", ID, [Hooked("f", blocks(64), filled.append)], Progress(check=stop)
         )
     assert len(filled) <= 4
 
 
 def test_the_bar_moves_once_for_each_byte(backend, tmp_path):
-    meter, moves, transfer = Meter(), [], make_transfer(tmp_path)
-    meter.advance = moves.append
+    progress, moves, transfer = Progress(), [], make_transfer(tmp_path)
+    progress.advance = moves.append
     sources = [MemorySource("a", blocks(3)), in_aligned_memory("b", noise(2 * MIB + 1))]
-    transfer.write(backend, "c", ID, sources, meter)
+    transfer.write(backend, "c", ID, sources, progress)
     assert sum(moves) == sum(source.size for source in sources)
 
 
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="needs /proc")
 def test_many_saves_and_loads_leak_no_descriptor(backend, tmp_path):
     transfer = make_transfer(tmp_path)
-    load(transfer, save(transfer, backend, "first", FILES).stored)
+    load(transfer, save(transfer, backend, "first", FILES).replica)
     before = len(os.listdir("/proc/self/fd"))
     for i in range(10):
-        load(transfer, save(transfer, backend, f"n{i}", {"f": blocks(2, i)}).stored, share=True)
+        load(transfer, save(transfer, backend, f"n{i}", {"f": blocks(2, i)}).replica, share=True)
         with pytest.raises(ZeroDivisionError):
             transfer.write(
-                backend, f"n{i}", ID, [Hooked("g", blocks(2), lambda at: 1 / 0)], Meter()
+                backend, f"n{i}", ID, [Hooked("g", blocks(2), lambda at: 1 / 0)], Progress()
             )
     assert len(os.listdir("/proc/self/fd")) <= before
 
@@ -347,7 +349,7 @@ def test_a_closed_transfer_works_again(backend):
     transfer = make_transfer()
     save(transfer, backend, "a", FILES)
     transfer.close()
-    assert load(transfer, save(transfer, backend, "b", FILES).stored)[0] == FILES
+    assert load(transfer, save(transfer, backend, "b", FILES).replica)[0] == FILES
 
 
 SCRIPT = """

@@ -13,10 +13,10 @@ from ckptmgr.errors import (
 )
 from ckptmgr.retention import keep_best
 from ckptmgr.storage.backends import open_backend
-from ckptmgr.storage.io.progress import Meter
+from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
-from ckptmgr.storage.replication import mirror
-from ckptmgr.storage.replication.replicated_run import Places
+from ckptmgr.storage.replication import fan_out, mirror
+from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from tests.support.runs import (
     SERIAL,
     SHARD,
@@ -79,17 +79,17 @@ def manage(disk_store, one, two, monkeypatch):
         backend = open_backend(path, **options)
         return Watched(backend, before=remotes[path].before) if path in remotes else backend
 
-    def open_places(*mirrors, keep=None, config=SERIAL):
+    def open_replicated(*mirrors, keep=None, config=SERIAL):
         urls = [remote.url for remote in mirrors]
-        opened.append(Places(disk_store.url, keep=keep, mirrors=urls, config=config))
+        opened.append(ReplicatedRun(disk_store.url, keep=keep, mirrors=urls, config=config))
         return opened[-1]
 
     monkeypatch.setattr("ckptmgr.storage.replication.replicated_run.open_backend", watching)
-    yield open_places
+    yield open_replicated
     for remote in remotes.values():
         remote.released.set()
-    for places in opened:
-        places.close()
+    for replicated in opened:
+        replicated.close()
 
 
 def eventually(condition):
@@ -99,75 +99,75 @@ def eventually(condition):
         time.sleep(0.01)
 
 
-def mirrored(places, count):
+def mirrored(replicated, count):
     saved = []
     for step in range(count):
-        saved.append(save_to(places, step))
-        places.wait()
+        saved.append(save_to(replicated, step))
+        replicated.wait()
     return saved
 
 
-def wipe(places):
-    places.close()
-    shutil.rmtree(places.primary.backend.url)
+def wipe(replicated):
+    replicated.close()
+    shutil.rmtree(replicated.primary.backend.url)
 
 
 @pytest.mark.parametrize("kind", ["disk", "memory", "s3", "gcs", "azure", "sftp"])
 def test_every_kind_of_store_can_be_a_mirror(kind, disk_store, request):
     store = request.getfixturevalue(f"{kind}_store")
     mirrors = [(store.url, store.storage_options)]
-    places = Places(disk_store.sibling().url, keep=2, mirrors=mirrors, config=SERIAL)
-    mirrored(places, 3)
-    places.close()
-    assert contents_of(places.runs[1].backend) == contents_of(places.primary.backend)
-    assert numbers(places.runs[1]) == [1, 2]
+    replicated = ReplicatedRun(disk_store.sibling().url, keep=2, mirrors=mirrors, config=SERIAL)
+    mirrored(replicated, 3)
+    replicated.close()
+    assert contents_of(replicated.runs[1].backend) == contents_of(replicated.primary.backend)
+    assert numbers(replicated.runs[1]) == [1, 2]
 
 
 def test_opening_and_reading_copy_nothing(manage, one):
     saved = save_to(manage())
-    places = manage(one)
-    assert (places.latest(), places.list()) == (saved, [saved])
+    replicated = manage(one)
+    assert (replicated.latest(), replicated.list()) == (saved, [saved])
     assert files_of(one.backend) == []
 
 
 def test_a_slow_mirror_holds_no_save_and_skips_ahead_and_then_catches_up(manage, one, caplog):
     one.hold_uploads()
-    places = manage(one)
-    save_to(places)
+    replicated = manage(one)
+    save_to(replicated)
     assert one.reached.wait(60)
     for step in range(1, 4):
-        save_to(places, step)
+        save_to(replicated, step)
     assert "falling behind" in caplog.text
     assert whole_checkpoints(one.backend) == []
     one.released.set()
-    places.wait()
+    replicated.wait()
     assert one.published == [0, 3, 2, 1]
-    assert contents_of(one.backend) == contents_of(places.primary.backend)
+    assert contents_of(one.backend) == contents_of(replicated.primary.backend)
 
 
 def test_a_copy_in_flight_is_pruned_only_once_it_has_landed(manage, one, two):
     one.hold_uploads()
-    places = manage(one, two, keep=1)
-    save_to(places)
+    replicated = manage(one, two, keep=1)
+    save_to(replicated)
     assert one.reached.wait(60)
-    save_to(places), save_to(places)
-    assert {0, 2} <= set(numbers(places.primary))
+    save_to(replicated), save_to(replicated)
+    assert {0, 2} <= set(numbers(replicated.primary))
     one.released.set()
-    places.wait()
+    replicated.wait()
     assert one.published[0] == 0
-    assert [numbers(run) for run in places.runs] == [[2], [2], [2]]
+    assert [numbers(run) for run in replicated.runs] == [[2], [2], [2]]
 
 
 def test_a_mirror_that_is_down_fails_no_save_but_wait_says_so(manage, one, two, caplog):
     one.is_down = True
-    places = manage(one, two)
-    saved = save_to(places)
+    replicated = manage(one, two)
+    saved = save_to(replicated)
     with pytest.raises(StorageError, match=f"{one.url} lacks checkpoint 0.*unreachable"):
-        places.wait()
+        replicated.wait()
     assert "will catch up later" in caplog.text
     assert [c.id for c in whole_checkpoints(two.backend)] == [saved.id]
     one.is_down = False
-    places.wait()
+    replicated.wait()
     assert numbers(one.run) == [0]
 
 
@@ -181,19 +181,19 @@ def test_it_catches_up_by_itself_when_it_is_back(manage, one, monkeypatch, caplo
 
 
 def test_an_outage_after_the_newest_was_copied_is_no_error(manage, one):
-    places = manage(one)
-    mirrored(places, 1)
+    replicated = manage(one)
+    mirrored(replicated, 1)
     one.is_down = True
-    places.wait()
+    replicated.wait()
     assert numbers(one.run) == [0]
 
 
 def test_wait_gives_up_on_a_mirror_that_never_answers(manage, one):
     one.hold_uploads()
-    places = manage(one, config=replace(SERIAL, retry_deadline=0.1, request_timeout=0.1))
-    save_to(places)
+    replicated = manage(one, config=replace(SERIAL, retry_deadline=0.1, request_timeout=0.1))
+    save_to(replicated)
     with pytest.raises(StorageError, match="gives no answer"):
-        places.wait()
+        replicated.wait()
 
 
 def test_it_catches_up_after_a_restart_and_takes_over_the_killed_copy(manage, one):
@@ -211,11 +211,11 @@ def test_wait_copies_by_itself_where_no_thread_can_start(manage, one, monkeypatc
     def refuse(thread):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
-    places = manage(one)
+    replicated = manage(one)
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
-        save_to(places)
-        places.wait()
+        save_to(replicated)
+        replicated.wait()
     assert numbers(one.run) == [0]
 
 
@@ -224,34 +224,34 @@ def test_a_new_node_finds_the_run_with_one_mirror_down_and_numbers_on(manage, on
     saved = mirrored(old := manage(one, two, keep=2), 3)
     wipe(old)
     one.is_down = True
-    places = manage(one, two, keep=2)
+    replicated = manage(one, two, keep=2)
     if resumes:
-        assert places.latest() == replace(saved[2], path=f"{two.url}/checkpoint.2")
-        assert [c.id for c in places.list()] == [saved[1].id, saved[2].id]
-    assert save_to(places).number == 3
+        assert replicated.latest() == replace(saved[2], path=f"{two.url}/checkpoint.2")
+        assert [c.id for c in replicated.list()] == [saved[1].id, saved[2].id]
+    assert save_to(replicated).number == 3
     one.is_down = False
-    places.wait()
-    assert [numbers(run) for run in places.runs] == [[3], [2, 3], [2, 3]]
+    replicated.wait()
+    assert [numbers(run) for run in replicated.runs] == [[3], [2, 3], [2, 3]]
 
 
 def test_the_newest_among_all_places_wins(manage, one):
-    places = manage(one)
-    mirrored(places, 1)
+    replicated = manage(one)
+    mirrored(replicated, 1)
     newer = save(one.run)
-    assert [found.number for found in places.candidates()] == [1, 0]
-    assert places.latest() == places.find(1).open()[0] == newer
+    assert [found.number for found in replicated.candidates()] == [1, 0]
+    assert replicated.latest() == replicated.find(1).open()[0] == newer
 
 
 def test_a_place_that_cannot_be_listed_raises_if_the_others_are_empty(manage, one, two):
     one.is_down = True
-    places = manage(one, two)
-    for call in (places.latest, places.list, lambda: list(places.candidates(0))):
+    replicated = manage(one, two)
+    for call in (replicated.latest, replicated.list, lambda: list(replicated.candidates(0))):
         with pytest.raises(StorageError, match="unreachable"):
             call()
 
 
 def test_a_mirror_that_hangs_holds_a_resume_only_briefly(manage, one, monkeypatch, caplog):
-    monkeypatch.setattr(asking, "PATIENCE", 0.05)
+    monkeypatch.setattr(fan_out, "PATIENCE", 0.05)
     saved = save_to(manage())
     one.holds = lambda verb, path: True
     assert manage(one).latest() == saved
@@ -259,8 +259,8 @@ def test_a_mirror_that_hangs_holds_a_resume_only_briefly(manage, one, monkeypatc
 
 
 def test_a_failure_to_read_the_only_copy_of_the_newest_does_not_step_back(manage, one):
-    places = manage(one)
-    mirrored(places, 1)
+    replicated = manage(one)
+    mirrored(replicated, 1)
     save(one.run)
 
     def fail_within(verb, path):
@@ -268,35 +268,35 @@ def test_a_failure_to_read_the_only_copy_of_the_newest_does_not_step_back(manage
 
     one.holds = fail_within
     with pytest.raises(StorageError, match="Checkpoint 1 cannot be read"):
-        places.latest()
+        replicated.latest()
 
 
 @pytest.mark.parametrize("name", [SHARD, "index.json", "manifest.json"])
 @pytest.mark.parametrize("spoil", [flip_bit, lambda backend, path: backend.remove(path)])
 def test_a_damaged_or_missing_file_comes_from_another_copy(manage, one, name, spoil, tmp_path):
-    places = manage(one)
-    saved = mirrored(places, 2)[1]
-    spoil(places.primary.backend, f"checkpoint.1/{name}")
+    replicated = manage(one)
+    saved = mirrored(replicated, 2)[1]
+    spoil(replicated.primary.backend, f"checkpoint.1/{name}")
     if name == SHARD:
         flip_bit(one.backend, "checkpoint.1/files/notes/a.txt")
-    checkpoint, copies = next(places.candidates()).open()
+    checkpoint, copies = next(replicated.candidates()).open()
     transfer = Transfer(SERIAL)
-    reader = transfer.reader(copies, Meter())
+    reader = transfer.reader(copies, Progress())
     reader.fetch(reader.index().shared.files, "", tmp_path)
     transfer.close()
     assert checkpoint.id == saved.id
     assert (tmp_path / SHARD).read_bytes() == b"weights 1"
     assert (tmp_path / "files/notes/a.txt").read_bytes() == b"notes 1"
     with pytest.raises(CorruptCheckpointError):
-        places.verify(1, Meter())
+        replicated.verify(1, Progress())
 
 
 def test_verify_reads_the_mirrors_copy_too(manage, one):
-    places = manage(one)
-    mirrored(places, 1)
+    replicated = manage(one)
+    mirrored(replicated, 1)
     flip_bit(one.backend, f"checkpoint.0/{SHARD}")
     with pytest.raises(CorruptCheckpointError, match=one.url):
-        places.verify(None, Meter())
+        replicated.verify(None, Progress())
 
 
 def test_damage_is_not_copied_and_costs_the_mirror_nothing(manage, one):
@@ -304,32 +304,32 @@ def test_damage_is_not_copied_and_costs_the_mirror_nothing(manage, one):
     save_to(alone := manage(keep=1))
     flip_bit(alone.primary.backend, f"checkpoint.1/{SHARD}")
     with pytest.raises(StorageError, match=r"lacks checkpoint 1.*checksum"):
-        (places := manage(one, keep=1)).wait()
+        (replicated := manage(one, keep=1)).wait()
     with pytest.raises(StorageError, match=r"lacks checkpoint 1.*checksum"):
-        places.wait()
+        replicated.wait()
     assert (numbers(one.run), leftovers(one.backend)) == ([0], [])
 
 
 def test_another_id_under_the_same_number_is_an_error_and_is_left_alone(manage, one):
     ours = save_to(manage())
     theirs = fake().put(one.backend, "checkpoint.0").manifest
-    places = manage(one, keep=1)
+    replicated = manage(one, keep=1)
     with pytest.raises(StorageError, match=f"its id is {theirs.id}, not {ours.id}"):
-        places.wait()
-    assert [copy.manifest.id for copy in places.find(0).open()[1]] == [ours.id]
-    later = mirrored(places, 1)[0]
+        replicated.wait()
+    assert [copy.manifest.id for copy in replicated.find(0).open()[1]] == [ours.id]
+    later = mirrored(replicated, 1)[0]
     assert [c.id for c in whole_checkpoints(one.backend)] == [theirs.id, later.id]
 
 
 def test_retention_applies_in_each_place(manage, one):
-    places = manage(one, keep=keep_best("loss"))
+    replicated = manage(one, keep=keep_best("loss"))
     for loss in (3, 1, 2, 4):
-        save_to(places, metrics={"loss": loss})
-        places.wait()
-    assert [numbers(run) for run in places.runs] == [[1, 3], [1, 3]]
-    assert [c.number for c in places.prune(1, dry_run=True)] == [1]
-    assert [c.number for c in places.prune(1)] == [1]
-    assert [numbers(run) for run in places.runs] == [[3], [3]]
+        save_to(replicated, metrics={"loss": loss})
+        replicated.wait()
+    assert [numbers(run) for run in replicated.runs] == [[1, 3], [1, 3]]
+    assert [c.number for c in replicated.prune(1, dry_run=True)] == [1]
+    assert [c.number for c in replicated.prune(1)] == [1]
+    assert [numbers(run) for run in replicated.runs] == [[3], [3]]
 
 
 def test_pins_are_carried_over_and_outlive_the_node(manage, one):
@@ -342,33 +342,33 @@ def test_pins_are_carried_over_and_outlive_the_node(manage, one):
     old.wait()
     assert [c.pinned for c in one.run.list()] == [True, False, True, False]
     wipe(old)
-    places = manage(one, keep=1)
-    places.pin(3)
-    mirrored(places, 1)
+    replicated = manage(one, keep=1)
+    replicated.pin(3)
+    mirrored(replicated, 1)
     assert numbers(one.run) == [0, 2, 3, 4]
 
 
 def test_a_delete_reaches_every_place_or_raises(manage, one, two):
-    places = manage(one, two)
-    mirrored(places, 2)
+    replicated = manage(one, two)
+    mirrored(replicated, 2)
     one.is_down = True
     with pytest.raises(StorageError, match="delete it again"):
-        places.delete(1)
+        replicated.delete(1)
     one.is_down = False
-    places.delete(1)
-    places.wait()
-    assert [numbers(run) for run in places.runs] == [[0], [0], [0]]
+    replicated.delete(1)
+    replicated.wait()
+    assert [numbers(run) for run in replicated.runs] == [[0], [0], [0]]
 
 
 def test_a_delete_during_the_copy_is_not_undone_by_it(manage, one):
     one.holds = lambda verb, path: verb == "create" and path.endswith("manifest.json")
-    places = manage(one)
-    save_to(places)
+    replicated = manage(one)
+    save_to(replicated)
     assert one.reached.wait(60)
-    places.delete(0)
+    replicated.delete(0)
     one.released.set()
-    places.wait()
-    assert (one.published, places.latest()) == ([0], None)
+    replicated.wait()
+    assert (one.published, replicated.latest()) == ([0], None)
 
 
 def test_a_manager_that_has_not_saved_pins_in_the_mirrors_but_starts_no_copy(manage, one, two):
@@ -376,9 +376,9 @@ def test_a_manager_that_has_not_saved_pins_in_the_mirrors_but_starts_no_copy(man
     mirrored(manage(one), 1)
     save_to(manage())
     two.is_down = True
-    places = manage(one, two, keep=1)
-    places.latest(), places.find(1), places.list(), places.pin(0), places.pin(1)
-    assert not any(mirror._asked for mirror in places._mirrors)
+    replicated = manage(one, two, keep=1)
+    replicated.latest(), replicated.find(1), replicated.list(), replicated.pin(0), replicated.pin(1)
+    assert not any(mirror._asked for mirror in replicated._mirrors)
     assert [(c.number, c.pinned) for c in one.run.list()] == [(0, True)]
 
 
@@ -395,22 +395,22 @@ def test_a_record_of_another_run_is_refused_where_only_a_mirror_has_its_number(
 def test_after_a_resume_by_number_a_save_is_numbered_after_a_mirror_that_is_ahead(manage, one):
     mirrored(manage(one), 1)
     save(one.run), save(one.run)
-    places = manage(one)
-    assert next(places.candidates(0)).number == 0
+    replicated = manage(one)
+    assert next(replicated.candidates(0)).number == 0
     one.holds = lambda verb, path: True
-    assert save_to(places).number == 3
+    assert save_to(replicated).number == 3
 
 
 def test_wait_says_so_if_a_resume_would_prefer_the_mirrors_to_the_last_save(manage, one):
     mirrored(old := manage(one, keep=1), 3)
     wipe(old)
     one.is_down = True
-    places = manage(one)
-    assert save_to(places).number == 0
+    replicated = manage(one)
+    assert save_to(replicated).number == 0
     one.is_down = False
     with pytest.raises(StorageError, match=r"checkpoint\.2.*Save again"):
-        places.wait()
-    assert mirrored(places, 1) == [places.latest()]
+        replicated.wait()
+    assert mirrored(replicated, 1) == [replicated.latest()]
 
 
 def test_a_mirror_that_is_ahead_is_no_error_for_a_manager_that_has_not_saved(manage, one):
@@ -421,11 +421,11 @@ def test_a_mirror_that_is_ahead_is_no_error_for_a_manager_that_has_not_saved(man
 
 
 def test_a_run_is_not_called_all_damaged_while_a_mirror_is_silent(manage, one):
-    mirrored(places := manage(one), 1)
-    flip_bit(places.primary.backend, "checkpoint.0/manifest.json")
+    mirrored(replicated := manage(one), 1)
+    flip_bit(replicated.primary.backend, "checkpoint.0/manifest.json")
     one.is_down = True
     with pytest.raises(StorageError, match="unreachable"):
-        places.latest()
+        replicated.latest()
 
 
 def test_a_short_copy_of_the_newest_does_not_pass_for_one(manage, one):
@@ -438,11 +438,11 @@ def test_a_short_copy_of_the_newest_does_not_pass_for_one(manage, one):
 
 def test_the_best_outlives_the_node_and_the_prunes_of_the_next(manage, one):
     for losses in ([3, 1, 2], [4, 5]):
-        places = manage(one, keep=keep_best("loss"))
+        replicated = manage(one, keep=keep_best("loss"))
         for loss in losses:
-            save_to(places, metrics={"loss": loss})
-            places.wait()
-        wipe(places)
+            save_to(replicated, metrics={"loss": loss})
+            replicated.wait()
+        wipe(replicated)
     assert manage(one).best("loss").metrics == {"loss": 1}
 
 
@@ -456,9 +456,9 @@ def test_gc_collects_in_the_mirrors_too(manage, one):
 )
 def test_mirrors_that_make_no_sense_are_refused(disk_store, mirrors):
     with pytest.raises(ConfigError):
-        Places(disk_store.url, mirrors=mirrors, config=SERIAL)
+        ReplicatedRun(disk_store.url, mirrors=mirrors, config=SERIAL)
 
 
 def test_the_path_cannot_be_its_own_mirror(disk_store):
     with pytest.raises(ConfigError, match="given twice"):
-        Places(disk_store.url, mirrors=[f"file://{disk_store.url}/"], config=SERIAL)
+        ReplicatedRun(disk_store.url, mirrors=[f"file://{disk_store.url}/"], config=SERIAL)
