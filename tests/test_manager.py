@@ -148,7 +148,7 @@ def test_only_damage_makes_resume_step_back(tmp_path):
     with pytest.raises(StateMismatchError) as mismatch:
         manager.resume(objs)
     assert "overwritten" not in str(mismatch.value) and not objs["x"].any()
-    (tmp_path / "checkpoint.1/manifest.json").write_text('{"format": 2}')
+    (tmp_path / "checkpoint.1/manifest.json").write_text('{"format": 3}')
     with pytest.raises(UnsupportedFormatError):
         manager.resume(objs)
 

@@ -1,1 +1,12 @@
-"""The records of format 1, and the pure rules that check them."""
+"""The records of the stored format, and the pure rules that check them. See docs/format.md.
+
+- `manifest`: manifest.json, and the format's version.
+- `features`: the table of names that a manifest of format 2 can require.
+- `index`: index.json, which says where each tensor's bytes are.
+- `tree`: the grammar of the typed trees in an index.
+- `files`: a file's size and block checksums.
+- `shard`: the names and safetensors headers of shard files.
+- `boxes`: the geometry of a tensor's parts.
+- `dtypes`: the element types.
+- `checkpoint`: `Checkpoint` and `Stats`, which callers get back.
+"""

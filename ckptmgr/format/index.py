@@ -12,6 +12,7 @@ import msgspec
 from ckptmgr.errors import CorruptCheckpointError
 from ckptmgr.format.boxes import Shape, inside
 from ckptmgr.format.dtypes import ITEMSIZE
+from ckptmgr.format.features import unsupported
 from ckptmgr.format.files import FileRecord, check_record
 from ckptmgr.format.manifest import MANIFEST, Manifest, check_index_record, parse_json
 
@@ -151,7 +152,7 @@ def _check_section(section: Section, index: Index, path: str) -> None:
 def _check_tensor(name: str, entry: TensorEntry, sizes: list[int], shared: bool, path: str) -> int:
     shape = entry.shape
     if entry.dtype not in ITEMSIZE:
-        raise _bad(path, f"tensor {name!r} has the unknown dtype {entry.dtype!r}")
+        raise unsupported(f"Tensor {name!r} in {path}", f"has the dtype {entry.dtype[:50]!r}")
     if len(shape) > MAX_DIMS or min(shape, default=0) < 0 or prod(filter(None, shape)) > MAX_EXTENT:
         raise _bad(path, f"tensor {name!r} has an impossible shape")
     stored = _check_pieces(name, entry, entry.pieces, sizes, path)

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
-from ckptmgr.errors import CorruptCheckpointError, UnsupportedFormatError
+from ckptmgr.errors import CorruptCheckpointError
+from ckptmgr.format.features import FEATURES, unsupported
 from ckptmgr.format.files import FileRecord, check_record
 
-FORMAT = 1
+FORMATS = (1, 2)
 MANIFEST = "manifest.json"
 MAX_MANIFEST = 16 << 20
 MAX_INDEX = 1 << 30
@@ -21,10 +22,12 @@ MAX_WORLD = 1 << 20
 _HEAD = re.compile(rb'\{"checksum":"([0-9a-f]{32})",')
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    """What a listing needs to know of a checkpoint, and the record of its index."""
+class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a listing needs to know of a checkpoint, and the record of its index.
 
-    format: int = FORMAT
+    The format's number is not a field: it is 2 if the checkpoint `requires` a feature, else 1.
+    """
+
     id: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
     step: int | None
     # JSON has no NaN or infinity, so those are stored by name.
@@ -34,10 +37,12 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     world_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORLD)]
     nbytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
     index: FileRecord
+    requires: tuple[str, ...] = ()
 
 
 class _Version(msgspec.Struct):
     format: int
+    requires: list[str] | None = None
 
 
 def encode_metrics(metrics: dict[str, float]) -> dict[str, Any]:
@@ -47,7 +52,7 @@ def encode_metrics(metrics: dict[str, float]) -> dict[str, Any]:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     """The bytes of manifest.json. Its first field is the checksum of all that follows."""
-    rest = msgspec.json.encode(manifest)[1:] + b"\n"
+    rest = b'"format":%d,%s\n' % (2 if manifest.requires else 1, msgspec.json.encode(manifest)[1:])
     return b'{"checksum":"%s",%s' % (xxh3_128_hexdigest(rest).encode(), rest)
 
 
@@ -56,18 +61,21 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
     path = f"{where}/{MANIFEST}"
     if len(data) > MAX_MANIFEST:
         raise CorruptCheckpointError(f"{path} is larger than the limit of {MAX_MANIFEST} bytes")
-    version = parse_json(data, _Version, path).format
+    header: _Version = parse_json(data, _Version, path)
+    version = header.format
     # One flipped bit can turn the 1 into a 3. That is damage, and the checksum shows it.
-    as_ours = data.replace(b'"format":%d' % version, b'"format":%d' % FORMAT, 1)
-    if version > FORMAT and not _sealed(as_ours):
-        raise UnsupportedFormatError(
-            f"{where} has format {version}, and this ckptmgr reads format {FORMAT}. "
-            "Upgrade ckptmgr to load it."
-        )
+    as_ours = (data.replace(b'"format":%d' % version, b'"format":%d' % n, 1) for n in FORMATS)
+    if version > FORMATS[-1] and not any(map(_sealed, as_ours)):
+        raise unsupported(where, f"has format {version}")
     if not _sealed(data):
         raise CorruptCheckpointError(f"{path} fails its checksum")
-    if version != FORMAT:
+    if version not in FORMATS:
         raise CorruptCheckpointError(f"{path} names the format {version}, which does not exist")
+    # Before the other fields are parsed, because a feature may change their form.
+    if unknown := [name[:50] for name in header.requires or () if name not in FEATURES]:
+        raise unsupported(where, f"requires {', '.join(map(repr, unknown[:10]))}")
+    if version == 2 and header.requires is None:
+        raise unsupported(where, "has a kind of format 2 without `requires`")
     manifest: Manifest = parse_json(data, Manifest, path)
     # In the first and the last year, a change of time zone can overflow.
     if not MINYEAR < manifest.created.year < MAXYEAR:

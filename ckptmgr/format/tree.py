@@ -14,6 +14,7 @@ import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from ckptmgr.errors import CorruptCheckpointError
+from ckptmgr.format.features import unsupported
 from ckptmgr.format.files import name_problem
 from ckptmgr.format.index import MAX_DEPTH, MAX_DIMS, Node
 
@@ -212,6 +213,7 @@ _ARGUMENTS: dict[str, tuple[Callable[[Any], bool], ...]] = {
     "files": (_is_prefix, lambda folders: _is_list(folders) and all(map(_is_name, folders))),
     "per_rank": (_is_str,),
 }
+TAGS = _ARGUMENTS.keys()
 
 
 def _below(node: Node) -> Sequence[Node] | None:
@@ -237,7 +239,10 @@ def malformed(where: str, problem: str) -> CorruptCheckpointError:
 
 
 def check(tree: Node, where: str) -> None:
-    """Raise `CorruptCheckpointError` unless `tree` follows the grammar. `where` names it."""
+    """Raise `CorruptCheckpointError` unless `tree` follows the grammar. `where` names it.
+
+    An unknown tag raises `UnsupportedFormatError` instead: a later version may have written it.
+    """
     level = [tree]
     for depth in range(MAX_DEPTH + 1):
         deeper: list[Node] = []
@@ -250,7 +255,7 @@ def check(tree: Node, where: str) -> None:
             if type(node) is not list or not node or type(node[0]) is not str:
                 raise malformed(where, "a node is neither a scalar nor a tagged array")
             if node[0] not in _ARGUMENTS:
-                raise malformed(where, f"it has the unknown tag {node[0][:50]!r}")
+                raise unsupported(where, f"has the tag {node[0][:50]!r}")
             if not _fits(node[1:], _ARGUMENTS[node[0]]):
                 raise malformed(where, f"a {node[0]!r} node has the wrong arguments")
             if node[0] == "optimizer" and not _names_agree(node[1], node[2]):

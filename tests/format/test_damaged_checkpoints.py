@@ -138,7 +138,7 @@ def test_damage_to_any_file_is_named_and_stepped_past(newest, name, spoil):
 
 def test_a_newer_format_raises_and_is_not_stepped_past(newest):
     fields = json.loads((newest / "manifest.json").read_bytes())
-    (newest / "manifest.json").write_bytes(sealed({**fields, "format": 2}))
+    (newest / "manifest.json").write_bytes(sealed({**fields, "format": 3}))
     for use in [*uses_of(newest), lambda: CheckpointManager(newest.parent).resume(objects(9))]:
         with pytest.raises(UnsupportedFormatError, match="Upgrade"):
             use()

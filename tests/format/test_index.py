@@ -5,7 +5,7 @@ from math import prod
 import pytest
 from hypothesis import given
 
-from ckptmgr.errors import CorruptCheckpointError
+from ckptmgr.errors import CorruptCheckpointError, UnsupportedFormatError
 from ckptmgr.format.boxes import inside
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import name_problem
@@ -67,7 +67,6 @@ def test_an_index_and_a_section_come_back():
         ("ranks/0/section/pieces/other", [], "unknown tensor"),
         ("ranks/0/section/pieces/w", [[[0, 0], [1, 1], 0, 0]], "which has no tiling"),
         ("ranks/0/section/tensors/own/3", 0, "belongs to one rank"),
-        (f"{W}/0", "float31", "unknown dtype"),
         (f"{W}/1", [1] * 65, "impossible shape"),
         (f"{W}/1", [-2, -3], "impossible shape"),
         (f"{W}/1", [0, 1 << 40, 1 << 40], "impossible shape"),
@@ -88,6 +87,11 @@ def test_each_way_that_an_index_is_bad_has_its_message(path, value, message):
         decode_index(changed(path, value), MANIFEST, "c")
 
 
+def test_an_unknown_dtype_is_no_damage():
+    with pytest.raises(UnsupportedFormatError, match=r"dtype 'float31'.*Upgrade"):
+        decode_index(changed(f"{W}/0", "float31"), MANIFEST, "c")
+
+
 def test_nesting_past_the_limit_is_refused():
     data = changed("shared/objects/model", "here").replace(b'"here"', b"[" * 10**5 + b"]" * 10**5)
     with pytest.raises(CorruptCheckpointError, match=r"c/index\.json is nested too deeply"):
@@ -99,7 +103,7 @@ def test_nesting_past_the_limit_is_refused():
 def test_a_changed_index_is_refused_or_safe_to_act_on(data):
     try:
         index = decode_index(data, MANIFEST, "c")
-    except CorruptCheckpointError:
+    except (CorruptCheckpointError, UnsupportedFormatError):
         return
     for section in [index.shared, *(rank.section for rank in index.ranks if rank.section)]:
         assert not any(name_problem(record.name) for record in section.files)

@@ -42,10 +42,10 @@ def test_every_flipped_bit_and_every_truncation_is_damage():
 
 
 @pytest.mark.parametrize(
-    "data", [sealed({**FIELDS, "format": 2}), sealed({"format": 2}), b'{"format": 2, "new": []}']
+    "data", [sealed({**FIELDS, "format": 3}), sealed({"format": 3}), b'{"format": 3, "new": []}']
 )
 def test_a_newer_format_is_no_damage(data):
-    with pytest.raises(UnsupportedFormatError, match=r"format 2.*Upgrade"):
+    with pytest.raises(UnsupportedFormatError, match=r"format 3.*Upgrade"):
         decode_manifest(data, "c")
 
 

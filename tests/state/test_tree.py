@@ -8,13 +8,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tests.state.test_optimizers import setup
 from torch import nn
 
-from ckptmgr import CheckpointError, CorruptCheckpointError, PerRank, RNGState
+from ckptmgr import (
+    CheckpointError,
+    CorruptCheckpointError,
+    PerRank,
+    RNGState,
+    UnsupportedFormatError,
+)
 from ckptmgr.format import tree
 from ckptmgr.state.handlers.containers import MAPPING_TAGS, SEQUENCE_TAGS
 from ckptmgr.state.handlers.scalars import TO_TEXT
+from tests.state.handlers.test_optimizers import setup
 from tests.state.memory import Memory, through_json
 from tests.state.test_stateful import Files, Holder
 from tests.state.test_values import VALUES
@@ -30,7 +36,7 @@ def deep(levels):
 @pytest.mark.parametrize(
     "node",
     [
-        *([], {}, [1], [[]], ["eval", "1"], ["list"], ["list", {}], ["dict", [1]], deep(101)),
+        *([], {}, [1], [[]], ["list"], ["list", {}], ["dict", [1]], deep(101)),
         *(["dict", [["list", []], 1]], ["set", [["tensor", "t/"]]], ["tensor", "absent"]),
         *(["tensor", "t/", "parameter"], ["tensor", "t/", []], ["int", "x"], ["bytes", "!"]),
         *(["default_dict", {}, "eval"], ["torch_dtype", "load"], ["numpy_type", "load"]),
@@ -49,6 +55,13 @@ def test_a_malformed_tree_is_damage(node):
     saved = Memory({"t": torch.full((1, 1), 7), "v": torch.ones(1)})
     saved.trees[None] = {"x": node}
     with pytest.raises(CorruptCheckpointError):
+        saved.load()
+
+
+def test_an_unknown_tag_is_no_damage():
+    saved = Memory({})
+    saved.trees[None] = {"x": ["list", [["eval", "1"]]]}
+    with pytest.raises(UnsupportedFormatError, match=r"tag 'eval'.*Upgrade"):
         saved.load()
 
 
@@ -88,7 +101,7 @@ def test_a_tree_changed_anywhere_gives_values_or_one_of_our_errors():
                 raised += 1
         try:
             list(tree.walk(changed[name]))
-        except CorruptCheckpointError:
+        except (CorruptCheckpointError, UnsupportedFormatError):
             raised += 1
     assert raised > 1500
 

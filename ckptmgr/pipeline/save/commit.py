@@ -18,7 +18,7 @@ from ckptmgr.format.index import INDEX, RankEntry, Section, encode, section_name
 from ckptmgr.format.manifest import Manifest, decode_manifest, encode_manifest, encode_metrics
 from ckptmgr.pipeline.context import Context, Destination
 from ckptmgr.pipeline.save.agreement import Agreement
-from ckptmgr.pipeline.save.indexing import Contribution, build_index, split_sections
+from ckptmgr.pipeline.save.indexing import Contribution, build_index, features_of, split_sections
 from ckptmgr.pipeline.save.labels import Labels
 from ckptmgr.pipeline.save.layout import ShardLayout
 from ckptmgr.state.records import Captured
@@ -179,7 +179,7 @@ class Committer:
         else:
             record = self._write_index(section_name(save.collective.rank), encode(own), to)
             entry, sizes[record.name] = RankEntry(file=record), record.size
-        return Contribution(shared, entry, sizes), records
+        return Contribution(shared, entry, sizes, features_of(own)), records
 
     def _write_index(self, name: str, data: bytes, to: Destination) -> FileRecord:
         return self.write([MemorySource(name, data)], replace(to, previous=None))[0]
@@ -195,7 +195,10 @@ class Committer:
         record = self._write_index(INDEX, encode(index), to)
         sizes = {name: size for part in contributions for name, size in part.sizes.items()}
         sizes[record.name] = record.size
-        data = encode_manifest(_manifest(save, to.checkpoint_id, record, sum(sizes.values())))
+        requires = features_of(index.shared).union(*(part.requires for part in contributions))
+        data = encode_manifest(
+            _manifest(save, to.checkpoint_id, record, sum(sizes.values()), sorted(requires))
+        )
         checkpoint = claims[0].publish(data, sizes)
         claims.clear()
         if to.previous is None:
@@ -223,7 +226,9 @@ class Committer:
         return replace(checkpoint, stats=stats)
 
 
-def _manifest(save: Save, checkpoint_id: str, index: FileRecord, nbytes: int) -> Manifest:
+def _manifest(
+    save: Save, checkpoint_id: str, index: FileRecord, nbytes: int, requires: Sequence[str] = ()
+) -> Manifest:
     return Manifest(
         id=checkpoint_id,
         step=save.labels.step,
@@ -233,6 +238,7 @@ def _manifest(save: Save, checkpoint_id: str, index: FileRecord, nbytes: int) ->
         world_size=save.collective.size,
         nbytes=nbytes,
         index=index,
+        requires=tuple(requires),
     )
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
+from ckptmgr.format import tree
+from ckptmgr.format.features import FEATURES
 from ckptmgr.format.files import FileRecord
 from ckptmgr.format.index import Index, Node, Piece, RankEntry, Section, TensorEntry
 from ckptmgr.pipeline.save.packing import Scope, Shard
@@ -12,11 +14,28 @@ from ckptmgr.state.records import LocalTensor
 
 
 class Contribution(msgspec.Struct, array_like=True):
-    """What a rank reports once its files are durable. `shared` has only pieces and files."""
+    """What a rank reports once its files are durable. `shared` has only pieces and files.
+
+    `requires` names the features that the rank's own section uses.
+    """
 
     shared: Section
     entry: RankEntry
     sizes: dict[str, int]
+    requires: set[str]
+
+
+def features_of(section: Section) -> set[str]:
+    """The names of the features that a reader of `section` must know."""
+    dtypes = {entry.dtype for entry in section.tensors.values()}
+    names = {name for name, feature in FEATURES.items() if dtypes.intersection(feature.dtypes)}
+    by_tag = {tag: name for name, feature in FEATURES.items() for tag in feature.tags}
+    for root in section.objects.values():
+        # Searching a tree's JSON is far quicker than walking it, and rules out nearly every tree.
+        text = msgspec.json.encode(root)
+        if any(f'["{tag}"'.encode() in text for tag in by_tag):
+            names.update(by_tag[node[0]] for node in tree.nodes(root) if node[0] in by_tag)
+    return names
 
 
 def split_sections(

@@ -32,7 +32,7 @@ from tests.support.runs import (
     save,
 )
 
-NEWER = b'{"checksum":"%s","format":2}' % (b"0" * 32)
+NEWER = b'{"checksum":"%s","format":3}' % (b"0" * 32)
 
 
 @pytest.fixture(params=["disk", "object"])
