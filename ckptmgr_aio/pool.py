@@ -9,6 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.locks import new_future
 
@@ -171,36 +172,28 @@ class _Batch:
             self.work()
 
 
-def run_all(
-    pool: Pool,
-    jobs: Iterable[Callable[[], T]],
-    *,
-    limit: int,
-    call_off: Callable[[BaseException], None] = lambda error: None,
-) -> list[T]:
+def run_all(pool: Pool, jobs: Iterable[Callable[[], T]], *, limit: int) -> list[T]:
     """Run `jobs`, at most `limit` at once, and return their results in order.
 
     After a failure no new job starts, and the first error is raised. No job is still running when
     this returns or raises, on Ctrl-C either. The calling thread takes jobs too, so a single job
     costs no hand-off, and a job may itself call `run_all` on the same pool.
 
-    `call_off` is told of an error before this waits for the running jobs, so that it can end them
-    early. That is the only way for them to learn of a Ctrl-C that strikes between jobs.
+    The jobs run in a scope within the caller's, which a failure or a Ctrl-C cancels.
     """
     batch = _Batch(jobs)
+    scope = CancelScope(lambda: batch.errors)
     helpers = [threading.Lock() for _ in range(min(limit, len(batch.todo)) - 1)]
     try:
         for busy in helpers:
-            pool.submit(batch.help, busy)
-        batch.work()
+            pool.submit(scope.run, batch.help, busy)
+        scope.run(batch.work)
     except BaseException as error:
         batch.errors.append(error)
     # A helper that has yet to start will find nothing to do, so only the busy ones are awaited.
     while helpers:
         try:
             batch.todo.clear()
-            if batch.errors:
-                call_off(batch.errors[0])
             with helpers[-1]:
                 helpers.pop()
         except BaseException as error:

@@ -8,11 +8,10 @@ from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import CheckpointNotFoundError, StorageError
 from ckptmgr.storage.backends import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error
-from ckptmgr.storage.backends.stopping import run_requests
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.resources import DRIVER_COPIES, whole_blocks
 from ckptmgr.storage.io.sources import steps
-from ckptmgr_aio.pool import Pool
+from ckptmgr_aio.pool import Pool, run_all
 
 
 class Inputs:
@@ -70,7 +69,7 @@ class Inputs:
         ):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-            run_requests(pool, [partial(get, *span) for span in steps(0, size, step)], limit)
+            run_all(pool, [partial(get, *span) for span in steps(0, size, step)], limit=limit)
 
     def _missing(self, name: str) -> CheckpointNotFoundError:
         url = self.backend.url_of(name)

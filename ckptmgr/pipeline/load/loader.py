@@ -23,6 +23,7 @@ from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.records import Target, WantedFolder
 from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.progress import Progress
+from ckptmgr_aio.cancel import CancelScope
 
 logger = logging.getLogger(__name__)
 
@@ -151,12 +152,12 @@ class Loader(Generic[R]):
             (checkpoint, copies), saved, recipe, fill = self._together(choice, prepare)
             self.judge(recipe, saved)
             self._check_leftovers(recipe, checkpoint)
-        # Only now may another rank's failure interrupt: a mismatch is each rank's own to raise.
-        progress.check = self.collective.check
+        # Only the read stops at another rank's failure: a mismatch is each rank's own to raise.
+        scope = CancelScope(self.collective.check)
         with ExitStack() as stack:
             with progress.phase("read"):
                 folders = self._together(
-                    choice, lambda: self._read(saved, recipe, fill, copies[0], stack)
+                    choice, lambda: scope.run(self._read, saved, recipe, fill, copies[0], stack)
                 )
             with progress.phase("apply"):
                 if self.in_place:

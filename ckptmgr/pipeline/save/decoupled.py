@@ -15,7 +15,7 @@ from ckptmgr.pipeline.context import Context, Destination
 from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.pipeline.save.worker import STOP, Job
 from ckptmgr.storage.backends import Backend
-from ckptmgr.storage.io.progress import Progress
+from ckptmgr_aio.cancel import Cancelled, is_cancelled
 
 # Not multiprocessing: its spawn runs the script's main module again, and its fork is unsafe.
 _START = "from ckptmgr.pipeline.save.worker import main; main()"
@@ -52,7 +52,7 @@ class WriterProcess:
         try:
             process, connection = self._running or self._start()
             connection.send(Job(to.folder, to.checkpoint_id, extents, to.previous))
-            outcome = self._await(process, connection, to.progress)
+            outcome = self._await(process, connection)
         except (EOFError, OSError) as error:
             raise StorageError(
                 f"The writer process died (exit status {self.close()}) while it stored "
@@ -95,9 +95,7 @@ class WriterProcess:
         self._running[1].send((self._backend, self._context.config, self._context.cache, level))
         return self._running
 
-    def _await(
-        self, process: "subprocess.Popen[bytes]", connection: Connection, progress: Progress
-    ) -> Any:
+    def _await(self, process: "subprocess.Popen[bytes]", connection: Connection) -> Any:
         stopped: Exception | None = None
         while True:
             if connection.poll(0.1):
@@ -107,9 +105,6 @@ class WriterProcess:
                 logging.getLogger(message.name).handle(message)
             elif process.poll() is not None:
                 raise EOFError
-            if stopped is None:
-                try:
-                    progress.check()
-                except Exception as error:
-                    stopped = error
-                    connection.send(STOP)
+            if stopped is None and is_cancelled():
+                stopped = Cancelled()
+                connection.send(STOP)

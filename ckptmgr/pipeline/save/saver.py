@@ -26,6 +26,7 @@ from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.state.save.capture import capture
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
+from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.device import DeviceCopier
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.pool import Pool
@@ -62,7 +63,8 @@ class Saver(ForkSafe):
                 ShardSource(shard, tensors, copier)
                 for shard, tensors in zip(save.layout.shards, views, strict=True)
             ]
-            return self._committer.commit(save, partial(self._committer.write, sources))
+            write = partial(CancelScope(save.collective.check).run, self._committer.write, sources)
+            return self._committer.commit(save, write)
 
     def save_async(
         self, objs: Any, step: Any, metrics: Any, metadata: Any, overlap: bool
@@ -163,7 +165,7 @@ class Saver(ForkSafe):
         afterwards = stack.enter_context(ExitStack())
         stack.enter_context(collective)
         self._background.raise_failure()
-        progress = Progress(bars, collective.check)
+        progress = Progress(bars)
         with progress.phase("capture"):
             labels = read_labels(step, metrics, metadata)
             backend = self._replicated.primary.backend
@@ -193,7 +195,9 @@ class Saver(ForkSafe):
         with stack:
             with save.progress.phase("overlap"):
                 guard.copy(snapshot.copy_rest)
-            return self._committer.commit(save, write)
+            return self._committer.commit(
+                save, partial(CancelScope(save.collective.check).run, write)
+            )
 
 
 def _shard_size(config: CheckpointConfig, replicated: ReplicatedRun) -> int:

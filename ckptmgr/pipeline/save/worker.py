@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ckptmgr.errors import CheckpointError, CoordinationError, StorageError
+from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.storage.backends import Backend
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.sources import MemorySource
 from ckptmgr.storage.io.transfer import Transfer
+from ckptmgr_aio.cancel import CancelScope
 
 STOP = "stop"
 
@@ -68,15 +69,11 @@ class _Worker:
         if (size := os.fstat(self._staging).st_size) != len(self._memory):
             self._memory = memoryview(mmap.mmap(self._staging, size))
         sources = [MemorySource(name, self._memory[at : at + n]) for name, at, n in job.extents]
-        progress = Progress(check=self._check)
-        records = transfer.write(
-            backend, job.folder, job.checkpoint_id, sources, progress, job.previous
+        progress = Progress()
+        records = CancelScope(self._stop.is_set).run(
+            transfer.write, backend, job.folder, job.checkpoint_id, sources, progress, job.previous
         )
         return records, progress.stats()
-
-    def _check(self) -> None:
-        if self._stop.is_set():
-            raise CoordinationError("The trainer stopped this save")
 
     def _listen(self) -> None:
         # The trainer's forked children inherit the socket, so its death may bring no end of file.

@@ -18,7 +18,7 @@ from ckptmgr.storage.backends.loop import Body, Watch, get_loop
 from ckptmgr.storage.backends.paths import exactly, flat
 from ckptmgr.storage.backends.remote import RemoteDriver, check_url
 from ckptmgr.storage.backends.retry import Failure, FailureKind
-from ckptmgr.storage.backends.stopping import give_up_when
+from ckptmgr_aio.cancel import CancelScope
 
 logger = logging.getLogger(__name__)
 
@@ -163,8 +163,7 @@ class BucketDriver(RemoteDriver[C]):
         except BaseException as cause:
             interrupted = not isinstance(cause, Exception)
             try:
-                with give_up_when(lambda: interrupted):
-                    undo()
+                CancelScope(lambda: interrupted).run(undo)
             except FileNotFoundError:
                 pass
             except StorageError as error:

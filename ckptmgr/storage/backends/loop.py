@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ckptmgr.storage.backends.retry import Failure, FailureKind
-from ckptmgr.storage.backends.stopping import GLANCE, should_give_up
+from ckptmgr_aio.cancel import POLL_SECONDS, is_cancelled
 
 T = TypeVar("T")
 
@@ -100,9 +100,9 @@ class Watch:
 
         try:
             loop.call_soon_threadsafe(start)
-            while not ended.wait(min(self._timeout / 4, GLANCE)):
+            while not ended.wait(min(self._timeout / 4, POLL_SECONDS)):
                 still = time.monotonic() - self._moved
-                if still > self._timeout or (still > _LAST_WAIT and should_give_up()):
+                if still > self._timeout or (still > _LAST_WAIT and is_cancelled()):
                     raise Failure(FailureKind.STALLED, f"nothing moved for {still:.1f} s")
         finally:
             if not ended.is_set():

@@ -11,7 +11,7 @@ from typing import TypeVar
 from tenacity import RetryCallState, Retrying, retry_if_exception_type
 
 from ckptmgr.config import CheckpointConfig
-from ckptmgr.storage.backends.stopping import GLANCE, should_give_up
+from ckptmgr_aio.cancel import POLL_SECONDS, is_cancelled
 
 logger = logging.getLogger(__name__)
 
@@ -118,7 +118,7 @@ class Retries:
             or not self._time_left()
         ):
             return True
-        if should_give_up():
+        if is_cancelled():
             return True
         expired = self._failures.count(FailureKind.EXPIRED)
         return not self._proven and expired >= _TRIES_WITH_UNPROVEN_CREDENTIALS
@@ -139,8 +139,8 @@ class Retries:
 
 def _sleep(seconds: float) -> None:
     end = time.monotonic() + seconds
-    while (left := end - time.monotonic()) > 0 and not should_give_up():
-        time.sleep(min(left, GLANCE))
+    while (left := end - time.monotonic()) > 0 and not is_cancelled():
+        time.sleep(min(left, POLL_SECONDS))
 
 
 def _failure(state: RetryCallState) -> Failure:

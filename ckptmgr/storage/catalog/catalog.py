@@ -16,7 +16,6 @@ from ckptmgr.errors import (
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
-from ckptmgr.storage.backends.stopping import run_requests
 from ckptmgr.storage.catalog.names import (
     CLAIM,
     PINNED,
@@ -151,11 +150,11 @@ class Catalog:
         """`call` for each item, several at once."""
         if len(items) <= (1 if self.backend.local_path is None else _FEW):
             return [call(item) for item in items]
-        from ckptmgr_aio.pool import Pool
+        from ckptmgr_aio.pool import Pool, run_all
 
         limit = self.config.max_requests
         self._pool = self._pool or Pool(limit, "ckptmgr-catalog")
-        return run_requests(self._pool, [partial(call, item) for item in items], limit)
+        return run_all(self._pool, [partial(call, item) for item in items], limit=limit)
 
     def close(self) -> None:
         if self._pool is not None:

@@ -12,7 +12,6 @@ from ckptmgr.errors import StorageError
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
 from ckptmgr.format.manifest import MANIFEST, decode_manifest
 from ckptmgr.storage.backends.base import Backend
-from ckptmgr.storage.backends.stopping import give_up_when
 from ckptmgr.storage.catalog.catalog import Catalog
 from ckptmgr.storage.catalog.names import ALIVE, CLAIM, PINNED, RunLayout, has_marker
 from ckptmgr.storage.catalog.replica import Replica
@@ -113,16 +112,20 @@ class Claim:
         may_clean, self._may_clean = self._may_clean, False
         if not may_clean:
             return
+        from ckptmgr_aio.cancel import CancelScope  # On demand, so that `ls` starts fast.
+
         deadline = time.monotonic() + _CLEANING_SECONDS
         try:
-            with self._refreshing, give_up_when(lambda: time.monotonic() > deadline):
-                if self._backend.renames:
-                    # First, since a full disk has no room for the marker.
-                    remove_tree(self._catalog, self.folder)
-                highest = self.number >= self._catalog.names().top
-                collect(self._catalog, self.number, highest=highest)
+            with self._refreshing:
+                CancelScope(lambda: time.monotonic() > deadline, shield=True).run(self._clean_up)
         except Exception as error:
             logger.warning("Could not clean up after %s; gc will: %s", self._url, error)
+
+    def _clean_up(self) -> None:
+        if self._backend.renames:
+            # First, since a full disk has no room for the marker.
+            remove_tree(self._catalog, self.folder)
+        collect(self._catalog, self.number, highest=self.number >= self._catalog.names().top)
 
     def leave(self) -> None:
         """Stop refreshing, and touch nothing."""
@@ -237,13 +240,17 @@ class Claim:
             ) from error
 
     def _refresh(self) -> None:
+        from ckptmgr_aio.cancel import CancelScope
+
         while not self._ended.wait(self._catalog.config.claim_timeout / _REFRESHES_PER_TIMEOUT):
-            with self._refreshing, give_up_when(self._ended.is_set):
+            with self._refreshing:
                 if self._ended.is_set():
                     return
                 self._refreshed = True
                 try:
-                    self._backend.write(f"{self._tmp}/{ALIVE}", b"", parents=False)
+                    CancelScope(self._ended.is_set).run(
+                        lambda: self._backend.write(f"{self._tmp}/{ALIVE}", b"", parents=False)
+                    )
                 except FileNotFoundError:
                     return
                 except Exception as error:

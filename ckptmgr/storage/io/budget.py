@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptmgr.format.files import BLOCK
-from ckptmgr.storage.backends.stopping import GLANCE, should_give_up
 from ckptmgr_aio.buffers import aligned_buffer
+from ckptmgr_aio.cancel import POLL_SECONDS, is_cancelled
 from ckptmgr_aio.locks import Condition
 
 _NO_BUFFER = memoryview(bytearray())
@@ -55,8 +55,8 @@ class Budget:
         capacity = capacity_for(nbytes)
         with self._changed:
             while self._lent and self._lent + capacity + extra > self.total:
-                # Ctrl-C can lose a loan. A job that is called off stops before it uses its own.
-                if not self._changed.wait(GLANCE) and should_give_up():
+                # Ctrl-C can lose a loan. A job that is cancelled stops before it uses its own.
+                if not self._changed.wait(POLL_SECONDS) and is_cancelled():
                     break
             room = max(self.total - self._lent - extra, capacity)
             buffer = self._best_idle(capacity, room) if nbytes else _NO_BUFFER

@@ -18,13 +18,13 @@ from ckptmgr.errors import (
 from ckptmgr.format.files import FileRecord, spans
 from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, decode_manifest
 from ckptmgr.storage.backends.os_errors import storage_error
-from ckptmgr.storage.backends.stopping import should_give_up
 from ckptmgr.storage.cache.entry import CachedFiles
 from ckptmgr.storage.catalog.replica import Replica
-from ckptmgr.storage.io.progress import ByteCounter
+from ckptmgr.storage.io.progress import ByteCounter, Progress
 from ckptmgr.storage.io.requests import ReadRequest, Sink
-from ckptmgr.storage.io.resources import SLACK, TaskGroup
+from ckptmgr.storage.io.resources import SLACK, IOResources
 from ckptmgr_aio.buffers import copy_bytes
+from ckptmgr_aio.cancel import check_cancelled, is_cancelled
 
 log = logging.getLogger(__name__)
 
@@ -100,11 +100,16 @@ class Fetcher:
     """Does the jobs of one read, from any number of threads."""
 
     def __init__(
-        self, tasks: TaskGroup, copies: Copies, slot: CachedFiles | None, sink: Sink, share: bool
+        self,
+        resources: IOResources,
+        progress: Progress,
+        copies: Copies,
+        slot: CachedFiles | None,
+        sink: Sink,
+        share: bool,
     ) -> None:
-        self._shop = tasks.shop
-        self._tasks = tasks
-        self._progress = tasks.progress
+        self._resources = resources
+        self._progress = progress
         self._copies = copies
         self._slot = slot
         self._sink = sink
@@ -130,7 +135,7 @@ class Fetcher:
             except _Lacking as lacking:
                 error = lacking.error
                 # A request that was given up says nothing about its copy.
-                if should_give_up():
+                if is_cancelled():
                     raise error from None
             self._copies.failed(copy, request.record.name, error)
             problems.append((copy, error))
@@ -140,7 +145,7 @@ class Fetcher:
         """False if the rest of `request` was left to a peer."""
         self._from_cache(request)
         # A peer that is alive but stuck gets as long as one request does.
-        deadline = time.monotonic() + self._shop.config.request_timeout
+        deadline = time.monotonic() + self._resources.config.request_timeout
         while request.missing and self._slot and self._share and time.monotonic() < deadline:
             with self._slot.turn(request.key) as won:
                 if won:
@@ -149,7 +154,7 @@ class Fetcher:
                     return True
             if not wait:
                 return False
-            self._tasks.check()
+            check_cancelled()
             time.sleep(0.02)
         self._download(request, copy)
         return True
@@ -171,11 +176,11 @@ class Fetcher:
                 # Opening a pipe would wait forever.
                 if not stat.S_ISREG(os.stat(path).st_mode):
                     raise _Lacking(CorruptCheckpointError(f"{where}/{record.name} is not a file"))
-                file = stack.enter_context(self._shop.block_io.open(path))
+                file = stack.enter_context(self._resources.block_io.open(path))
             for missing in request.missing:
-                for start, stop in spans(record, *missing, self._shop.chunk):
-                    self._tasks.check()
-                    with self._shop.chunks.take(stop - start + SLACK) as buffer:
+                for start, stop in spans(record, *missing, self._resources.chunk):
+                    check_cancelled()
+                    with self._resources.chunks.take(stop - start + SLACK) as buffer:
                         with _reading(where, record):
                             view = file.read(buffer, start, stop)
                         self._progress.count(
@@ -186,8 +191,10 @@ class Fetcher:
         # Bytes can go bad on the way. Only those that are bad twice are bad in the store.
         for _ in range(2):
             for start, stop in request.missing:
-                with self._shop.downloads.take(0, extra=copy.backend.memory_to_read(stop - start)):
-                    self._tasks.check()
+                with self._resources.downloads.take(
+                    0, extra=copy.backend.memory_to_read(stop - start)
+                ):
+                    check_cancelled()
                     self._request(request, copy, start, stop)
 
     def _request(self, request: ReadRequest, copy: Replica, start: int, stop: int) -> None:
@@ -195,10 +202,10 @@ class Fetcher:
         with _reading(copy.url, record):
             data = memoryview(copy.backend.read(copy.path(record.name), start, stop))
         self._progress.count("downloaded", len(data))
-        for at, end in spans(record, start, stop, self._shop.chunk):
+        for at, end in spans(record, start, stop, self._resources.chunk):
             # The copy is aligned for the cache, writable for the sink, and warm for both.
             part = data[at - start : end - start]
-            with self._shop.chunks.take(end - at + SLACK) as buffer:
+            with self._resources.chunks.take(end - at + SLACK) as buffer:
                 copy_bytes(buffer[: len(part)], part)
                 request.offer(at, end, buffer[: len(part)], self._keep_and_sink, copy.url)
 

@@ -1,9 +1,9 @@
-"""Counts the bytes and seconds of one save or load, drives its bar, and lets it be stopped."""
+"""Counts the bytes and seconds of one save or load, and drives its bar."""
 
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -13,13 +13,9 @@ ByteCounter = Literal["written", "uploaded", "reused", "read", "downloaded", "fr
 
 
 class Progress:
-    """Shared by all threads of one operation.
+    """Shared by all threads of one operation."""
 
-    Long work calls `check` between blocks: it raises if the operation should stop.
-    """
-
-    def __init__(self, progress: bool = False, check: Callable[[], None] = lambda: None) -> None:
-        self.check = check
+    def __init__(self, progress: bool = False) -> None:
         self._progress = progress
         self._lock = threading.Lock()
         self._bytes: Counter[str] = Counter()

@@ -19,7 +19,7 @@ from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.fetcher import Copies, Fetcher, missing_file, verdict
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.requests import ReadRequests, Sink, cut, whole_block_ranges
-from ckptmgr.storage.io.resources import DRIVER_COPIES, IOResources, TaskGroup, whole_blocks
+from ckptmgr.storage.io.resources import DRIVER_COPIES, IOResources, whole_blocks
 from ckptmgr.storage.io.sources import Source, StoredSource
 
 
@@ -33,7 +33,7 @@ class Reader:
 
     def __init__(
         self,
-        shop: IOResources,
+        resources: IOResources,
         copies: Sequence[Replica],
         progress: Progress,
         cache: Cache | None,
@@ -42,8 +42,8 @@ class Reader:
     ) -> None:
         self.manifest = copies[0].manifest
         self.url = copies[0].url
-        self._shop = shop
-        self._copies = Copies(copies, shop.damaged)
+        self._resources = resources
+        self._copies = Copies(copies, resources.damaged)
         self._progress = progress
         self._cache = cache if any(c.backend.local_path is None for c in copies) else None
         self._share = share
@@ -140,7 +140,7 @@ class Reader:
     def verify(self) -> None:
         """Check every byte of every copy, in its store. Neither cache nor other copy helps out."""
         for copy in self._copies.all:
-            alone = Reader(self._shop, [copy], self._progress, None)
+            alone = Reader(self._resources, [copy], self._progress, None)
             records = alone.files()
             alone.check_sizes(records)
             alone._read(_all_of(records), lambda record, offset, view: None, label="Verifying")
@@ -167,21 +167,23 @@ class Reader:
         total = sum(stop - start for ranges in blocks.values() for start, stop in ranges)
         if not total:
             return
-        shop = self._shop
-        direct = shop.config.writer.type != "python"
+        resources = self._resources
+        direct = resources.config.writer.type != "python"
         cache, expected = self._cache, 0 if copying else total
         slot = CachedFiles(cache, self.manifest.id, expected, direct=direct) if cache else None
         share = self._share and slot is not None and not copying
         if self._copies.best_first()[0].backend.local_path is not None:
-            size, limit = shop.chunk, shop.depth
+            size, limit = resources.chunk, resources.depth
         else:
             # Peers must cut alike, and the manifest is what they have in common.
-            size = _request_size(shop, self.manifest.nbytes if share else total, copying)
-            limit = shop.config.max_requests
+            size = _request_size(resources, self.manifest.nbytes if share else total, copying)
+            limit = resources.config.max_requests
             if not copying:
                 # The idle buffers of the last save stay only as far as this read leaves room.
-                needed = DRIVER_COPIES * min(limit * size, total) + min(shop.chunks.total, total)
-                shop.uploads.trim(shop.config.memory_budget - needed)
+                needed = DRIVER_COPIES * min(limit * size, total) + min(
+                    resources.chunks.total, total
+                )
+                resources.uploads.trim(resources.config.memory_budget - needed)
 
         def counted(record: FileRecord, offset: int, view: memoryview) -> None:
             sink(record, offset, view)
@@ -189,8 +191,10 @@ class Reader:
 
         requests = cut(blocks, size, on_grid=share)
         bar = self._progress.bar(label, total) if label else nullcontext()
-        with TaskGroup(shop, self._progress) as tasks, bar:
-            fetcher = Fetcher(tasks, self._copies, slot, counted if label else sink, share)
+        with bar:
+            fetcher = Fetcher(
+                resources, self._progress, self._copies, slot, counted if label else sink, share
+            )
             # First all that no peer is busy with, and only then wait for the peers.
             for wait in (False, True):
                 jobs = [
@@ -198,15 +202,15 @@ class Reader:
                     for request in requests
                     if request.missing
                 ]
-                tasks.run(jobs, 1 if copying else limit)
+                resources.run(jobs, 1 if copying else limit)
 
 
-def _request_size(shop: IOResources, total: int, copying: bool) -> int:
+def _request_size(resources: IOResources, total: int, copying: bool) -> int:
     """Large enough that a request's own cost is small, and small enough to use every connection."""
-    requests = 1 if copying else shop.config.max_requests
+    requests = 1 if copying else resources.config.max_requests
     size = min(max(total // requests, 2 * MIB), 16 * MIB)
-    in_flight = min(shop.config.max_requests, 8)
-    return whole_blocks(min(size, shop.downloads.total // (DRIVER_COPIES * in_flight)))
+    in_flight = min(resources.config.max_requests, 8)
+    return whole_blocks(min(size, resources.downloads.total // (DRIVER_COPIES * in_flight)))
 
 
 def _all_of(records: Iterable[FileRecord]) -> ReadRequests:

@@ -11,11 +11,10 @@ from typing import TypeVar
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.format.files import BLOCK
 from ckptmgr.storage.backends.os_errors import as_storage_error
-from ckptmgr.storage.backends.stopping import give_up_when
 from ckptmgr.storage.io.budget import Budget, capacity_for
-from ckptmgr.storage.io.progress import Progress
 from ckptmgr_aio import AioHandle
 from ckptmgr_aio.blocks import BlockIO
+from ckptmgr_aio.cancel import check_cancelled
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.pool import Pool, run_all
 
@@ -92,6 +91,19 @@ class IOResources(ForkSafe):
             if durable:
                 os.fsync(file.fileno())
 
+    def run(self, jobs: Sequence[Callable[[], T]], limit: int) -> list[T]:
+        """The results of `jobs`, `limit` at a time. None is running when this returns or raises.
+
+        After a failure or a Ctrl-C the others stop at their next block, and retry no request.
+        """
+        try:
+            return run_all(self.pool, [partial(_unless_cancelled, j) for j in jobs], limit=limit)
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                # Ctrl-C can strike between a loan and the code that would give it back.
+                self.renew_budgets()
+            raise
+
     def close(self) -> None:
         """End the threads and free the buffers. Later work takes them up again."""
         self.pool.close()
@@ -101,60 +113,6 @@ class IOResources(ForkSafe):
             self._block_io.close()
 
 
-class _Stopped(Exception):
-    """Ends a job early because another has failed. It never reaches a caller."""
-
-
-class TaskGroup:
-    """Runs the jobs of one operation.
-
-    After a failure or a Ctrl-C the others stop at their next block, and retry no request.
-    """
-
-    def __init__(self, shop: IOResources, progress: Progress) -> None:
-        self.shop = shop
-        self.progress = progress
-        self._failures: list[BaseException] = []
-
-    def __enter__(self) -> "TaskGroup":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # A traceback leads back here, and the cycle would keep the caller's memory alive.
-        self._failures.clear()
-        if kind is not None and not issubclass(kind, Exception):
-            # Ctrl-C can strike between a loan and the code that would give it back.
-            self.shop.renew_budgets()
-
-    def check(self) -> None:
-        """Raise if the operation should stop. Jobs call this between blocks."""
-        if self._failures:
-            raise _Stopped
-        self.progress.check()
-
-    def run(self, jobs: Sequence[Callable[[], T]], limit: int) -> list[T]:
-        """The results of `jobs`, `limit` at a time. None is running when this returns or raises."""
-        calls = [partial(self._do, job) for job in jobs]
-        try:
-            return run_all(self.shop.pool, calls, limit=limit, call_off=self._failures.append)
-        except Exception as error:
-            self._failures.append(error)
-        # The first is the cause. The others may be requests that were given up because of it.
-        raise self._failures[0]
-
-    def _do(self, job: Callable[[], T]) -> T:
-        try:
-            self.check()
-            with give_up_when(self._has_stopped):
-                return job()
-        except BaseException as error:
-            self._failures.append(error)
-            raise
-
-    def _has_stopped(self) -> bool:
-        if not self._failures:
-            try:
-                self.progress.check()
-            except Exception as error:
-                self._failures.append(error)
-        return bool(self._failures)
+def _unless_cancelled(job: Callable[[], T]) -> T:
+    check_cancelled()
+    return job()

@@ -7,8 +7,9 @@ import msgspec
 
 from ckptmgr.config import MIB
 from ckptmgr.format.files import BLOCK, DIGEST_SIZE, FileRecord, block_sums
-from ckptmgr.storage.io.resources import IOResources, TaskGroup, whole_blocks
+from ckptmgr.storage.io.resources import IOResources, whole_blocks
 from ckptmgr.storage.io.sources import Source, StoredSource, bytes_of, steps
+from ckptmgr_aio.cancel import check_cancelled
 
 # One thread's share at a time, and how much of it is filled at once. That stays in the CPU's last
 # cache, and smaller steps lose more to passing the GIL around than they gain.
@@ -25,13 +26,12 @@ class Previous(msgspec.Struct, frozen=True):
 
 
 def find_reusable(
-    tasks: TaskGroup, sources: Sequence[Source], previous: Previous
+    resources: IOResources, sources: Sequence[Source], previous: Previous
 ) -> dict[str, FileRecord]:
     """By the name of each source that equals a file of `previous`, that file's record.
 
     Two blocks of a source are hashed first. If all of it has changed, that is the whole cost.
     """
-    shop = tasks.shop
     by_sample: dict[tuple[int, bytes], list[FileRecord]] = {}
     for record in previous.files:
         if record.size and record.block == BLOCK:
@@ -39,18 +39,18 @@ def find_reusable(
             by_sample.setdefault((record.size, sample), []).append(record)
     sizes = {size for size, _ in by_sample}
     sources = [source for source in sources if source.size in sizes]
-    samples = tasks.run([partial(_sample, shop, s) for s in sources], shop.cores)
+    samples = resources.run([partial(_sample, resources, s) for s in sources], resources.cores)
     reusable = {
         source.name: set(by_sample.get((source.size, sample), ()))
         for source, sample in zip(sources, samples, strict=True)
     }
     jobs = [
-        partial(_compare, tasks, source, start, stop, reusable[source.name])
+        partial(_compare, resources, source, start, stop, reusable[source.name])
         for source in sources
         if reusable[source.name]
         for start, stop in steps(0, source.size, _SHARE)
     ]
-    tasks.run(jobs, shop.cores)
+    resources.run(jobs, resources.cores)
     return {
         name: min(records, key=lambda record: (record.name != name, record.name))
         for name, records in reusable.items()
@@ -64,8 +64,8 @@ def _samples(size: int) -> list[int]:
     return sorted({last // 2 * BLOCK, last * BLOCK})
 
 
-def _sample(shop: IOResources, source: Source) -> bytes:
-    with shop.uploads.take(BLOCK) as buffer:
+def _sample(resources: IOResources, source: Source) -> bytes:
+    with resources.uploads.take(BLOCK) as buffer:
         return b"".join(
             _hash(source, at, min(at + BLOCK, source.size), buffer) for at in _samples(source.size)
         )
@@ -84,15 +84,15 @@ def _sums(record: FileRecord, offset: int, length: int) -> bytes:
 
 
 def _compare(
-    tasks: TaskGroup, source: Source, start: int, stop: int, reusable: set[FileRecord]
+    resources: IOResources, source: Source, start: int, stop: int, reusable: set[FileRecord]
 ) -> None:
     """Drop the `reusable` that differ in a range. Other threads do the same with other ranges."""
-    step = whole_blocks(min(_STEP, tasks.shop.uploads.total // 4))
-    with tasks.shop.uploads.take(min(step, stop - start) if source.memory is None else 0) as buffer:
+    step = whole_blocks(min(_STEP, resources.uploads.total // 4))
+    with resources.uploads.take(min(step, stop - start) if source.memory is None else 0) as buffer:
         for at, end in steps(start, stop, step):
             if not reusable:
                 return
-            tasks.check()
+            check_cancelled()
             found = _hash(source, at, end, buffer)
             for reusable_shard in reusable.copy():
                 if _sums(reusable_shard, at, len(found)) != found:

@@ -12,7 +12,7 @@ from ckptmgr.storage.cache.entry import CachedFiles
 from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reader import Reader
-from ckptmgr.storage.io.resources import IOResources, TaskGroup
+from ckptmgr.storage.io.resources import IOResources
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.sources import Source
 from ckptmgr.storage.io.uploader import Uploader
@@ -25,7 +25,7 @@ class Transfer:
     def __init__(self, config: CheckpointConfig, cache: Cache | None = None) -> None:
         self.config = config
         self.cache = cache
-        self._shop = IOResources(config)
+        self._resources = IOResources(config)
 
     def write(
         self,
@@ -43,15 +43,17 @@ class Transfer:
         _check_names(sources, backend.url_of(folder))
         total = sum(source.size for source in sources)
         kind = self.config.writer.type
-        with TaskGroup(self._shop, progress) as tasks, progress.bar("Saving", total):
+        with progress.bar("Saving", total):
             if kind == "mock":
-                return FileWriter(tasks, backend, folder).write(sources, None)
+                return FileWriter(self._resources, progress, backend, folder).write(sources, None)
             if backend.local_path is not None:
-                writer: FileWriter = DiskWriter(tasks, backend, folder, backend.local_path)
+                writer: FileWriter = DiskWriter(
+                    self._resources, progress, backend, folder, backend.local_path
+                )
             else:
                 cache, direct = self.cache, kind == "fast"
                 slot = CachedFiles(cache, checkpoint_id, total, direct=direct) if cache else None
-                writer = Uploader(tasks, backend, folder, slot)
+                writer = Uploader(self._resources, progress, backend, folder, slot)
             return writer.write(sources, previous if self.config.incremental else None)
 
     def reader(
@@ -61,11 +63,11 @@ class Transfer:
 
         With `share`, the trainers of one node divide the downloads that they have in common.
         """
-        return Reader(self._shop, copies, progress, self.cache, share=share)
+        return Reader(self._resources, copies, progress, self.cache, share=share)
 
     def close(self) -> None:
         """End the threads and free the buffers. A later operation makes them again."""
-        self._shop.close()
+        self._resources.close()
 
 
 def _check_names(sources: Sequence[Source], where: str) -> None:

@@ -10,10 +10,12 @@ from ckptmgr.format.files import FileRecord
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.cache.entry import CachedFiles
-from ckptmgr.storage.io.resources import DRIVER_COPIES, TaskGroup, whole_blocks
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.io.resources import DRIVER_COPIES, IOResources, whole_blocks
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.sources import Digests, Source, StoredSource, bytes_of, steps
 from ckptmgr.storage.io.writer import FileWriter
+from ckptmgr_aio.cancel import check_cancelled
 from ckptmgr_aio.pool import settle
 
 # A bucket's driver sends parts of this size as they are, and gathers smaller ones into one.
@@ -24,16 +26,20 @@ class Uploader(FileWriter):
     """Each file is one job: fill, hash, then upload while the cache is written."""
 
     def __init__(
-        self, tasks: TaskGroup, backend: Backend, folder: str, slot: CachedFiles | None
+        self,
+        resources: IOResources,
+        progress: Progress,
+        backend: Backend,
+        folder: str,
+        slot: CachedFiles | None,
     ) -> None:
-        super().__init__(tasks, backend, folder)
-        shop = tasks.shop
-        self.limit = shop.config.max_requests
+        super().__init__(resources, progress, backend, folder)
+        self.limit = resources.config.max_requests
         self._slot = slot
-        shop.chunks.trim(0)  # Uploads may take the whole budget.
-        fits = shop.uploads.total // (2 + DRIVER_COPIES)
+        resources.chunks.trim(0)  # Uploads may take the whole budget.
+        fits = resources.uploads.total // (2 + DRIVER_COPIES)
         # One request carries any shard that the budget has room for.
-        self._largest = min(fits, max(128 * MIB, 2 * (shop.config.shard_size or 0)), GIB)
+        self._largest = min(fits, max(128 * MIB, 2 * (resources.config.shard_size or 0)), GIB)
         self._part = whole_blocks(min(fits, _PART))
 
     def can_copy(self, old: str, size: int) -> bool:
@@ -49,9 +55,9 @@ class Uploader(FileWriter):
             source.name, previous.id, reusable_shard.name, reusable_shard.size
         ):
             return
-        with self.shop.uploads.take(self.buffer_for(source)) as buffer:
+        with self.resources.uploads.take(self.buffer_for(source)) as buffer:
             for start, stop in steps(0, source.size, self.step):
-                self.tasks.check()
+                check_cancelled()
                 if not slot.usable:
                     return
                 self._keep_part(source.name, start, bytes_of(source, start, stop, buffer))
@@ -69,7 +75,7 @@ class Uploader(FileWriter):
         extra = max(
             _memory_to_fill(source, min(size, self.step)), self.backend.memory_to_write(size)
         )
-        with self.shop.uploads.take(own, extra=extra) as buffer:
+        with self.resources.uploads.take(own, extra=extra) as buffer:
             for start, stop in steps(0, size, self.step):
                 self.take(source, digests, start, stop, buffer[start:])
             view = buffer if source.memory is None else source.memory
@@ -91,7 +97,7 @@ class Uploader(FileWriter):
             _memory_to_fill(source, self._part), self.backend.memory_to_write(self._part)
         )
         with (
-            self.shop.uploads.take(own, extra=extra) as buffer,
+            self.resources.uploads.take(own, extra=extra) as buffer,
             closing(parts(buffer)) as each,
         ):
             path = self.path(source.name)
@@ -119,7 +125,7 @@ class Uploader(FileWriter):
         if self._slot is None:
             yield
             return
-        future = self.shop.keepers.submit(keep)
+        future = self.resources.keepers.submit(keep)
         try:
             yield
         finally:
@@ -127,7 +133,7 @@ class Uploader(FileWriter):
         future.result()
 
     def _keep_whole(self, name: str, view: memoryview) -> None:
-        write = partial(self.shop.write_memory, view=view, durable=False)
+        write = partial(self.resources.write_memory, view=view, durable=False)
         if self._slot and view and self._slot.store(name, view, write):
             self.progress.count("written", len(view))
 

@@ -16,9 +16,11 @@ from ckptmgr.format.files import FileRecord
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.backends.posix import sync_folder
-from ckptmgr.storage.io.resources import TaskGroup, whole_blocks
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.io.resources import IOResources, whole_blocks
 from ckptmgr.storage.io.reuse import Previous, find_reusable
 from ckptmgr.storage.io.sources import Digests, Source, bytes_of, steps
+from ckptmgr_aio.cancel import check_cancelled
 
 log = logging.getLogger(__name__)
 
@@ -26,26 +28,27 @@ log = logging.getLogger(__name__)
 class FileWriter:
     """Fills and hashes files, and stores nothing: the mock writer, and the base of the others."""
 
-    def __init__(self, tasks: TaskGroup, backend: Backend, folder: str) -> None:
-        self.shop = shop = tasks.shop
-        self.tasks = tasks
-        self.progress = tasks.progress
+    def __init__(
+        self, resources: IOResources, progress: Progress, backend: Backend, folder: str
+    ) -> None:
+        self.resources = resources
+        self.progress = progress
         self.backend = backend
         self.folder = folder
-        self.step = whole_blocks(min(8 * MIB, shop.uploads.total // 4))
-        self.limit = shop.config.writer.io_multiplier
+        self.step = whole_blocks(min(8 * MIB, resources.uploads.total // 4))
+        self.limit = resources.config.writer.io_multiplier
 
     def write(self, sources: Sequence[Source], previous: Previous | None) -> list[FileRecord]:
         """Store `sources`, taking from `previous` those that it holds already."""
-        reusable = find_reusable(self.tasks, sources, previous) if previous else {}
+        reusable = find_reusable(self.resources, sources, previous) if previous else {}
         jobs = [
             partial(self._one, source, previous, reusable.get(source.name)) for source in sources
         ]
-        return self.tasks.run(jobs, self.limit)
+        return self.resources.run(jobs, self.limit)
 
     def store(self, source: Source, digests: Digests) -> None:
         """Store one file, and add all its bytes to `digests`."""
-        with self.shop.uploads.take(self.buffer_for(source)) as buffer:
+        with self.resources.uploads.take(self.buffer_for(source)) as buffer:
             for start, stop in steps(0, source.size, self.step):
                 self.take(source, digests, start, stop, buffer)
                 self.progress.advance(stop - start)
@@ -69,7 +72,7 @@ class FileWriter:
         self, source: Source, digests: Digests, start: int, stop: int, buffer: memoryview
     ) -> memoryview:
         """A range of `source`, hashed while it is still in the CPU's cache."""
-        self.tasks.check()
+        check_cancelled()
         view = bytes_of(source, start, stop, buffer)
         digests.add(view, start)
         return view
@@ -94,7 +97,7 @@ class FileWriter:
         return digests.record()
 
     def _copy(self, old: str, source: Source) -> bool:
-        if self.backend.url_of(old) in self.shop.damaged:
+        if self.backend.url_of(old) in self.resources.damaged:
             return False
         new = self.path(source.name)
         try:
@@ -109,8 +112,10 @@ class FileWriter:
 class DiskWriter(FileWriter):
     """Writes to a backend whose folder is on a mounted disk."""
 
-    def __init__(self, tasks: TaskGroup, backend: Backend, folder: str, root: Path) -> None:
-        super().__init__(tasks, backend, folder)
+    def __init__(
+        self, resources: IOResources, progress: Progress, backend: Backend, folder: str, root: Path
+    ) -> None:
+        super().__init__(resources, progress, backend, folder)
         self._root = root
 
     def write(self, sources: Sequence[Source], previous: Previous | None) -> list[FileRecord]:
@@ -140,28 +145,31 @@ class DiskWriter(FileWriter):
         path = self._root / self.path(source.name)
 
         def fill(view: memoryview, offset: int) -> None:
-            self.tasks.check()
+            check_cancelled()
             source.fill(view, offset)
             digests.add(view, offset)
             self.progress.advance(len(view))
 
         with as_storage_error("write", path):
-            if self.shop.config.writer.type == "python":
+            if self.resources.config.writer.type == "python":
                 self._write_buffered(path, source, digests)
             elif source.memory is not None:
-                # The crew raises a job's error as it is, so the job itself must name the path.
-                write = as_storage_error("write", path)(self.shop.write_memory)
+                # `run` raises a job's error as it is, so the job itself must name the path.
+                write = as_storage_error("write", path)(self.resources.write_memory)
                 jobs = [
                     partial(write, path, source.memory, durable=True),
                     partial(super().store, source, digests),
                 ]
-                self.tasks.run(jobs, 2 if source.size > MIB else 1)
+                self.resources.run(jobs, 2 if source.size > MIB else 1)
             else:
-                self.shop.block_io.write(path, source.size, fill, durable=True)
+                self.resources.block_io.write(path, source.size, fill, durable=True)
         self.progress.count("written", source.size)
 
     def _write_buffered(self, path: Path, source: Source, digests: Digests) -> None:
-        with self.shop.uploads.take(self.buffer_for(source)) as buffer, open(path, "xb") as file:
+        with (
+            self.resources.uploads.take(self.buffer_for(source)) as buffer,
+            open(path, "xb") as file,
+        ):
             for start, stop in steps(0, source.size, self.step):
                 file.write(self.take(source, digests, start, stop, buffer))
                 self.progress.advance(stop - start)

@@ -16,6 +16,7 @@ from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.replication.copy import ConflictError, Copier, complete, is_there
 from ckptmgr.storage.run.run import Run
+from ckptmgr_aio.cancel import Cancelled, CancelScope
 from ckptmgr_aio.forks import ForkSafe
 
 logger = logging.getLogger(__name__)
@@ -83,10 +84,6 @@ class Primary(ForkSafe):
             self.run.tidy(self.rule, None, set(self._held))
         except Exception as error:
             logger.warning("Could not prune %s: %s", self.run.backend.url, error)
-
-
-class _StoppedError(Exception):
-    """The manager was closed in the middle of a copy."""
 
 
 class Mirror(ForkSafe):
@@ -192,7 +189,7 @@ class Mirror(ForkSafe):
         try:
             if not self._pass(ticket, thorough):
                 return True
-        except _StoppedError:
+        except Cancelled:
             return True
         except Exception as error:
             logger.warning("The mirror %s will catch up later: %s", self.run.backend.url, error)
@@ -268,7 +265,7 @@ class Mirror(ForkSafe):
                     self._copied[slot.number] = there.pinned
 
     def _bring(self, number: int) -> None:
-        self._tick()
+        self._check_open()
         try:
             with self._primary.holding(number):
                 slot = self._primary.run.catalog.look(number)
@@ -294,7 +291,7 @@ class Mirror(ForkSafe):
         else:
             # A read that several copies made good is noted at the first place, whichever was bad.
             self._copier.beware_of(self.run.catalog.damaged | self._primary.run.catalog.damaged)
-            self._copier.copy(slot, number, Progress(check=self._tick))
+            CancelScope(self._check_open).run(self._copier.copy, slot, number, Progress())
             self._has_copied = True
             # An unpin or a delete that came meanwhile found nothing here to act on.
             if slot.pinned and not self._primary.run.catalog.look(number).pinned:
@@ -319,7 +316,8 @@ class Mirror(ForkSafe):
             ours = self._primary.run.catalog.names()
             self.run.tidy(self._primary.rule, None, ours.finals | self._refused)
 
-    def _tick(self) -> None:
+    def _check_open(self) -> None:
+        """What cancels a copy. That the copy asks also shows `wait` that it still moves."""
         self._progress = time.monotonic()
         if self._stopping:
-            raise _StoppedError
+            raise Cancelled

@@ -12,7 +12,7 @@ import pytest
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.retry import Failure, FailureKind, Retries
-from ckptmgr.storage.backends.stopping import give_up_when
+from ckptmgr_aio.cancel import CancelScope
 from tests.support.proxy import Reply
 
 DATA = random.Random(0).randbytes(200_000)
@@ -147,12 +147,12 @@ def test_slow_work_that_shows_no_progress_gets_longer_each_time(connected, retry
 
 @pytest.mark.parametrize("fault", ["503", "stall"])
 def test_an_operation_that_gives_up_waits_for_no_deadline(s3_store, opened, fault):
-    with s3_store.behind_proxy(stall=1e4) as (store, proxy), give_up_when(lambda: proxy.log):
+    with s3_store.behind_proxy(stall=1e4) as (store, proxy):
         backend = opened(store, request_timeout=1e4, retry_deadline=1e4)
         proxy.inject(fault)
         with pytest.raises(StorageError):
-            backend.write("file", b"1")
-        assert backend.list("") == ()
+            CancelScope(lambda: proxy.log).run(backend.write, "file", b"1")
+        assert CancelScope(lambda: True).run(backend.list, "") == ()
 
 
 def test_ctrl_c_ends_a_request_and_leaves_the_backend_usable(connected):

@@ -11,8 +11,9 @@ from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import StorageError
 from ckptmgr.format.files import BLOCK
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.io.resources import IOResources, TaskGroup
+from ckptmgr.storage.io.resources import IOResources
 from ckptmgr.storage.io.sources import MemorySource
+from ckptmgr_aio.cancel import CancelScope, check_cancelled
 from tests.support.transfers import blocks, make_transfer, save
 
 # What is not given up hangs, and an interrupt cannot end that wait.
@@ -80,8 +81,8 @@ def test_ctrl_c_counts_when_the_caller_is_only_waiting(remote, ctrl_c):
         if threading.current_thread() is not threading.main_thread():
             backend.write("f", b"x")
 
-    with pytest.raises(KeyboardInterrupt), TaskGroup(IOResources(PATIENT), Progress()) as tasks:
-        tasks.run([job, job], 2)
+    with pytest.raises(KeyboardInterrupt):
+        IOResources(PATIENT).run([job, job], 2)
 
 
 def test_a_refused_upload_ends_the_others_and_is_the_error(remote):
@@ -92,7 +93,7 @@ def test_a_refused_upload_ends_the_others_and_is_the_error(remote):
         make_transfer().write(backend, "c", ID, small_files(4), Progress())
 
 
-def test_the_meter_ends_the_retries_of_a_read_and_blames_no_copy(remote, caplog):
+def test_a_cancelled_scope_ends_the_retries_of_a_read_and_blames_no_copy(remote, caplog):
     backend, proxy = remote
     saved, told = save(make_transfer(), backend, "c", {"a": blocks(1), "b": blocks(1)}), []
 
@@ -102,9 +103,11 @@ def test_the_meter_ends_the_retries_of_a_read_and_blames_no_copy(remote, caplog)
 
     proxy.inject("503", times=None)
     at_failure(proxy, 4, lambda: told.append(True))
-    reader = make_transfer().reader([saved.replica] * 2, Progress(check=check))
+    reader = make_transfer().reader([saved.replica] * 2, Progress())
     with pytest.raises(RuntimeError, match="another rank"):
-        reader.read([(record, [(0, BLOCK)]) for record in saved.records[:2]], lambda *_: None)
+        CancelScope(check).run(
+            reader.read, [(r, [(0, BLOCK)]) for r in saved.records[:2]], lambda *_: None
+        )
     assert "other copies" not in caplog.text
 
 
@@ -130,21 +133,21 @@ def test_a_failed_copy_ends_the_reads_that_feed_it(remote, memory_store):
 
 
 def test_no_job_waits_for_a_loan_that_ctrl_c_has_lost():
-    shop, both, lost = IOResources(PATIENT), threading.Barrier(2, timeout=30), []
+    resources, both, lost = IOResources(PATIENT), threading.Barrier(2, timeout=30), []
 
     def interrupted():
-        lost.append(shop.uploads.take(0, extra=shop.uploads.total))
+        lost.append(resources.uploads.take(0, extra=resources.uploads.total))
         lost[0].__enter__()
         both.wait()
         raise KeyboardInterrupt
 
     def waiting():
         both.wait()
-        with shop.uploads.take(BLOCK):
-            tasks.check()
+        with resources.uploads.take(BLOCK):
+            check_cancelled()
 
-    with pytest.raises(KeyboardInterrupt), TaskGroup(shop, Progress()) as tasks:
-        tasks.run([interrupted, waiting], 2)
+    with pytest.raises(KeyboardInterrupt):
+        resources.run([interrupted, waiting], 2)
 
 
 @pytest.mark.parametrize("verb", ["save", "list"])

@@ -13,6 +13,7 @@ from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, Stor
 from ckptmgr.format.files import BLOCK, FileRecord, block_sums
 from ckptmgr.storage.catalog.replica import open_replica
 from ckptmgr.storage.io.progress import Progress
+from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.direct import DirectFile
 from tests.support.fake import build_checkpoint
 from tests.support.transfers import (
@@ -154,13 +155,13 @@ def test_bytes_are_counted_by_where_they_came_from(disk_store, remote, tmp_path)
     assert counts(CHECKPOINT.put(remote, "c")) == (0, 0, total)
 
 
-def test_the_meter_can_stop_a_read(backend):
+def test_a_cancelled_scope_stops_a_read(backend):
     def stop():
         raise RuntimeError("told to stop")
 
-    reader = make_transfer().reader([CHECKPOINT.put(backend, "c")], Progress(check=stop))
+    reader = make_transfer().reader([CHECKPOINT.put(backend, "c")], Progress())
     with pytest.raises(RuntimeError, match="told to stop"):
-        reader.verify()
+        CancelScope(stop).run(reader.verify)
 
 
 def test_sections_are_read_on_demand_and_once(remote):

@@ -16,6 +16,7 @@ from ckptmgr.format.files import BLOCK, describe
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.sources import FileSource, MemorySource
 from ckptmgr_aio.buffers import address_of, aligned_buffer
+from ckptmgr_aio.cancel import CancelScope
 from tests.support.transfers import (
     Watched,
     blocks,
@@ -308,7 +309,7 @@ def test_ctrl_c_waits_for_the_uploads_in_flight(memory_store):
     assert len(backend.calls) == calls < 200
 
 
-def test_the_meter_can_stop_a_save_between_blocks(backend):
+def test_a_cancelled_scope_stops_a_save_between_blocks(backend):
     filled = []
 
     def stop():
@@ -317,8 +318,8 @@ def test_the_meter_can_stop_a_save_between_blocks(backend):
 
     transfer = make_transfer(memory_budget=MIB, aio={"block_size": BLOCK, "queue_depth": 1})
     with pytest.raises(RuntimeError, match="told to stop"):
-        transfer.write(
-            backend, "c", ID, [Hooked("f", blocks(64), filled.append)], Progress(check=stop)
+        CancelScope(stop).run(
+            transfer.write, backend, "c", ID, [Hooked("f", blocks(64), filled.append)], Progress()
         )
     assert len(filled) <= 4
 
