@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import logging
-import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -15,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import CacheDir, Context
-from ckptmgr.pipeline.load.choices import choices_at, choices_in, nothing_there
 from ckptmgr.pipeline.save.background import at_exit
 from ckptmgr.retention import Rule
+from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Location = str | os.PathLike[str]
-Options = Mapping[str, Any]
 Config = CheckpointConfig | Mapping[str, Any] | Location | None
 Objects = Mapping[str, Any] | Sequence[Any]
 
@@ -136,10 +133,10 @@ class CheckpointManager:
         from ckptmgr.pipeline.load.resume import resume_objects
 
         self._join()
-        choose = partial(choices_in, self._replicated, number)
-        resumed = resume_objects(self._context, choose, objs, strict)
+        selection = self._replicated.select(number)
+        resumed = resume_objects(self._context, selection, objs, strict)
         if resumed is None and not missing_ok:
-            raise nothing_there(self._context.run_url)
+            raise selection.empty_error()
         self._mirror_at_exit()
         return resumed
 
@@ -150,7 +147,7 @@ class CheckpointManager:
         from ckptmgr.pipeline.load.resume import load_objects
 
         self._join()
-        return load_objects(self._context, choices_in(self._replicated, number), keys)
+        return load_objects(self._context, self._replicated.select(number), keys)
 
     def list(self) -> builtins.list[Checkpoint]:
         """The committed checkpoints, oldest first."""
@@ -279,7 +276,7 @@ def load(
     from ckptmgr.pipeline.load.resume import load_objects
 
     with _reader_of(path, options, False) as manager:
-        return load_objects(manager._context, choices_at(manager._replicated), keys)
+        return load_objects(manager._context, manager._replicated.select(or_folder=True), keys)
 
 
 def restore(
@@ -297,10 +294,10 @@ def restore(
     from ckptmgr.pipeline.load.resume import resume_objects
 
     with _reader_of(path, options, process_group) as manager:
-        choose = partial(choices_at, manager._replicated)
-        restored = resume_objects(manager._context, choose, objs, strict)
+        selection = manager._replicated.select(or_folder=True)
+        restored = resume_objects(manager._context, selection, objs, strict)
         if restored is None:
-            raise nothing_there(manager._context.run_url)
+            raise selection.empty_error()
         return restored
 
 

@@ -60,19 +60,16 @@ def diff(
       ckptmgr diff runs/a 6 7 --stats --key model
     """
     from ckptmgr.convert import contents
-    from ckptmgr.convert.opening import choose
-    from ckptmgr.storage.catalog.finding import Found
     from ckptmgr.storage.io.progress import Progress
     from ckptmgr.storage.io.transfer import Transfer
 
     with opt.opened(path, prefix, storage, backend, config) as run:
-        slots = [choose(run, number) for number in (a, b)]
-        first, second = (Found(slot.number, [slot]).open()[0] for slot in slots)
         budget = run.config.memory_budget
         with closing(Transfer(replace(run.config, memory_budget=budget // 2 or 1))) as transfer:
-            from ckptmgr.cli.compare import Comparison
+            first, old = contents.open_saved(run.select(a, or_folder=True), transfer)
+            second, new = contents.open_saved(run.select(b, or_folder=True), transfer)
+            from ckptmgr.cli.compare import Comparison  # Late, since it imports torch.
 
-            old, new = (contents.open_saved(slot, transfer) for slot in slots)
             under = () if key is None else _path_in(old, new, key)
             items = [contents.items_of(saved, under) for saved in (old, new)]
             if under and not any(items):

@@ -8,7 +8,7 @@ from typer import Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
-from ckptmgr.cli.tables import list_slots
+from ckptmgr.cli.tables import list_entries
 from ckptmgr.errors import (
     CheckpointNotFoundError,
     ConfigError,
@@ -43,20 +43,20 @@ def ls(
     """
 
     with opt.opened(path, prefix, storage, backend, config) as run:
-        own = run.own_folder()
-        slots = run.catalog.each(partial(_weighed, run), [own] if own else run.survey())
+        own = run.catalog.own_folder()
+        entries = run.catalog.each(partial(_weighed, run), [own] if own else run.survey())
     if as_json and everything:
-        out.say_json([_with_status(slot) for slot in slots])
+        out.say_json([_with_status(entry) for entry in entries])
         return
     if as_json:
-        out.say_json([slot.checkpoint for slot in slots if slot.status == "ok"])
-    elif slots:
-        list_slots(slots)
+        out.say_json([entry.checkpoint for entry in entries if entry.status == "ok"])
+    elif entries:
+        list_entries(entries)
     else:
         out.note(f"There is no checkpoint named {prefix}.<number> in {run.backend.url}")
-    for slot in slots:
-        if slot.exists and slot.status != "ok":
-            out.note(f"warning: {slot.reason}")
+    for entry in entries:
+        if entry.exists and entry.status != "ok":
+            out.note(f"warning: {entry.reason}")
 
 
 def latest(
@@ -75,15 +75,11 @@ def latest(
     Examples:
       python evaluate.py "$(ckptmgr latest runs/a)"
     """
-    from ckptmgr.convert.opening import nothing_in
-
     with opt.opened(path, prefix, storage, backend, config) as run:
-        own = run.own_folder()
-        if own and own.status != "ok":
-            raise own.error()
-        checkpoint = own.checkpoint if own else run.latest()
+        selection = run.select(or_folder=True)
+        checkpoint = selection.latest()
     if checkpoint is None:
-        raise nothing_in(run)
+        raise selection.empty_error()
     if as_json:
         out.say_json(checkpoint)
     else:
@@ -110,77 +106,76 @@ def verify(
       ckptmgr verify gs://bucket/run --all
       ckptmgr verify backup/checkpoint.7
     """
-    from ckptmgr.convert.opening import choose, nothing_in
-
     if everything and number is not None:
         raise ConfigError("Pass a number or --all, but not both")
     results = []
     with opt.opened(path, prefix, storage, backend, config) as run:
-        if everything and not run.own_folder():
-            slots = [slot for slot in run.survey() if slot.exists]
+        selection = run.select(number, or_folder=True)
+        if everything and selection.falls_back:
+            entries = [entry for entry in run.survey() if entry.exists]
         else:
-            slots = [choose(run, number)]
-        for slot in slots:
+            entries = [selection.choose().best]
+        for entry in entries:
             try:
-                results.append(_verified(run, slot))
+                results.append(_verified(run, entry))
             except CheckpointNotFoundError:
-                if len(slots) == 1:
+                if len(entries) == 1:
                     raise
-                out.note(f"warning: {slot.path} was removed meanwhile")
+                out.note(f"warning: {entry.path} was removed meanwhile")
                 continue
             if not as_json:
                 out.say(_verdict(results[-1]))
     if not results:
-        raise nothing_in(run)
+        raise selection.empty_error()
     if as_json:
-        out.say_json([_with_status(slot) for slot in results])
-    if bad := [slot for slot in results if slot.status != "ok"]:
-        numbers = ", ".join(str(slot.number) for slot in bad)
+        out.say_json([_with_status(entry) for entry in results])
+    if bad := [entry for entry in results if entry.status != "ok"]:
+        numbers = ", ".join(str(entry.number) for entry in bad)
         raise out.Failure(f"{len(bad)} of {len(results)} failed in {run.backend.url}: {numbers}")
 
 
-def _weighed(run: "Run", slot: "CatalogEntry") -> "CatalogEntry":
+def _weighed(run: "Run", entry: "CatalogEntry") -> "CatalogEntry":
     """Most missing and short files show in the sum of the sizes, with no index read."""
-    from ckptmgr.convert.opening import has_file
+    from ckptmgr.convert.arguments import has_file
     from ckptmgr.format.manifest import MANIFEST
 
-    replica = slot.replica
-    if replica is None or slot.status != "ok":
-        return slot
+    replica = entry.replica
+    if replica is None or entry.status != "ok":
+        return entry
     entries = run.backend.list(replica.folder, recursive=True)
     missing = replica.manifest.nbytes - sum(e.size for e in entries if e.name != MANIFEST)
     # A removal takes the manifest first, so with the manifest still there this is none.
     if missing <= 0 or not has_file(run.backend, replica.path(MANIFEST)):
-        return slot
-    reason = f"{slot.path} lacks {out.size_text(missing)}: a file is missing or cut short"
-    return replace(slot, status="damaged", reason=reason)
+        return entry
+    reason = f"{entry.path} lacks {out.size_text(missing)}: a file is missing or cut short"
+    return replace(entry, status="damaged", reason=reason)
 
 
-def _verified(run: "Run", slot: "CatalogEntry") -> "CatalogEntry":
+def _verified(run: "Run", entry: "CatalogEntry") -> "CatalogEntry":
     from ckptmgr.storage.io.contents import reading
     from ckptmgr.storage.io.progress import Progress
 
-    if slot.replica is None or slot.status != "ok":
-        return slot
+    if entry.replica is None or entry.status != "ok":
+        return entry
     progress = Progress(out.shows_bars())
     try:
         with (
-            progress.bar(f"Verifying {slot.number}", slot.replica.manifest.nbytes),
-            reading(slot.replica, run.config, progress) as reader,
+            progress.bar(f"Verifying {entry.number}", entry.replica.manifest.nbytes),
+            reading(entry.replica, run.config, progress) as reader,
         ):
             reader.verify()
     except CorruptCheckpointError as error:
-        return replace(slot, status="damaged", reason=str(error))
-    return slot
+        return replace(entry, status="damaged", reason=str(error))
+    return entry
 
 
-def _verdict(slot: "CatalogEntry") -> str:
-    if slot.status == "ok" and slot.checkpoint:
-        return f"{slot.number}: ok, {out.size_text(slot.checkpoint.nbytes)}"
-    return f"{slot.number}: {slot.status}: {slot.reason}"
+def _verdict(entry: "CatalogEntry") -> str:
+    if entry.status == "ok" and entry.checkpoint:
+        return f"{entry.number}: ok, {out.size_text(entry.checkpoint.nbytes)}"
+    return f"{entry.number}: {entry.status}: {entry.reason}"
 
 
-def _with_status(slot: "CatalogEntry") -> dict[str, Any]:
-    known = {"number": slot.number, "path": slot.path, "pinned": slot.pinned}
-    record = out.record_of(slot.checkpoint) if slot.checkpoint else known
-    return record | {"status": slot.status, "reason": slot.reason or None}
+def _with_status(entry: "CatalogEntry") -> dict[str, Any]:
+    known = {"number": entry.number, "path": entry.path, "pinned": entry.pinned}
+    record = out.record_of(entry.checkpoint) if entry.checkpoint else known
+    return record | {"status": entry.status, "reason": entry.reason or None}

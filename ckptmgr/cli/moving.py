@@ -106,7 +106,7 @@ def export(
       ckptmgr export s3://bucket/run release/ --number 7 --key ema
       ckptmgr export runs/a everything.pt
     """
-    from ckptmgr.convert.opening import split
+    from ckptmgr.convert.arguments import split
     from ckptmgr.storage.backends import open_backend
 
     settings, target_options = opt.settings(config), opt.storage_options(storage, target_storage)

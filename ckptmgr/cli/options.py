@@ -71,7 +71,7 @@ def opened(
     path: str, prefix: str, storage: list[str] | None, backend: str | None, config: str | None
 ) -> AbstractContextManager["Run"]:
     """The run that the shared arguments describe."""
-    from ckptmgr.convert.opening import open_run
+    from ckptmgr.storage.run.run import open_run
 
     return open_run(path, prefix, storage_options(storage), backend, settings(config))
 

@@ -9,7 +9,7 @@ from typer import Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
-from ckptmgr.cli.tables import list_checkpoints, list_slots
+from ckptmgr.cli.tables import list_checkpoints, list_entries
 from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -109,23 +109,23 @@ def rm(
     """
     asks = not (yes or dry_run)
     with opt.opened(path, prefix, storage, backend, config) as run:
-        slots = _slots(run, numbers, half_removed_too=True)
-        for slot in slots:
-            if slot.pinned:
-                raise out.Failure(f"{slot.path} is pinned. Unpin it first")
-            if run.catalog.is_link(slot.number):
-                raise out.Failure(f"{slot.path} is a symbolic link. Remove the link by hand")
-        amount = out.counted(len(slots), "checkpoint")
+        entries = _entries(run, numbers, half_removed_too=True)
+        for entry in entries:
+            if entry.pinned:
+                raise out.Failure(f"{entry.path} is pinned. Unpin it first")
+            if run.catalog.is_link(entry.number):
+                raise out.Failure(f"{entry.path} is a symbolic link. Remove the link by hand")
+        amount = out.counted(len(entries), "checkpoint")
         if asks:
-            list_slots(slots, stderr=True)
+            list_entries(entries, stderr=True)
             out.confirm(f"Remove {amount} from {run.backend.url}?")
-        for slot in () if dry_run else slots:
-            run.delete(slot.number)
+        for entry in () if dry_run else entries:
+            run.delete(entry.number)
     if as_json:
-        out.say_json([s.checkpoint or {"number": s.number, "path": s.path} for s in slots])
+        out.say_json([e.checkpoint or {"number": e.number, "path": e.path} for e in entries])
         return
     if not asks:
-        list_slots(slots)
+        list_entries(entries)
     out.say(f"{_verb(dry_run)} {amount}")
 
 
@@ -212,33 +212,33 @@ def unpin(
 
 
 def _set_pins(run: "Run", numbers: Sequence[int], pinned: bool, as_json: bool) -> None:
-    slots = _slots(run, numbers)
-    for slot in slots:
-        (run.pin if pinned else run.unpin)(slot.number)
+    entries = _entries(run, numbers)
+    for entry in entries:
+        (run.pin if pinned else run.unpin)(entry.number)
     if as_json:
         out.say_json(
             [
-                replace(s.checkpoint, pinned=pinned)
-                if s.checkpoint
-                else {"number": s.number, "path": s.path, "pinned": pinned}
-                for s in slots
+                replace(e.checkpoint, pinned=pinned)
+                if e.checkpoint
+                else {"number": e.number, "path": e.path, "pinned": pinned}
+                for e in entries
             ]
         )
         return
-    for slot in slots:
-        out.say(f"{'Pinned' if pinned else 'Unpinned'} {slot.path}")
+    for entry in entries:
+        out.say(f"{'Pinned' if pinned else 'Unpinned'} {entry.path}")
 
 
-def _slots(
+def _entries(
     run: "Run", numbers: Sequence[int], half_removed_too: bool = False
 ) -> list["CatalogEntry"]:
     """Raises for any wrong number, before anything has changed."""
-    slots = run.catalog.look_all(dict.fromkeys(numbers), run.catalog.names())
-    for slot in slots:
-        is_half_removed = slot.status == "unfinished" and slot.condemned
-        if not (slot.exists or (half_removed_too and is_half_removed)):
-            raise slot.error()
-    return slots
+    entries = run.catalog.look_all(dict.fromkeys(numbers), run.catalog.names())
+    for entry in entries:
+        is_half_removed = entry.status == "unfinished" and entry.condemned
+        if not (entry.exists or (half_removed_too and is_half_removed)):
+            raise entry.error()
+    return entries
 
 
 def _rule(
@@ -279,7 +279,7 @@ def _check_labels(run: "Run", metrics: list[str], needs_steps: bool) -> None:
     """A rule that finds nothing to go by keeps nothing, so a typo would cost the best one."""
     if not (metrics or needs_steps):
         return
-    checkpoints = [slot.checkpoint for slot in run.survey() if slot.checkpoint]
+    checkpoints = [entry.checkpoint for entry in run.survey() if entry.checkpoint]
     known = sorted({name for checkpoint in checkpoints for name in checkpoint.metrics})
     for metric in metrics if checkpoints else ():
         if metric not in known:

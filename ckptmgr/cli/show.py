@@ -47,17 +47,13 @@ def show(
       ckptmgr show s3://bucket/run/checkpoint.7 --json
     """
     from ckptmgr.convert import contents
-    from ckptmgr.convert.opening import choose
-    from ckptmgr.storage.catalog.finding import Found
     from ckptmgr.storage.io.transfer import Transfer
 
     with (
         opt.opened(path, prefix, storage, backend, config) as run,
         closing(Transfer(run.config)) as transfer,
     ):
-        slot = choose(run, number)
-        checkpoint = Found(slot.number, [slot]).open()[0]
-        saved = contents.open_saved(slot, transfer)
+        checkpoint, saved = contents.open_saved(run.select(number, or_folder=True), transfer)
         under = () if key is None else contents.path_of(saved, key)
         items = contents.items_of(saved, under)
     if under and not items:

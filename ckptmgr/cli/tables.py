@@ -24,8 +24,8 @@ def list_checkpoints(checkpoints: Iterable["Checkpoint"], stderr: bool = False) 
     table(_COLUMNS, [_row(c.number, c, "ok", c.pinned) for c in checkpoints], stderr)
 
 
-def list_slots(slots: Iterable["CatalogEntry"], stderr: bool = False) -> None:
-    table(_COLUMNS, [_row(s.number, s.checkpoint, s.status, s.pinned) for s in slots], stderr)
+def list_entries(entries: Iterable["CatalogEntry"], stderr: bool = False) -> None:
+    table(_COLUMNS, [_row(e.number, e.checkpoint, e.status, e.pinned) for e in entries], stderr)
 
 
 def _row(number: int, checkpoint: "Checkpoint | None", status: str, pinned: bool) -> list[Cell]:

@@ -8,11 +8,12 @@ from typing import Any
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.format import tree
 from ckptmgr.format.boxes import Shape
+from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import FileRecord
 from ckptmgr.format.index import Node
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.storage.catalog.catalog import CatalogEntry
+from ckptmgr.storage.catalog.selection import Selection
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
 
@@ -66,11 +67,10 @@ class SavedLeaf:
         return self.tensor.nbytes if self.tensor else self.file.size if self.file else 0
 
 
-def open_saved(slot: CatalogEntry, transfer: Transfer) -> SavedCheckpoint:
-    """Read the index of a checkpoint, or raise what is wrong with it."""
-    if slot.replica is None or slot.status != "ok":
-        raise slot.error()
-    return SavedCheckpoint(transfer.reader([slot.replica], Progress()))
+def open_saved(selection: Selection, transfer: Transfer) -> tuple[Checkpoint, SavedCheckpoint]:
+    """The selected checkpoint and its index. Damage raises: this never falls back."""
+    checkpoint, replicas = selection.choose().open()
+    return checkpoint, SavedCheckpoint(transfer.reader(replicas, Progress()))
 
 
 def objects_of(saved: SavedCheckpoint) -> dict[str, Node]:

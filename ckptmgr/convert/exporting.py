@@ -14,8 +14,8 @@ import torch
 from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.config.values import size
 from ckptmgr.convert import contents
+from ckptmgr.convert.arguments import check_flags, split
 from ckptmgr.convert.contents import KeyPath, SavedTensor, listed
-from ckptmgr.convert.opening import Location, Options, check_flags, choose, open_run, split
 from ckptmgr.convert.outputs import Output, Stream
 from ckptmgr.convert.safetensors_file import CODES, METADATA, encode_header
 from ckptmgr.convert.slabs import SlabReader, batches, buffer_size
@@ -23,13 +23,14 @@ from ckptmgr.errors import ConfigError, UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
-from ckptmgr.pipeline.load.choices import Choices
 from ckptmgr.pipeline.load.resume import load_objects
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.handlers.containers import as_mapping, as_sequence
 from ckptmgr.storage.backends import open_backend
-from ckptmgr.storage.catalog.finding import Found
+from ckptmgr.storage.backends.paths import Location, Options
+from ckptmgr.storage.catalog.selection import Selection
 from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.run.run import open_run
 from ckptmgr_aio.writers import Writer
 
 logger = logging.getLogger(__name__)
@@ -52,8 +53,8 @@ def export_checkpoint(
     overwrite: bool = False,
     max_shard_size: int | str | None = None,
     prefix: str = "checkpoint",
-    source_options: Options = None,
-    target_options: Options = None,
+    source_options: Options | None = None,
+    target_options: Options | None = None,
     source_backend: str | None = None,
     config: Any = None,
     allow_pickle: bool = False,
@@ -83,12 +84,12 @@ def export_checkpoint(
     ):
         output = Output(backend, name, settings, overwrite)
         (output.check_folder if form == "folder" else output.check_file)()
-        slot = choose(run, number)
-        found = Found(slot.number, [slot])
-        checkpoint, saved = found.open()[0], contents.open_saved(slot, context.transfer)
+        selection = run.select(number, or_folder=True)
+        checkpoint, saved = contents.open_saved(selection, context.transfer)
         path = None if key is None else contents.path_of(saved, key)
         if form == "torch":
-            output.write_file(partial(_torch_save, _load(context, found, saved, path), settings))
+            value = _load(context, selection, saved, path)
+            output.write_file(partial(_torch_save, value, settings))
         else:
             tensors = _tensors(saved, path or _model_in(saved))
             _write_tensors(saved, tensors, output, shard_size, settings, Progress(progress))
@@ -126,15 +127,10 @@ def _shard_size(given: int | str | None, form: Form) -> int | None:
         raise ConfigError(f"max_shard_size is {given!r}, but {error}") from None
 
 
-def _load(context: Context, found: Found, saved: SavedCheckpoint, path: KeyPath | None) -> Any:
-    choices = Choices(
-        candidates=lambda: iter([found]),
-        find=lambda _: found,
-        mark_damaged=lambda _: None,
-        mark_repaired=lambda _: None,
-        steps_back=False,
-    )
-    value: Any = load_objects(context, choices, path and path[:1])
+def _load(
+    context: Context, selection: Selection, saved: SavedCheckpoint, path: KeyPath | None
+) -> Any:
+    value: Any = load_objects(context, selection, path and path[:1])
     if path is None:
         return [value[str(at)] for at in range(len(value))] if saved.is_list else value
     for part in path:

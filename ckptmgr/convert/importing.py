@@ -9,15 +9,16 @@ import torch
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 from ckptmgr.config import read_config
+from ckptmgr.convert.arguments import check_flags, has_file, split
 from ckptmgr.convert.foreign import read_file, read_folder
 from ckptmgr.convert.inputs import Inputs
-from ckptmgr.convert.opening import Location, Options, check_flags, has_file, split
 from ckptmgr.errors import ConfigError, CorruptCheckpointError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.pipeline.save.labels import read_labels, step_or_none
 from ckptmgr.storage.backends import Backend, open_backend
+from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.io.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -35,8 +36,8 @@ def import_checkpoint(
     strip_prefix: str | None = None,
     allow_pickle: bool = False,
     prefix: str = "checkpoint",
-    source_options: Options = None,
-    target_options: Options = None,
+    source_options: Options | None = None,
+    target_options: Options | None = None,
     target_backend: str | None = None,
     config: Any = None,
     progress: bool = False,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptmgr.config import MIB, CheckpointConfig
-from ckptmgr.convert.opening import has_file
+from ckptmgr.convert.arguments import has_file
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends import Backend, posix
 from ckptmgr.storage.backends.os_errors import as_storage_error

@@ -1,7 +1,7 @@
-"""The one load path: choose a checkpoint, check, fill, apply; step back from damage together."""
+"""The one load path: choose, check, read and apply. On damage, all ranks fall back together."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,18 +17,17 @@ from ckptmgr.errors import (
 )
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
-from ckptmgr.pipeline.load.choices import Choices
 from ckptmgr.pipeline.load.read_plan import ReadPlan
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.records import Target, WantedFolder
 from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.catalog.selection import Opened, Selection
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr_aio.cancel import CancelScope
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Opened = tuple[Checkpoint, list[Replica]]
 
 
 class Recipe(Protocol):
@@ -46,7 +45,7 @@ class Recipe(Protocol):
 R = TypeVar("R", bound=Recipe)
 
 
-class _SetbackError(Exception):
+class _FallBackError(Exception):
     """Some rank found the checkpoint damaged, or gone. All ranks raise this together."""
 
     def __init__(self, error: CheckpointError) -> None:
@@ -62,13 +61,12 @@ class Loader(Generic[R]):
 
     context: Context
     collective: Collective
-    choices: Choices
+    selection: Selection
     plan: Callable[[SavedCheckpoint], R]
     judge: Callable[[R, SavedCheckpoint], None] = lambda recipe, saved: None
     in_place: bool = False
     replaces_all: bool = True
     _changed: set[str] = field(default_factory=set)
-    _damage: list[CheckpointError] = field(default_factory=list)
 
     def run(self) -> tuple[Checkpoint, Any] | None:
         """The checkpoint and what its recipe gave, or None if storage answered and holds none."""
@@ -89,12 +87,15 @@ class Loader(Generic[R]):
 
     def _search(self) -> tuple[Checkpoint, Any] | None:
         progress = Progress(self.context.shows_bars)
-        openings = self._openings()
-        opened: _Opened | None = None
+        candidates = self.selection.readable()
+        opened: Opened | None = None
 
         def choose() -> tuple[int, str] | None:
             nonlocal opened
-            opened = next(openings, None)
+            opened = next(candidates, None)
+            if opened is None and self._changed:
+                url = self.context.run_url
+                raise CheckpointNotFoundError(f"{url} was emptied while it was read.")
             return opened and (opened[0].number, opened[0].id)
 
         while True:
@@ -104,43 +105,17 @@ class Loader(Generic[R]):
                 return None
             try:
                 checkpoint, result = self._attempt(choice, opened, progress)
-            except _SetbackError as setback:
-                self._pass_over(choice[0], setback.error)
+            except _FallBackError as fall_back:
+                self.selection.reject(choice[0], fall_back.error)
             else:
                 logger.info("Loaded %s (step %s)", checkpoint.path, checkpoint.step)
                 return replace(checkpoint, stats=progress.stats()), result
 
-    def _openings(self) -> Iterator[_Opened]:
-        """On rank 0, each checkpoint whose manifest can be read."""
-        for found in self.choices.candidates():
-            try:
-                opened = found.open()
-            except (CorruptCheckpointError, CheckpointNotFoundError) as error:
-                self._pass_over(found.number, error)
-            else:
-                yield opened
-        if self._damage:
-            raise CorruptCheckpointError(
-                f"Every checkpoint of {self.context.run_url} is damaged. The newest: "
-                f"{self._damage[0]}. Restore one from a backup, or delete them to start afresh."
-            ) from self._damage[0]
-        if self._changed:
-            raise CheckpointNotFoundError(f"{self.context.run_url} was emptied while it was read.")
-
-    def _pass_over(self, number: int, error: CheckpointError) -> None:
-        if isinstance(error, CorruptCheckpointError):
-            self.choices.mark_damaged(number)
-            self._damage.append(error)
-        if not self.choices.steps_back:
-            raise error
-        if isinstance(error, CorruptCheckpointError):
-            logger.warning("Passing over the damaged checkpoint %d: %s", number, error)
-
     def _attempt(
-        self, choice: tuple[int, str], opened: _Opened | None, progress: Progress
+        self, choice: tuple[int, str], opened: Opened | None, progress: Progress
     ) -> tuple[Checkpoint, Any]:
-        def prepare() -> tuple[_Opened, SavedCheckpoint, R, ReadPlan]:
-            own = opened or self.choices.find(choice[0]).open()
+        def prepare() -> tuple[Opened, SavedCheckpoint, R, ReadPlan]:
+            own = opened or self.selection.find(choice[0]).open()
             if own[0].id != choice[1]:
                 raise CheckpointNotFoundError(f"{own[0].path} is another checkpoint here")
             reader = self.context.transfer.reader(own[1], progress, share=self.collective.size > 1)
@@ -149,7 +124,7 @@ class Loader(Generic[R]):
             return own, saved, recipe, ReadPlan(saved, recipe.targets)
 
         with progress.phase("plan"):
-            (checkpoint, copies), saved, recipe, fill = self._together(choice, prepare)
+            (checkpoint, replicas), saved, recipe, read_plan = self._together(choice, prepare)
             self.judge(recipe, saved)
             self._check_leftovers(recipe, checkpoint)
         # Only the read stops at another rank's failure: a mismatch is each rank's own to raise.
@@ -157,19 +132,25 @@ class Loader(Generic[R]):
         with ExitStack() as stack:
             with progress.phase("read"):
                 folders = self._together(
-                    choice, lambda: scope.run(self._read, saved, recipe, fill, copies[0], stack)
+                    choice,
+                    lambda: scope.run(self._read, saved, recipe, read_plan, replicas[0], stack),
                 )
             with progress.phase("apply"):
                 if self.in_place:
                     self._changed.add("all")
                 result = recipe.apply(folders)
-                if any(self.collective.gather(copies[0] in saved.reader.damaged, bool)):
-                    self.choices.mark_repaired(checkpoint.number)
+                if any(self.collective.gather(replicas[0] in saved.reader.damaged, bool)):
+                    self.selection.note_repair(checkpoint.number)
                 self.collective.decide(lambda: None, None)
         return checkpoint, result
 
     def _read(
-        self, saved: SavedCheckpoint, recipe: R, fill: ReadPlan, replica: Replica, stack: ExitStack
+        self,
+        saved: SavedCheckpoint,
+        recipe: R,
+        read_plan: ReadPlan,
+        replica: Replica,
+        stack: ExitStack,
     ) -> dict[WantedFolder, Path]:
         folders = {}
         for wanted in recipe.folders:
@@ -177,9 +158,9 @@ class Loader(Generic[R]):
             records = saved.files_under(wanted.prefix, wanted.rank)
             saved.reader.fetch(records, wanted.prefix, folders[wanted])
         try:
-            fill.run()
+            read_plan.run()
         finally:
-            if fill.started:
+            if read_plan.started:
                 self._changed.update(target.name for target in recipe.targets if target.is_live)
         return folders
 
@@ -197,7 +178,7 @@ class Loader(Generic[R]):
             )
 
     def _together(self, choice: tuple[int, str], work: Callable[[], T]) -> T:
-        """Run `work` on each rank. If any meets damage or a vanished checkpoint, all step back."""
+        """Run `work` on each rank. If any meets damage or a vanished checkpoint, all fall back."""
         own: CheckpointError | None = None
         try:
             result = work()
@@ -211,7 +192,7 @@ class Loader(Generic[R]):
         if verdict is None:
             return result
         kind = CorruptCheckpointError if verdict[0] else CheckpointNotFoundError
-        raise _SetbackError(own if isinstance(own, kind) else kind(verdict[1]))
+        raise _FallBackError(own if isinstance(own, kind) else kind(verdict[1]))
 
     def _verdict(
         self, choice: tuple[int, str], reports: list[tuple[bool, str] | None]
@@ -228,6 +209,6 @@ class Loader(Generic[R]):
 
     def _still_there(self, choice: tuple[int, str]) -> bool:
         try:
-            return self.choices.find(choice[0]).open()[0].id == choice[1]
+            return self.selection.find(choice[0]).open()[0].id == choice[1]
         except CheckpointNotFoundError:
             return False

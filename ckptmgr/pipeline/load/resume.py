@@ -1,27 +1,26 @@
 """The two uses of the load path: into live objects on all ranks, and into new ones on one."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import World
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
-from ckptmgr.pipeline.load.choices import Choices, nothing_there
 from ckptmgr.pipeline.load.loader import Loader
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.load.new_values import plan_load
 from ckptmgr.state.load.restore import Restore, judge, plan_restore
 from ckptmgr.state.load.strict import strict_names
+from ckptmgr.storage.catalog.selection import Selection
 
 
 def resume_objects(
-    context: Context, choose: Callable[[], Choices], objs: Any, strict: bool | Collection[str]
+    context: Context, selection: Selection, objs: Any, strict: bool | Collection[str]
 ) -> Checkpoint | None:
     """Collective. None only if storage answered and holds no checkpoint."""
     with context.collective("resume") as collective:
         strict_names(strict)  # Now, and not only at the first restart.
-        choices = choose()
 
         def plan(saved: SavedCheckpoint) -> Restore:
             return plan_restore(
@@ -40,7 +39,7 @@ def resume_objects(
         loaded = Loader(
             context,
             collective,
-            choices,
+            selection,
             plan,
             judge_union,
             in_place=True,
@@ -51,19 +50,21 @@ def resume_objects(
     return loaded and loaded[0]
 
 
-def load_objects(context: Context, choices: Choices, keys: Iterable[str] | None) -> dict[str, Any]:
+def load_objects(
+    context: Context, selection: Selection, keys: Iterable[str] | None
+) -> dict[str, Any]:
     """Whole tensors on the CPU, whatever ranks saved them."""
-    # A step back needs the names again.
+    # A fallback reads the names a second time.
     names = list(keys) if isinstance(keys, Iterator) else keys
 
     def plan(saved: SavedCheckpoint) -> Any:
         return plan_load(saved, keys=names, allow_pickle=context.allow_pickle)
 
     alone = Collective(World(), "load", context.config.coordination_timeout)
-    loaded = Loader(context, alone, choices, plan).run()
+    loaded = Loader(context, alone, selection, plan).run()
     if loaded is None:
-        raise nothing_there(context.run_url)
+        raise selection.empty_error()
     # A look at an older checkpoint must not push the newest out of the cache.
-    if choices.steps_back and context.cache is not None:
+    if selection.falls_back and context.cache is not None:
         context.cache.settle(loaded[0].id)
     return loaded[1]  # type: ignore[no-any-return]

@@ -2,9 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from ckptmgr.errors import ConfigError, StorageError
+
+Location = str | os.PathLike[str]
+"""A local path or a URL."""
+Options = Mapping[str, Any]
+"""The `storage_options` that are handed to fsspec."""
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")
 _CHAIN = re.compile(r"\w+::(\w+::)*\w+://")

@@ -16,6 +16,7 @@ from ckptmgr.errors import (
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.catalog.damage import Damage
 from ckptmgr.storage.catalog.names import (
     CLAIM,
     PINNED,
@@ -24,6 +25,7 @@ from ckptmgr.storage.catalog.names import (
     has_marker,
     is_data,
     is_marker,
+    number_in_name,
 )
 from ckptmgr.storage.catalog.replica import Replica, open_replica
 
@@ -61,13 +63,22 @@ class CatalogEntry:
     def exists(self) -> bool:
         return self.status not in ("absent", "unfinished")
 
-    def check_is(self, asked: object) -> None:
-        """A record from another run must not stand for whatever has its number here."""
+    def require(self, asked: object = None) -> "CatalogEntry":
+        """This entry. Raises if it is no checkpoint, or `asked` is the record of another one."""
+        if not self.exists:
+            raise self.error()
         if isinstance(asked, Checkpoint) and self.checkpoint and self.checkpoint.id != asked.id:
             raise CheckpointNotFoundError(
                 f"{self.path} is another checkpoint than {asked.path}. "
                 "Open the run that it belongs to, or pass a plain number"
             )
+        return self
+
+    def open(self) -> Replica:
+        """The replica to read. Raises unless the status is "ok"."""
+        if self.replica is None or self.status != "ok":
+            raise self.error()
+        return self.replica
 
     def error(self) -> CheckpointError:
         """What to raise at someone who wants to load this, if its status is not "ok"."""
@@ -89,8 +100,8 @@ class Catalog:
         #: The last listing, and the last look at each number in it.
         self.last: Names | None = None
         self.known: dict[int, CatalogEntry] = {}
-        #: Numbers whose bytes a reader found damaged.
-        self.damaged: set[int] = set()
+        self.damage = Damage()
+        self.damaged = self.damage.numbers
         self._pool: Pool | None = None
 
     def names(self, *, run_only: bool = True) -> Names:
@@ -108,38 +119,62 @@ class Catalog:
 
     def markers(self, number: int) -> set[str]:
         """The names in the `.tmp` folder of `number`."""
-        return {entry.name for entry in self.backend.list(self.layout.tmp(number))}
+        return {file.name for file in self.backend.list(self.layout.tmp(number))}
 
     def look(self, number: int, names: Names | None = None) -> CatalogEntry:
         """Ask the store about `number`. A recent listing saves a request."""
         beside = names is None or number in names.tmps
         for _ in range(_LOOKS):
-            slot, sure = self._look_once(number, beside)
+            entry, sure = self._look_once(number, beside)
             if sure:
                 break
             beside = True
         self.known.pop(number, None)  # The order of the keys is that of the looks.
-        self.known[number] = slot
-        return slot
+        self.known[number] = entry
+        return entry
 
     def look_all(self, numbers: Iterable[int], names: Names) -> list[CatalogEntry]:
         return self.each(partial(self.look, names=names), list(numbers))
 
-    def slot_of(self, number: int, replica: Replica, pinned: bool) -> CatalogEntry:
-        """The slot of a checkpoint whose manifest is at hand."""
+    def survey(self) -> list[CatalogEntry]:
+        """One entry for each number, oldest first: unfinished and damaged ones too."""
+        seen: dict[int, CatalogEntry] = {}
+        names = self.names()
+        while True:
+            entries = self.look_all(sorted(names.finals | names.tmps), names)
+            seen.update((entry.number, entry) for entry in entries)
+            if any(entry.status == "ok" for entry in entries):
+                break
+            # A writer may have replaced the only checkpoint between the listing and the look.
+            before, names = names, self.names()
+            if names == before:
+                break
+        return [seen[number] for number in sorted(seen) if seen[number].status != "absent"]
+
+    def own_folder(self) -> CatalogEntry | None:
+        """The checkpoint, if the path is its own folder and no run. Its number defaults to 0."""
+        if not self.names(run_only=False).is_checkpoint:
+            return None
+        url, files = self.backend.url, {file.name for file in self.backend.list("")}
+        number = number_in_name(url) or 0
+        entry = CatalogEntry(number=number, path=url, status="absent", pinned=PINNED in files)
+        return self._read_manifest(entry, "", "is missing")[0]
+
+    def entry_of(self, number: int, replica: Replica, pinned: bool) -> CatalogEntry:
+        """The entry of a checkpoint whose manifest is at hand."""
         checkpoint = checkpoint_of(replica.manifest, number, replica.url, pinned)
         return CatalogEntry(
             number=number,
             path=replica.url,
             status="ok",
             checkpoint=checkpoint,
-            replica=replica,
+            replica=replace(replica, damage=self.damage),
             pinned=pinned,
         )
 
     def note_commit(self, number: int, replica: Replica, pinned: bool) -> None:
-        self.known[number] = self.slot_of(number, replica, pinned)
-        self.damaged.discard(number)
+        self.known[number] = self.entry_of(number, replica, pinned)
+        self.damage.forget(number, replica.folder)
 
     def is_link(self, number: int) -> bool:
         """A symbolic link is the user's, and what it leads to may be another run's."""
@@ -161,13 +196,13 @@ class Catalog:
             self._pool.close()
 
     def _look_once(self, number: int, beside: bool) -> tuple[CatalogEntry, bool]:
-        """The slot, and whether it is sure. Listings alone may show a save or deletion halfway."""
+        """The entry, and whether it is sure. Listings alone may show a save or deletion halfway."""
         folder = self.layout.final(number)
         url = self.backend.url_of(folder)
-        files = {entry.name for entry in self.backend.list(folder)}
+        files = {file.name for file in self.backend.list(folder)}
         has_data = any(map(is_data, files))
         markers = self.markers(number) if beside else set()
-        slot = CatalogEntry(
+        entry = CatalogEntry(
             number=number,
             path=url,
             status="absent",
@@ -176,38 +211,46 @@ class Catalog:
             condemned=has_marker(markers),
         )
         if MANIFEST in files:
-            return self._read(slot, files)
+            return self._read(entry, files)
         if markers:
-            return _under_way(slot, has_data, markers), True
+            return _under_way(entry, has_data, markers), True
         if has_data:
-            return replace(slot, status="damaged", reason=f"{url}/{MANIFEST} is missing"), False
-        return slot, True
+            return replace(entry, status="damaged", reason=f"{url}/{MANIFEST} is missing"), False
+        return entry, True
 
-    def _read(self, slot: CatalogEntry, files: set[str]) -> tuple[CatalogEntry, bool]:
+    def _read_manifest(
+        self, entry: CatalogEntry, folder: str, if_missing: str
+    ) -> tuple[CatalogEntry, bool]:
         try:
-            replica = open_replica(self.backend, self.layout.final(slot.number))
+            replica = open_replica(self.backend, folder)
         except CheckpointNotFoundError:
-            reason = f"{slot.path}/{MANIFEST} is listed, but is no file that can be read"
-            return replace(slot, status="damaged", reason=reason), False
+            reason = f"{entry.path}/{MANIFEST} {if_missing}"
+            return replace(entry, status="damaged", reason=reason), False
         except CorruptCheckpointError as error:
             # Without an atomic create, a manifest can be seen while it is being written.
-            return replace(slot, status="damaged", reason=str(error)), not slot.claimed
+            return replace(entry, status="damaged", reason=str(error)), not entry.claimed
         except UnsupportedFormatError as error:
-            return replace(slot, status="newer format", reason=str(error)), True
-        found = self.slot_of(slot.number, replica, slot.pinned)
-        found = replace(found, claimed=slot.claimed, condemned=slot.condemned)
-        index = replica.manifest.index.name
+            return replace(entry, status="newer format", reason=str(error)), True
+        found = self.entry_of(entry.number, replica, entry.pinned)
+        return replace(found, claimed=entry.claimed, condemned=entry.condemned), True
+
+    def _read(self, entry: CatalogEntry, files: set[str]) -> tuple[CatalogEntry, bool]:
+        unreadable = "is listed, but is not a readable file"
+        found, sure = self._read_manifest(entry, self.layout.final(entry.number), unreadable)
+        if found.replica is None:
+            return found, sure
+        index = found.replica.manifest.index.name
         if index.partition("/")[0] in files:
             return found, True
-        if slot.condemned:
+        if entry.condemned:
             # A collected writer woke up and published. The collector takes the index first.
-            return replace(slot, status="unfinished", reason="its save was collected"), True
-        return replace(found, status="damaged", reason=f"{slot.path}/{index} is missing"), False
+            return replace(entry, status="unfinished", reason="its save was collected"), True
+        return replace(found, status="damaged", reason=f"{entry.path}/{index} is missing"), False
 
 
-def _under_way(slot: CatalogEntry, has_data: bool, markers: set[str]) -> CatalogEntry:
-    if not slot.condemned:
-        return replace(slot, status="unfinished", reason="a save is under way, or was killed")
+def _under_way(entry: CatalogEntry, has_data: bool, markers: set[str]) -> CatalogEntry:
+    if not entry.condemned:
+        return replace(entry, status="unfinished", reason="a save is under way, or was killed")
     if has_data or any(name != CLAIM and not is_marker(name) for name in markers):
-        return replace(slot, status="unfinished", reason="a removal is under way, or was killed")
-    return slot
+        return replace(entry, status="unfinished", reason="a removal is under way, or was killed")
+    return entry

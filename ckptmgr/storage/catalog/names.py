@@ -39,6 +39,12 @@ def has_marker(names: Collection[str]) -> bool:
     return any(map(is_marker, names))
 
 
+def number_in_name(url: str) -> int | None:
+    """The number that a folder's name ends in, as in `checkpoint.7`."""
+    match = re.search(r"[^/]\.(0|[1-9][0-9]*)\Z", url)
+    return int(match[1]) if match else None
+
+
 @dataclass(frozen=True)
 class Names:
     """One listing of a run: the numbers of its final folders and of its `.tmp` folders."""

@@ -1,10 +1,11 @@
-"""A handle on one committed checkpoint in one place."""
+"""A handle on one committed checkpoint in one location."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ckptmgr.errors import CheckpointNotFoundError
 from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, Manifest, decode_manifest
 from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.catalog.damage import Damage
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Replica:
     folder: str
     manifest: Manifest
     manifest_bytes: bytes
+    #: Where reads record the damage that they find. A catalog sets its own record here.
+    damage: Damage = field(default_factory=Damage, compare=False, repr=False)
 
     @property
     def url(self) -> str:

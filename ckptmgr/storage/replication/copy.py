@@ -1,32 +1,28 @@
 """Copies checkpoints between stores: verified, atomic, and the same to the byte."""
 
 import logging
-import os
-from collections.abc import Mapping, Sequence, Set
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 from ckptmgr.config import read_config
 from ckptmgr.errors import (
     CheckpointError,
     CheckpointNotFoundError,
-    ConfigError,
     CorruptCheckpointError,
     StorageError,
     UnsupportedFormatError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.retention import as_number
-from ckptmgr.storage.backends import open_backend
+from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.catalog.catalog import CatalogEntry
-from ckptmgr.storage.catalog.finding import number_in_name
-from ckptmgr.storage.catalog.names import ALIVE, CLAIM
+from ckptmgr.storage.catalog.names import ALIVE, CLAIM, number_in_name
 from ckptmgr.storage.commit.claim import claim_owner
 from ckptmgr.storage.commit.removal import remove_tmp
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.transfer import Transfer
-from ckptmgr.storage.run.run import Run
+from ckptmgr.storage.run.run import Run, open_run
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +32,13 @@ class ConflictError(StorageError):
 
 
 def copy_checkpoints(
-    source: str | os.PathLike[str],
-    target: str | os.PathLike[str],
+    source: Location,
+    target: Location,
     *,
     number: int | Checkpoint | None = None,
     prefix: str = "checkpoint",
-    source_options: Mapping[str, Any] | None = None,
-    target_options: Mapping[str, Any] | None = None,
+    source_options: Options | None = None,
+    target_options: Options | None = None,
     source_backend: str | None = None,
     target_backend: str | None = None,
     config: Any = None,
@@ -55,31 +51,18 @@ def copy_checkpoints(
     A damaged checkpoint raises, once the others are copied.
     """
     config = read_config(config)
-    asked, number = number, None if number is None else as_number(number)
-    with ExitStack() as stack:
-        origin, run = (
-            stack.enter_context(closing(Run(backend, prefix, config)))
-            for backend in (
-                open_backend(
-                    source, storage_options=source_options, backend=source_backend, config=config
-                ),
-                open_backend(
-                    target, storage_options=target_options, backend=target_backend, config=config
-                ),
-            )
-        )
-        copier = Copier(run, stack.enter_context(closing(Transfer(config))))
-        if (slot := origin.own_folder()) is None:
-            if asked is None:
-                return _copy_run(origin, copier, progress)
-            return _copy_all([origin.existing(asked)], copier, progress, may_vanish=False)
-        named = number_in_name(origin.backend.url)
-        if number is not None and number != named:
-            raise ConfigError(f"{slot.path} is one checkpoint's folder. Leave the number out")
-        slot.check_is(asked)
-        if named is None:
-            return _copy_unnumbered(slot, copier, progress)
-        return _copy_all([slot], copier, progress, may_vanish=False)
+    with (
+        open_run(source, prefix, source_options, source_backend, config) as origin,
+        open_run(target, prefix, target_options, target_backend, config) as run,
+        closing(Transfer(config)) as transfer,
+    ):
+        copier, selection = Copier(run, transfer), origin.select(number, or_folder=True)
+        if selection.falls_back:
+            return _copy_run(origin, copier, progress)
+        entry = selection.choose().best
+        if number is None and number_in_name(entry.path) is None:
+            return _copy_unnumbered(entry, copier, progress)
+        return _copy_all([entry], copier, progress, may_vanish=False)
 
 
 class Copier:
@@ -93,16 +76,15 @@ class Copier:
         self.target = target
         self._transfer = transfer
         self._trusts_target = trusts_target
-        self._outlived: Set[int] = frozenset()
         #: The highest copy that it made, and the last. New ones are like the first of them, and
         #: those that it catches up on are like the second.
         self._made: dict[int, Previous] = {}
 
     def copy(self, source: CatalogEntry, number: int | None, progress: Progress) -> Checkpoint:
         """Commit the bytes of `source` under `number`, or else under the next one."""
-        replica, target = source.replica, self.target
-        if replica is None or source.status != "ok":
-            raise source.error()
+        replica, target = source.open(), self.target
+        if (damage := target.catalog.damage).forbids_reuse:
+            damage.forbids_reuse, self._trusts_target, self._made = False, False, {}
         reader = self._transfer.reader([replica], progress)
         records = reader.files()
         previous = self._previous(source.number) if target.config.incremental else None
@@ -120,12 +102,6 @@ class Copier:
         made = Previous(target.catalog.layout.final(claim.number), claim.id, records)
         self._made = {**dict(sorted(self._made.items())[-1:]), claim.number: made}
         return copied
-
-    def beware_of(self, damaged: Set[int]) -> None:
-        """If any of these numbers is news, reuse nothing that was copied until now."""
-        if not damaged <= self._outlived:
-            self._trusts_target, self._made = False, {}
-        self._outlived = damaged
 
     def check_sizes(self, there: CatalogEntry) -> None:
         """Another tool may have been cut short after it had copied the manifest."""
@@ -176,54 +152,51 @@ def complete(source: CatalogEntry, there: CatalogEntry, target: Run) -> None:
 
 def _copy_run(origin: Run, copier: Copier, progress: bool) -> list[Checkpoint]:
     # A live run may prune all that was listed. Then what has replaced it is copied.
-    while slots := [slot for slot in origin.survey() if slot.exists]:
+    while entries := [entry for entry in origin.survey() if entry.exists]:
         try:
-            return _copy_all(slots, copier, progress, may_vanish=True)
+            return _copy_all(entries, copier, progress, may_vanish=True)
         except CheckpointNotFoundError:
             continue
-    raise CheckpointNotFoundError(
-        f"There is no checkpoint named {origin.prefix}.<number> in {origin.backend.url}. "
-        "Check the path and the prefix"
-    )
+    raise origin.select().empty_error()
 
 
-def _copy_unnumbered(slot: CatalogEntry, copier: Copier, progress: bool) -> list[Checkpoint]:
-    target = copier.target
-    if slot.checkpoint is None or slot.status != "ok":
-        raise slot.error()
+def _copy_unnumbered(entry: CatalogEntry, copier: Copier, progress: bool) -> list[Checkpoint]:
+    target, checkpoint_id = copier.target, entry.open().manifest.id
     for there in target.survey():
-        if there.status == "ok" and there.checkpoint and there.checkpoint.id == slot.checkpoint.id:
+        if there.status == "ok" and there.checkpoint and there.checkpoint.id == checkpoint_id:
             copier.check_sizes(there)
-            complete(slot, there, target)
+            complete(entry, there, target)
             return []
-    return [copier.copy(slot, None, Progress(progress))]
+    return [copier.copy(entry, None, Progress(progress))]
 
 
 def _copy_all(
-    slots: Sequence[CatalogEntry], copier: Copier, show_bar: bool, may_vanish: bool
+    entries: Sequence[CatalogEntry], copier: Copier, show_bar: bool, may_vanish: bool
 ) -> list[Checkpoint]:
     """Newest first, so that a copy that is cut short has what a resume wants."""
     target = copier.target
     names = target.catalog.names()
-    pairs = list(zip(slots, target.catalog.look_all([s.number for s in slots], names), strict=True))
+    pairs = list(
+        zip(entries, target.catalog.look_all([e.number for e in entries], names), strict=True)
+    )
     # Every conflict is found before anything is written.
-    present = {s.number for s, there in pairs if s.status == "ok" and is_there(s, there)}
-    total = sum(s.checkpoint.nbytes for s in slots if s.checkpoint and s.number not in present)
+    present = {e.number for e, there in pairs if e.status == "ok" and is_there(e, there)}
+    total = sum(e.checkpoint.nbytes for e in entries if e.checkpoint and e.number not in present)
     progress, copied, vanished = Progress(show_bar), [], 0
     failure: CheckpointError | None = None
     with progress.bar("Copying", total):
-        for slot, there in reversed(pairs):
+        for entry, there in reversed(pairs):
             try:
-                if slot.number in present:
+                if entry.number in present:
                     copier.check_sizes(there)
-                    complete(slot, there, target)
-                elif slot.status == "ok":
-                    copied.append(copier.copy(slot, slot.number, progress))
+                    complete(entry, there, target)
+                elif entry.status == "ok":
+                    copied.append(copier.copy(entry, entry.number, progress))
                 else:
-                    logger.warning("Cannot copy checkpoint %d: %s", slot.number, slot.error())
-                    failure = failure or slot.error()
+                    logger.warning("Cannot copy checkpoint %d: %s", entry.number, entry.error())
+                    failure = failure or entry.error()
             except CorruptCheckpointError as error:
-                logger.warning("Cannot copy checkpoint %d: %s", slot.number, error)
+                logger.warning("Cannot copy checkpoint %d: %s", entry.number, error)
                 failure = failure or error
             except CheckpointNotFoundError:
                 vanished += 1

@@ -34,8 +34,6 @@ class Primary(ForkSafe):
         self.run = run
         self.rule = rule
         self.deleted: set[int] = set()
-        #: Those of the damaged that a copy came upon. Nobody knows yet, so `wait` must raise.
-        self.spoiled: set[int] = set()
         self.late_prunes = 0
         super().__init__()
 
@@ -51,7 +49,8 @@ class Primary(ForkSafe):
 
     def to_copy(self, names: Names) -> list[int]:
         """Newest first."""
-        passed = (self.run.catalog.damaged - self.spoiled) | self.deleted
+        damage = self.run.catalog.damage
+        passed = (damage.numbers - damage.unreported) | self.deleted
         return sorted(names.finals - passed, reverse=True)
 
     @contextmanager
@@ -92,6 +91,7 @@ class Mirror(ForkSafe):
     def __init__(self, primary: Primary, run: Run) -> None:
         self.run = run
         self._primary = primary
+        primary.run.catalog.damage.mirrors.append(run.catalog.damage)
         self._transfer = Transfer(run.config)
         self._copier = Copier(run, self._transfer, trusts_target=True)
         #: Numbers that the mirror was seen to hold with the right id, and whether pinned.
@@ -236,9 +236,9 @@ class Mirror(ForkSafe):
         # Another writer may have saved here, and copied, between the two listings.
         top = max([last, *self._primary.run.catalog.names().finals])
         for number in sorted((n for n in theirs.finals if n > top), reverse=True):
-            if (slot := self.run.catalog.look(number, theirs)).status == "ok":
+            if (entry := self.run.catalog.look(number, theirs)).status == "ok":
                 problem = (
-                    f"A resume would take the mirror's {slot.path} and not checkpoint {last}, "
+                    f"A resume would take the mirror's {entry.path} and not checkpoint {last}, "
                     "which was just saved. Save again, which numbers after it, or delete it"
                 )
                 logger.warning("%s", problem)
@@ -247,66 +247,66 @@ class Mirror(ForkSafe):
 
     def _is_checkpoint(self, number: int, names: Names) -> bool:
         catalog = self._primary.run.catalog
-        slot = catalog.known.get(number)
-        return (slot is not None and slot.exists) or catalog.look(number, names).exists
+        entry = catalog.known.get(number)
+        return (entry is not None and entry.exists) or catalog.look(number, names).exists
 
     def _is_due(self, number: int) -> bool:
         if number in self._refused:
             return False
-        slot = self._primary.run.catalog.known.get(number)
-        return number not in self._copied or bool(slot and slot.pinned and not self._copied[number])
+        entry = self._primary.run.catalog.known.get(number)
+        return number not in self._copied or bool(
+            entry and entry.pinned and not self._copied[number]
+        )
 
     def _compare(self, numbers: list[int], ours: Names, theirs: Names) -> None:
         """After a restart most are there already, so they are looked at several at once."""
         sources = self._primary.run.catalog.look_all(numbers, ours)
-        for slot, there in zip(sources, self.run.catalog.look_all(numbers, theirs), strict=True):
+        for entry, there in zip(sources, self.run.catalog.look_all(numbers, theirs), strict=True):
             with suppress(ConflictError):
-                if is_there(slot, there) and slot.pinned <= there.pinned and not there.claimed:
-                    self._copied[slot.number] = there.pinned
+                if is_there(entry, there) and entry.pinned <= there.pinned and not there.claimed:
+                    self._copied[entry.number] = there.pinned
 
     def _bring(self, number: int) -> None:
         self._check_open()
         try:
             with self._primary.holding(number):
-                slot = self._primary.run.catalog.look(number)
-                if slot.exists:
-                    self._copy(slot)
+                entry = self._primary.run.catalog.look(number)
+                if entry.exists:
+                    self._copy(entry)
         except CheckpointNotFoundError as error:
             self._failure = error
         except (ConflictError, CorruptCheckpointError, UnsupportedFormatError) as error:
             logger.error("Checkpoint %d is not mirrored: %s", number, error)
             if isinstance(error, CorruptCheckpointError):
                 # Or the next save would link the damaged file.
-                self._primary.spoiled.add(number)
-                self._primary.run.catalog.damaged.add(number)
+                self._primary.run.catalog.damage.unreported.add(number)
+                self._primary.run.catalog.damage.add(number)
             self._refused.add(number)
             self._failure = error
 
-    def _copy(self, slot: CatalogEntry) -> None:
-        number = slot.number
+    def _copy(self, entry: CatalogEntry) -> None:
+        number = entry.number
         there = self.run.catalog.look(number)
-        if is_there(slot, there):
+        if is_there(entry, there):
             self._check_sizes(there)
-            complete(slot, there, self.run)
+            complete(entry, there, self.run)
         else:
-            # A read that several copies made good is noted at the first place, whichever was bad.
-            self._copier.beware_of(self.run.catalog.damaged | self._primary.run.catalog.damaged)
-            CancelScope(self._check_open).run(self._copier.copy, slot, number, Progress())
+            CancelScope(self._check_open).run(self._copier.copy, entry, number, Progress())
             self._has_copied = True
             # An unpin or a delete that came meanwhile found nothing here to act on.
-            if slot.pinned and not self._primary.run.catalog.look(number).pinned:
+            if entry.pinned and not self._primary.run.catalog.look(number).pinned:
                 self.run.unpin(number)
-                slot = replace(slot, pinned=False)
+                entry = replace(entry, pinned=False)
             if number in self._primary.deleted:
                 self.run.delete(number)
                 return
-        self._copied[number] = slot.pinned
+        self._copied[number] = entry.pinned
 
     def _check_sizes(self, there: CatalogEntry) -> None:
         try:
             self._copier.check_sizes(there)
         except CorruptCheckpointError as error:
-            self.run.catalog.damaged.add(there.number)
+            self.run.catalog.damage.add(there.number)
             raise ConflictError(f"{error}. Remove {there.path} to have it copied again") from error
 
     def _prune(self) -> None:

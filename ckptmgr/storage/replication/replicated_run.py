@@ -2,10 +2,10 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import (
@@ -15,29 +15,34 @@ from ckptmgr.errors import (
     StorageError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.retention import Mode, Rule, as_number, as_rule, best_of, check_ranking
+from ckptmgr.retention import Mode, Rule, as_number, as_rule
 from ckptmgr.storage.backends import open_backend
-from ckptmgr.storage.catalog.catalog import CatalogEntry
-from ckptmgr.storage.catalog.finding import Found, Listings, latest_of, newest_first
+from ckptmgr.storage.backends.paths import Location, Options
+from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
+from ckptmgr.storage.catalog.fan_out import Answers, FanOut
 from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.catalog.selection import (
+    Found,
+    Selection,
+    best_checkpoint,
+    list_checkpoints,
+    look_up,
+)
 from ckptmgr.storage.commit.claim import Claim
 from ckptmgr.storage.io.contents import reading
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.replication.fan_out import Answers, FanOut
-from ckptmgr.storage.run.run import Checkpoints, Paths, Run, readable
+from ckptmgr.storage.run.run import Checkpoints, Paths, Run
 
 if TYPE_CHECKING:
     from ckptmgr.storage.replication.mirror import Mirror, Primary
 
 logger = logging.getLogger(__name__)
 
-Path = str | os.PathLike[str]
-Options = Mapping[str, Any] | None
 
 # A mirror's copies are tried again anyway, so its requests give up soon and hold nobody for long.
 _MIRROR_DEADLINE = 15.0
 # What the first save into an empty path spends at most to learn where the mirrors' numbers stand.
-_FIRST_GLANCE = 3.0
+_FIRST_LISTING = 3.0
 _CLOSE_TIMEOUT = 2.0
 
 
@@ -46,21 +51,22 @@ class ReplicatedRun:
 
     def __init__(
         self,
-        path: Path,
+        path: Location,
         *,
         prefix: str = "checkpoint",
         keep: Rule | int | None = None,
-        storage_options: Options = None,
+        storage_options: Options | None = None,
         backend: str | None = None,
-        mirrors: Sequence[Path | tuple[Path, Options]] = (),
+        mirrors: Sequence[Location | tuple[Location, Options | None]] = (),
         config: CheckpointConfig,
     ) -> None:
         self.rule = as_rule(keep)
         opened = open_backend(path, storage_options=storage_options, backend=backend, config=config)
         self.primary = Run(opened, prefix, config)
-        self._fan_out = FanOut([self.primary, *_open_mirrors(mirrors, self.primary)])
+        #: The primary, and then the mirrors.
+        self.runs = (self.primary, *_open_mirrors(mirrors, self.primary))
+        self._fan_out = FanOut([run.catalog for run in self.runs])
         self._pid = os.getpid()
-        self._has_listed = False
         self._primary: Primary | None = None
         self._mirrors: tuple[Mirror, ...] = ()
         if self.runs[1:]:
@@ -69,18 +75,13 @@ class ReplicatedRun:
             self._primary = mirror.Primary(self.primary, self.rule)
             self._mirrors = tuple(mirror.Mirror(self._primary, run) for run in self.runs[1:])
 
-    @property
-    def runs(self) -> tuple[Run, ...]:
-        """The first place, and then the mirrors."""
-        return self._fan_out.runs
-
     def claim(self, checkpoint_id: str) -> Claim:
         """Begin a save, numbered after all that is known of the mirrors too."""
-        if self._mirrors and not self._has_listed:
-            self._has_listed = True
+        if self._mirrors and not self._fan_out.has_listed:
+            self._fan_out.has_listed = True
             # On a new node that did not resume, 0 would sort before all that the mirrors hold.
             is_empty = not self.primary.catalog.names().finals
-            self._fan_out.glance(lambda run: run.catalog.names(), _FIRST_GLANCE if is_empty else 0)
+            self._fan_out.prefetch(Catalog.names, _FIRST_LISTING if is_empty else 0)
         tops = [names.top for run in self.runs[1:] if (names := run.catalog.last)]
         return self.primary.claim(checkpoint_id, at_least=max(tops, default=-1) + 1)
 
@@ -96,61 +97,35 @@ class ReplicatedRun:
         for mirror in self._mirrors:
             mirror.committed()
 
-    def candidates(self, number: int | Checkpoint | None = None) -> Iterator[Found]:
-        """Newest first among all places, or that one. It ends only if every place answered."""
-        if number is not None:
-            yield self._named(number)
-            return
-        failed = Answers[Any]({}, {})
-        yield from newest_first(lambda: self._list_all(failed), self._look_listed)
-        # The caller has found none to its liking, and a silent place may hold one.
-        failed.require_all("It is unknown whether the run has an intact checkpoint")
-
-    def find(self, number: int) -> Found:
-        """What stands under `number`, with no listing of the run."""
-        return _found(number, self._look(number))
-
-    def mark_damaged(self, number: int) -> None:
-        for run in self.runs:
-            run.catalog.damaged.add(number)
+    def select(self, number: int | Checkpoint | None = None, or_folder: bool = False) -> Selection:
+        """What `number` means among the primary and the mirrors."""
+        return Selection(self._fan_out, number, or_folder)
 
     def previous(self) -> Replica | None:
         return self.primary.previous()
 
     def list(self) -> Checkpoints:
-        """Oldest first. Each is the record of the first place that holds it."""
-        answers = self._fan_out.ask(Run.survey, lambda slots: any(s.exists for s in slots))
-        by_number: dict[int, list[CatalogEntry]] = {}
-        for slots in answers.values.values():
-            for slot in slots:
-                by_number.setdefault(slot.number, []).append(slot)
-        best = [Found(number, by_number[number]).best for number in sorted(by_number)]
-        if not any(slot.exists for slot in best):
-            answers.require_all("It is unknown whether the run has a checkpoint")
-        answers.warn()
-        return readable(best)
+        return list_checkpoints(self._fan_out)
 
     def latest(self) -> Checkpoint | None:
-        return latest_of(self.candidates())
+        return self.select().latest()
 
     def best(self, metric: str, mode: Mode = "min") -> Checkpoint | None:
-        check_ranking(metric, mode)
-        damaged = set.intersection(*(run.catalog.damaged for run in self.runs))
-        return best_of([c for c in self.list() if c.number not in damaged], metric, mode)
+        return best_checkpoint(self._fan_out, metric, mode)
 
     def verify(self, number: int | Checkpoint | None, progress: Progress) -> Checkpoint:
-        """Read every copy through, each by itself. Without a number: the newest, damaged or not."""
-        for found in self.candidates(number):
+        """Check every byte of each replica. Without a number: of the newest, damaged or not."""
+        selection = self.select(number)
+        for found in selection.candidates():
             try:
-                for slot in found.slots:
-                    if slot.exists:
-                        self._verify(slot, progress)
-            except CheckpointNotFoundError:
-                if number is not None:
-                    raise
+                for catalog, entry in found.entries.items():
+                    if entry.exists:
+                        _verify(catalog, entry, progress)
+            except CheckpointNotFoundError as error:
+                selection.reject(found.best.number, error)
             else:
                 return found.open()[0]
-        raise CheckpointNotFoundError(f"There is no checkpoint in {self.primary.backend.url}")
+        raise selection.empty_error()
 
     def prune(
         self, keep: Rule | int | None = None, dry_run: bool = False, verify: bool = False
@@ -186,9 +161,9 @@ class ReplicatedRun:
             return
         asked, number = number, as_number(number)
         holders, answers = self._holders(asked)
-        for slot in holders.values():
-            if slot.pinned:
-                raise ConfigError(f"{slot.path} is pinned. Unpin it first")
+        for entry in holders.values():
+            if entry.pinned:
+                raise ConfigError(f"{entry.path} is pinned. Unpin it first")
         if self.primary in holders:
             self.primary.delete(number)
             self._primary.deleted.add(number)
@@ -251,60 +226,17 @@ class ReplicatedRun:
         self._fan_out.close()
         self.primary.close()
 
-    def _named(self, asked: int | Checkpoint) -> Found:
-        number = as_number(asked)
-
-        def look(run: Run) -> CatalogEntry:
-            if run is not self.primary:
-                run.catalog.names()  # A save may follow, which must number after the mirror's.
-            return run.catalog.look(number)
-
-        found = _found(number, self._fan_out.ask(look, _is_ok))
-        if not found.exists:
-            # This raises the better error if the path is a checkpoint's own folder.
-            self._fan_out.ask(lambda run: run.catalog.names(), lambda _: True, [self.primary])
-            raise found.best.error()
-        found.best.check_is(asked)
-        return found
-
-    def _list_all(self, failed: Answers[Any]) -> Listings:
-        """A place that has failed is not asked again within one search."""
-        self._has_listed = True
-        among = [run for run in self.runs if run not in failed.errors]
-        answers = self._fan_out.ask(lambda run: run.catalog.names(), lambda n: n.finals, among)
-        answers.warn()
-        failed.errors.update(answers.errors)
-        return [answers.values.get(run) for run in self.runs]
-
-    def _look_listed(self, number: int, listings: Listings) -> Sequence[CatalogEntry]:
-        listed = {
-            run: names
-            for run, names in zip(self.runs, listings, strict=True)
-            if names and number in names.finals
-        }
-        answers = self._fan_out.ask(
-            lambda run: run.catalog.look(number, listed[run]), _is_ok, tuple(listed)
-        )
-        return _found(number, answers).slots
-
-    def _look(self, number: int) -> Answers[CatalogEntry]:
-        return self._fan_out.ask(lambda run: run.catalog.look(number), _is_ok)
-
     def _holders(
         self, asked: int | Checkpoint, like: CatalogEntry | None = None
     ) -> tuple[dict[Run, CatalogEntry], Answers[CatalogEntry]]:
         """The places that hold that number, less those where it is another checkpoint."""
         number = as_number(asked)
-        answers = self._look(number)
-        if self.primary in answers.errors:
-            raise answers.errors[self.primary]
-        if like is None:
-            like = _found(number, answers).best
-            if not like.exists:
-                raise like.error()
-            like.check_is(asked)
-        holders = {run: s for run, s in answers.values.items() if s.exists and _same(s, like)}
-        return holders, answers
+        answers = look_up(self._fan_out, number)
+        if self.primary.catalog in answers.errors:
+            raise answers.errors[self.primary.catalog]
+        like = like or Found.of(number, answers).best.require(asked)
+        entries = {run: entry for run in self.runs if (entry := answers.values.get(run.catalog))}
+        return {run: e for run, e in entries.items() if e.exists and _same(e, like)}, answers
 
     def _pin_in_mirrors(self, asked: int | Checkpoint) -> None:
         holders, answers = self._holders(asked)
@@ -314,33 +246,18 @@ class ReplicatedRun:
                 run.pin(number)
         answers.require_all(f"Checkpoint {number} may be unpinned in a mirror; pin it again")
 
-    def _verify(self, slot: CatalogEntry, progress: Progress) -> None:
-        try:
-            if slot.replica is None or slot.status != "ok":
-                raise slot.error()
-            with reading(slot.replica, self.primary.config, progress) as reader:
-                reader.verify()
-        except CorruptCheckpointError:
-            for run in self.runs:
-                if run.backend.url_of(run.catalog.layout.final(slot.number)) == slot.path:
-                    run.catalog.damaged.add(slot.number)
-            raise
 
-
-def _is_ok(slot: CatalogEntry) -> bool:
-    return slot.status == "ok"
+def _verify(catalog: Catalog, entry: CatalogEntry, progress: Progress) -> None:
+    try:
+        with reading(entry.open(), catalog.config, progress) as reader:
+            reader.verify()
+    except CorruptCheckpointError:
+        catalog.damage.add(entry.number)
+        raise
 
 
 def _same(one: CatalogEntry, other: CatalogEntry) -> bool:
     return not (one.checkpoint and other.checkpoint) or one.checkpoint.id == other.checkpoint.id
-
-
-def _found(number: int, answers: Answers[CatalogEntry]) -> Found:
-    """A place that failed may hold the only good copy, and only damage makes a resume step back."""
-    if not any(map(_is_ok, answers.values.values())):
-        answers.require_all(f"Checkpoint {number} cannot be read")
-    answers.warn()
-    return Found(number, tuple(answers.values.values()))
 
 
 def _open_mirrors(mirrors: object, primary: Run) -> Iterator[Run]:

@@ -12,34 +12,34 @@ from ckptmgr.storage.commit.sweep import Sweep
 _PAUSES = (0.02, 0.05, 0.1, 0.3, 0.5, 0.0)
 
 
-def pin(catalog: Catalog, slot: CatalogEntry, sweep: Sweep) -> None:
+def pin(catalog: Catalog, entry: CatalogEntry, sweep: Sweep) -> None:
     """Return only if no prune, under way or to come, will remove the checkpoint."""
-    number = slot.number
+    number = entry.number
     backend, folder = catalog.backend, catalog.layout.final(number)
-    gone = CheckpointNotFoundError(f"{slot.path} was removed while it was being pinned")
+    gone = CheckpointNotFoundError(f"{entry.path} was removed while it was being pinned")
     try:
         backend.write(f"{folder}/{PINNED}", b"", parents=False)
     except FileNotFoundError:
         raise gone from None
     # In this order: a remover takes the manifest before it takes its marker.
     is_safe = _outwait_removers(catalog, number, sweep)
-    files = {entry.name for entry in backend.list(folder)}
+    files = {file.name for file in backend.list(folder)}
     catalog.known.pop(number, None)
     if MANIFEST not in files:
         backend.remove(f"{folder}/{PINNED}")
         backend.remove_folder(folder)
-        raise slot.error() if slot.status == "damaged" else gone
+        raise entry.error() if entry.status == "damaged" else gone
     # The file stays, since it may also be the pin of another caller, who won.
     if not is_safe:
         raise StorageError(
-            f"Cannot pin {slot.path}: it is being removed. If whoever began that has died, "
+            f"Cannot pin {entry.path}: it is being removed. If whoever began that has died, "
             "run gc(older_than=0) while nothing else uses the run, and pin it again"
         )
 
 
-def unpin(catalog: Catalog, slot: CatalogEntry) -> None:
-    catalog.backend.remove(f"{catalog.layout.final(slot.number)}/{PINNED}")
-    catalog.known.pop(slot.number, None)
+def unpin(catalog: Catalog, entry: CatalogEntry) -> None:
+    catalog.backend.remove(f"{catalog.layout.final(entry.number)}/{PINNED}")
+    catalog.known.pop(entry.number, None)
 
 
 def _outwait_removers(catalog: Catalog, number: int, sweep: Sweep) -> bool:

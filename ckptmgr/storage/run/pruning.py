@@ -38,9 +38,9 @@ class Pruning:
         self._now = datetime.now(timezone.utc)
         self._fresh: dict[int, CatalogEntry] = {}
         self._remembered = {
-            number: slot
-            for number, slot in catalog.known.copy().items()
-            if slot.status != "unfinished" and not slot.claimed and not slot.condemned
+            number: entry
+            for number, entry in catalog.known.copy().items()
+            if entry.status != "unfinished" and not entry.claimed and not entry.condemned
         }
 
     def after_commit(self, committed: CatalogEntry | None) -> list[CatalogEntry]:
@@ -74,12 +74,12 @@ class Pruning:
                 break
         return self._removable(self._decide()[1])
 
-    def remove(self, slots: Iterable[CatalogEntry]) -> list[Checkpoint]:
+    def remove(self, entries: Iterable[CatalogEntry]) -> list[Checkpoint]:
         """Newest first, so that one which can never be deleted holds up no later prune."""
         removed = [
-            slot.checkpoint
-            for slot in sorted(slots, key=lambda slot: -slot.number)
-            if remove_checkpoint(self._catalog, slot, self._names) and slot.checkpoint
+            entry.checkpoint
+            for entry in sorted(entries, key=lambda entry: -entry.number)
+            if remove_checkpoint(self._catalog, entry, self._names) and entry.checkpoint
         ]
         for checkpoint in removed:
             logger.info("Pruned %s", checkpoint.path)
@@ -88,7 +88,7 @@ class Pruning:
     def _decide(self) -> tuple[list[int], list[int]]:
         """Those that fill the rule's places, and those that it lets go. Both newest first."""
         numbers = sorted(self._names.finals)
-        there = [n for n in numbers if (slot := self._slot(n)) is None or slot.exists]
+        there = [n for n in numbers if (entry := self._entry(n)) is None or entry.exists]
         fit = [number for number in there if self._is_fit(number)]
         if not fit:
             return [], []
@@ -101,32 +101,32 @@ class Pruning:
     def _select(self, numbers: list[int]) -> set[int]:
         chosen = kept_by_number(self._rule, numbers)
         if chosen is None:
-            slots = filter(None, map(self._slot, numbers))
-            chosen = kept_by(self._rule, [s.checkpoint for s in slots if s.checkpoint], self._now)
+            entries = filter(None, map(self._entry, numbers))
+            chosen = kept_by(self._rule, [e.checkpoint for e in entries if e.checkpoint], self._now)
         return chosen.intersection(numbers)
 
-    def _slot(self, number: int) -> CatalogEntry | None:
+    def _entry(self, number: int) -> CatalogEntry | None:
         return self._fresh.get(number) or self._remembered.get(number)
 
     def _is_fit(self, number: int) -> bool:
-        slot = self._slot(number)
-        if number in self._catalog.damaged:
+        entry = self._entry(number)
+        if number in self._catalog.damage.numbers:
             return False
-        return slot is None or (slot.status == "ok" and not slot.condemned)
+        return entry is None or (entry.status == "ok" and not entry.condemned)
 
     def _could_go(self, number: int) -> bool:
         return self._can_go(self._remembered[number])
 
-    def _can_go(self, slot: CatalogEntry) -> bool:
+    def _can_go(self, entry: CatalogEntry) -> bool:
         # Where the publish is no rename, a writer that has yet to confirm would fail its save.
-        unconfirmed = slot.claimed and not self._catalog.backend.renames
-        if slot.checkpoint is None or slot.pinned or unconfirmed:
+        unconfirmed = entry.claimed and not self._catalog.backend.renames
+        if entry.checkpoint is None or entry.pinned or unconfirmed:
             return False
-        return not self._catalog.is_link(slot.number)
+        return not self._catalog.is_link(entry.number)
 
     def _removable(self, doomed: list[int]) -> list[CatalogEntry]:
-        slots = [self._fresh[number] for number in reversed(doomed) if number in self._fresh]
-        return [slot for slot in slots if self._can_go(slot)]
+        entries = [self._fresh[number] for number in reversed(doomed) if number in self._fresh]
+        return [entry for entry in entries if self._can_go(entry)]
 
     def _longest_unseen(self, numbers: set[int], count: int) -> list[int]:
         return [number for number in self._remembered if number in numbers][:count]
@@ -134,24 +134,24 @@ class Pruning:
     def _look(self, numbers: Iterable[int]) -> bool:
         """Look at those that this prune has not seen yet. False if there were none."""
         unseen = [number for number in numbers if number not in self._fresh]
-        for slot in self._catalog.look_all(unseen, self._names):
-            self._fresh[slot.number] = slot
+        for entry in self._catalog.look_all(unseen, self._names):
+            self._fresh[entry.number] = entry
         return bool(unseen)
 
-    def _is_whole(self, slot: CatalogEntry, verify: bool, progress: Progress) -> bool:
-        if slot.replica is None:
+    def _is_whole(self, entry: CatalogEntry, verify: bool, progress: Progress) -> bool:
+        if entry.replica is None:
             return False
         try:
-            with reading(slot.replica, self._catalog.config, progress) as reader:
+            with reading(entry.replica, self._catalog.config, progress) as reader:
                 reader.check_sizes()
                 if verify:
                     reader.verify()
         except CorruptCheckpointError as error:
             logger.warning("A damaged checkpoint fills no place in the rule: %s", error)
-            self._catalog.damaged.add(slot.number)
+            self._catalog.damage.add(entry.number)
         except CheckpointNotFoundError:
-            self._fresh[slot.number] = CatalogEntry(
-                number=slot.number, path=slot.path, status="absent"
+            self._fresh[entry.number] = CatalogEntry(
+                number=entry.number, path=entry.path, status="absent"
             )
         else:
             return True

@@ -2,18 +2,22 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
+from contextlib import closing
 from datetime import timedelta
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import Rule, as_number, as_rule
+from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
-from ckptmgr.storage.catalog.finding import Found, latest_of, lone_slot, newest_first
+from ckptmgr.storage.catalog.fan_out import FanOut
 from ckptmgr.storage.catalog.names import Names
 from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.catalog.selection import Selection, list_checkpoints
 from ckptmgr.storage.commit.claim import Claim
 from ckptmgr.storage.commit.clock import StoreClock
 from ckptmgr.storage.commit.numbering import take_given, take_next
@@ -27,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 # Within the class, the name `list` is its method.
 Checkpoints = list[Checkpoint]
-Slots = list[CatalogEntry]
+Entries = list[CatalogEntry]
 Paths = list[str]
 
 
@@ -42,56 +46,31 @@ class Run:
         self._clock = StoreClock(self.catalog)
         self._claimed: set[int] = set()
 
-    def survey(self) -> Slots:
-        """One record for each number, oldest first: unfinished and damaged ones too."""
-        seen: dict[int, CatalogEntry] = {}
-        names = self.catalog.names()
-        while True:
-            slots = self.catalog.look_all(sorted(names.finals | names.tmps), names)
-            seen.update((slot.number, slot) for slot in slots)
-            if any(slot.status == "ok" for slot in slots):
-                break
-            # A writer may have replaced the only checkpoint between the listing and the look.
-            before, names = names, self.catalog.names()
-            if names == before:
-                break
-        return [seen[number] for number in sorted(seen) if seen[number].status != "absent"]
+    def survey(self) -> Entries:
+        return self.catalog.survey()
 
     def list(self) -> Checkpoints:
         """The checkpoints, oldest first. Each that cannot be read is left out, with a warning."""
-        return readable(self.survey())
+        return list_checkpoints(FanOut([self.catalog]))
 
-    def candidates(self) -> Iterator[Found]:
-        return newest_first(
-            lambda: [self.catalog.names()],
-            lambda number, listings: [self.catalog.look(number, listings[0])],
-        )
+    def select(self, number: int | Checkpoint | None = None, or_folder: bool = False) -> Selection:
+        """What `number` means in this location alone."""
+        return Selection(FanOut([self.catalog]), number, or_folder)
 
     def latest(self) -> Checkpoint | None:
-        return latest_of(self.candidates())
-
-    def own_folder(self) -> CatalogEntry | None:
-        """The checkpoint, if this was opened on a checkpoint's own folder and not on a run."""
-        return lone_slot(self.backend) if self.catalog.names(run_only=False).is_checkpoint else None
-
-    def existing(self, number: int | Checkpoint) -> CatalogEntry:
-        """The checkpoint that a caller means, damaged or not. Raises if it is not there."""
-        slot = self.catalog.look(as_number(number))
-        if not slot.exists:
-            raise slot.error()
-        slot.check_is(number)
-        return slot
+        return self.select().latest()
 
     def previous(self) -> Replica | None:
         """The newest readable checkpoint as of the last listing. It may have gone since."""
         names = self.catalog.last or self.catalog.names()
         known = self.catalog.known.copy()
-        for number in sorted((names.finals | known.keys()) - self.catalog.damaged, reverse=True):
-            slot = known.get(number)
-            if slot is None or slot.status == "unfinished":
-                slot = self.catalog.look(number, names)
-            if slot.status == "ok" and not slot.condemned:
-                return slot.replica
+        numbers = (names.finals | known.keys()) - self.catalog.damage.numbers
+        for number in sorted(numbers, reverse=True):
+            entry = known.get(number)
+            if entry is None or entry.status == "unfinished":
+                entry = self.catalog.look(number, names)
+            if entry.status == "ok" and not entry.condemned:
+                return entry.replica
         return None
 
     def claim(self, checkpoint_id: str, *, at_least: int = 0, number: int | None = None) -> Claim:
@@ -122,44 +101,42 @@ class Run:
         if rule is None:
             return []
         pruning = Pruning(self.catalog, rule, names, spare)
-        slots = pruning.thorough(verify, progress or Progress())
+        entries = pruning.thorough(verify, progress or Progress())
         if dry_run:
-            return [slot.checkpoint for slot in slots if slot.checkpoint]
-        return pruning.remove(slots)
+            return [entry.checkpoint for entry in entries if entry.checkpoint]
+        return pruning.remove(entries)
 
     def tidy(self, rule: Rule | None, committed: int | None, spare: Collection[int] = ()) -> None:
         """The prune that follows a commit. It makes no request for each checkpoint."""
         last = self.catalog.last
         if rule is None and last is not None and last.tmps <= {committed} and not last.has_clock:
             return
-        slot = None if committed is None else self.catalog.known.get(committed)
+        entry = None if committed is None else self.catalog.known.get(committed)
         names = self.catalog.names()
         self._sweep_quietly(names)
         if rule is not None:
             pruning = Pruning(self.catalog, rule, names, spare)
-            pruning.remove(pruning.after_commit(slot))
+            pruning.remove(pruning.after_commit(entry))
 
     def delete(self, number: int | Checkpoint) -> None:
         """Remove one checkpoint, even the newest or a damaged one, but not a pinned one."""
         asked, number = number, as_number(number)
         names = self.catalog.names()
-        slot = self.catalog.look(number)
-        slot.check_is(asked)
-        if not slot.exists:
-            resumes = slot.status == "unfinished" and slot.condemned
-            if resumes and collect(self.catalog, number, highest=number >= names.top):
-                return
-            raise slot.error()
+        entry = self.catalog.look(number)
+        half_removed = entry.status == "unfinished" and entry.condemned
+        if half_removed and collect(self.catalog, number, highest=number >= names.top):
+            return
+        entry.require(asked)
         if self.catalog.is_link(number):
-            raise ConfigError(f"{slot.path} is a symbolic link. Remove the link by hand")
-        if slot.pinned or not remove_checkpoint(self.catalog, slot, names):
-            raise ConfigError(f"{slot.path} is pinned. Unpin it first")
+            raise ConfigError(f"{entry.path} is a symbolic link. Remove the link by hand")
+        if entry.pinned or not remove_checkpoint(self.catalog, entry, names):
+            raise ConfigError(f"{entry.path} is pinned. Unpin it first")
 
     def pin(self, number: int | Checkpoint) -> None:
-        pins.pin(self.catalog, self.existing(number), self._sweep())
+        pins.pin(self.catalog, self.catalog.look(as_number(number)).require(number), self._sweep())
 
     def unpin(self, number: int | Checkpoint) -> None:
-        pins.unpin(self.catalog, self.existing(number))
+        pins.unpin(self.catalog, self.catalog.look(as_number(number)).require(number))
 
     def gc(self, older_than: timedelta | float | None = None, dry_run: bool = False) -> Paths:
         """Remove what dead writers left, and return the `.tmp` folders that it cleared."""
@@ -183,11 +160,16 @@ class Run:
             logger.warning("Could not collect unfinished saves in %s: %s", self.backend.url, error)
 
 
-def readable(slots: Sequence[CatalogEntry]) -> Checkpoints:
-    for slot in slots:
-        if slot.exists and slot.status != "ok":
-            logger.warning("Checkpoint %d is left out of the list: %s", slot.number, slot.reason)
-    return [slot.checkpoint for slot in slots if slot.status == "ok" and slot.checkpoint]
+def open_run(
+    path: Location,
+    prefix: str,
+    options: Options | None,
+    backend: str | None,
+    config: CheckpointConfig,
+) -> "closing[Run]":
+    """The run at `path`, for a `with` block that closes it."""
+    opened = open_backend(path, storage_options=options, backend=backend, config=config)
+    return closing(Run(opened, prefix, config))
 
 
 def as_seconds(age: object) -> float:

@@ -72,7 +72,7 @@ def crossings(fresh, count, first, second):
 
 
 def read_newest(run):
-    for found in run.candidates():
+    for found in run.select().candidates():
         checkpoint, copies = found.open()
         try:
             with reading(copies[0], SERIAL) as reader:

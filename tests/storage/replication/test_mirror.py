@@ -13,9 +13,10 @@ from ckptmgr.errors import (
 )
 from ckptmgr.retention import keep_best
 from ckptmgr.storage.backends import open_backend
+from ckptmgr.storage.catalog import fan_out
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
-from ckptmgr.storage.replication import fan_out, mirror
+from ckptmgr.storage.replication import mirror
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from tests.support.runs import (
     SERIAL,
@@ -72,7 +73,7 @@ def two(memory_store):
 def manage(disk_store, one, two, monkeypatch):
     """Opens the run on the disk, with the given mirrors."""
     # A loaded machine must not pass for a slow mirror.
-    monkeypatch.setattr("ckptmgr.storage.replication.replicated_run._FIRST_GLANCE", 60)
+    monkeypatch.setattr("ckptmgr.storage.replication.replicated_run._FIRST_LISTING", 60)
     remotes, opened = {one.url: one, two.url: two}, []
 
     def watching(path, **options):
@@ -238,14 +239,18 @@ def test_the_newest_among_all_places_wins(manage, one):
     replicated = manage(one)
     mirrored(replicated, 1)
     newer = save(one.run)
-    assert [found.number for found in replicated.candidates()] == [1, 0]
-    assert replicated.latest() == replicated.find(1).open()[0] == newer
+    assert [found.best.number for found in replicated.select().candidates()] == [1, 0]
+    assert replicated.latest() == replicated.select().find(1).open()[0] == newer
 
 
 def test_a_place_that_cannot_be_listed_raises_if_the_others_are_empty(manage, one, two):
     one.is_down = True
     replicated = manage(one, two)
-    for call in (replicated.latest, replicated.list, lambda: list(replicated.candidates(0))):
+    for call in (
+        replicated.latest,
+        replicated.list,
+        lambda: list(replicated.select(0).candidates()),
+    ):
         with pytest.raises(StorageError, match="unreachable"):
             call()
 
@@ -279,7 +284,7 @@ def test_a_damaged_or_missing_file_comes_from_another_copy(manage, one, name, sp
     spoil(replicated.primary.backend, f"checkpoint.1/{name}")
     if name == SHARD:
         flip_bit(one.backend, "checkpoint.1/files/notes/a.txt")
-    checkpoint, copies = next(replicated.candidates()).open()
+    checkpoint, copies = next(replicated.select().candidates()).open()
     transfer = Transfer(SERIAL)
     reader = transfer.reader(copies, Progress())
     reader.fetch(reader.index().shared.files, "", tmp_path)
@@ -316,7 +321,7 @@ def test_another_id_under_the_same_number_is_an_error_and_is_left_alone(manage, 
     replicated = manage(one, keep=1)
     with pytest.raises(StorageError, match=f"its id is {theirs.id}, not {ours.id}"):
         replicated.wait()
-    assert [copy.manifest.id for copy in replicated.find(0).open()[1]] == [ours.id]
+    assert [copy.manifest.id for copy in replicated.select().find(0).open()[1]] == [ours.id]
     later = mirrored(replicated, 1)[0]
     assert [c.id for c in whole_checkpoints(one.backend)] == [theirs.id, later.id]
 
@@ -377,7 +382,13 @@ def test_a_manager_that_has_not_saved_pins_in_the_mirrors_but_starts_no_copy(man
     save_to(manage())
     two.is_down = True
     replicated = manage(one, two, keep=1)
-    replicated.latest(), replicated.find(1), replicated.list(), replicated.pin(0), replicated.pin(1)
+    (
+        replicated.latest(),
+        replicated.select().find(1),
+        replicated.list(),
+        replicated.pin(0),
+        replicated.pin(1),
+    )
     assert not any(mirror._asked for mirror in replicated._mirrors)
     assert [(c.number, c.pinned) for c in one.run.list()] == [(0, True)]
 
@@ -396,7 +407,7 @@ def test_after_a_resume_by_number_a_save_is_numbered_after_a_mirror_that_is_ahea
     mirrored(manage(one), 1)
     save(one.run), save(one.run)
     replicated = manage(one)
-    assert next(replicated.candidates(0)).number == 0
+    assert next(replicated.select(0).candidates()).best.number == 0
     one.holds = lambda verb, path: True
     assert save_to(replicated).number == 3
 

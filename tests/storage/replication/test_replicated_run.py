@@ -10,7 +10,6 @@ from ckptmgr.errors import (
     CorruptCheckpointError,
     StorageError,
 )
-from ckptmgr.pipeline.load.choices import choices_at
 from ckptmgr.retention import Rule
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
@@ -23,7 +22,7 @@ def replicated(disk_store):
 
 
 def test_opening_and_reading_make_no_folder(replicated):
-    assert (list(replicated.candidates()), replicated.list(), replicated.previous()) == (
+    assert (list(replicated.select().candidates()), replicated.list(), replicated.previous()) == (
         [],
         [],
         None,
@@ -36,7 +35,7 @@ def test_opening_and_reading_make_no_folder(replicated):
 def test_candidates_come_newest_first_and_a_damaged_one_raises_when_opened(replicated):
     saved = [save_to(replicated, step) for step in range(3)]
     replicated.primary.backend.remove("checkpoint.2/manifest.json")
-    damaged, *others = replicated.candidates()
+    damaged, *others = replicated.select().candidates()
     with pytest.raises(CorruptCheckpointError, match=r"checkpoint.2/manifest.json is missing"):
         damaged.open()
     assert [found.open()[0] for found in others] == [saved[1], saved[0]]
@@ -45,17 +44,17 @@ def test_candidates_come_newest_first_and_a_damaged_one_raises_when_opened(repli
 def test_after_a_vanish_the_next_candidate_is_the_one_that_replaced_it(disk_store, replicated):
     writer = ReplicatedRun(disk_store.url, keep=1, config=SERIAL)
     save_to(writer)
-    candidates = replicated.candidates()
-    assert next(candidates).number == 0
+    candidates = replicated.select().candidates()
+    assert next(candidates).best.number == 0
     save_to(writer)
-    assert [found.number for found in candidates] == [1]
+    assert [found.best.number for found in candidates] == [1]
 
 
 def test_a_number_gives_that_one_or_raises(replicated):
     first, _ = save_to(replicated), save_to(replicated)
-    assert [found.open()[0] for found in replicated.candidates(first)] == [first]
-    assert replicated.find(0).open()[0] == first
-    for call in (lambda: list(replicated.candidates(2)), replicated.find(2).open):
+    assert [found.open()[0] for found in replicated.select(first).candidates()] == [first]
+    assert replicated.select().find(0).open()[0] == first
+    for call in (lambda: list(replicated.select(2).candidates()), replicated.select().find(2).open):
         with pytest.raises(CheckpointNotFoundError, match=r"checkpoint\.2"):
             call()
 
@@ -71,7 +70,7 @@ def test_a_record_of_another_run_is_not_taken_for_its_number(replicated, disk_st
         replicated.unpin,
         lambda record: replicated.verify(record, Progress()),
     )
-    for call in (*verbs, lambda record: list(replicated.candidates(record))):
+    for call in (*verbs, lambda record: list(replicated.select(record).candidates())):
         with pytest.raises(CheckpointNotFoundError, match="another checkpoint"):
             call(foreign)
     assert replicated.list() == [own]
@@ -79,7 +78,7 @@ def test_a_record_of_another_run_is_not_taken_for_its_number(replicated, disk_st
 
 def test_a_checkpoints_own_folder_is_refused_as_a_run(replicated):
     inside = ReplicatedRun(save_to(replicated).path, config=SERIAL)
-    for call in (inside.latest, inside.list, lambda: list(inside.candidates(0))):
+    for call in (inside.latest, inside.list, lambda: list(inside.select(0).candidates())):
         with pytest.raises(ConfigError, match=r"ckptmgr\.load"):
             call()
     with pytest.raises(ConfigError):
@@ -96,7 +95,7 @@ def test_a_load_takes_a_run_or_a_checkpoints_folder_under_any_name(replicated, t
     shutil.copytree(second.path, tmp_path / "best model")
 
     def found(path):
-        candidates = choices_at(ReplicatedRun(path, config=SERIAL)).candidates()
+        candidates = ReplicatedRun(path, config=SERIAL).select(or_folder=True).candidates()
         return [(c.number, c.id) for c in (f.open()[0] for f in candidates)]
 
     assert found(replicated.primary.backend.url) == [(1, second.id), (0, first.id)]

@@ -173,7 +173,7 @@ def test_one_whose_manifest_cannot_be_read_stays_and_fills_no_place(run, how):
 
 def test_one_that_a_reader_found_damaged_fills_no_place_and_goes_in_its_turn(run):
     fill(run, 3)
-    run.catalog.damaged.add(2)
+    run.catalog.damage.add(2)
     assert run.previous().manifest.step == 1
     save(run, 3, keep_last(2))
     assert numbers(run) == [1, 2, 3]
@@ -218,7 +218,7 @@ def test_latest_passes_damage_but_not_a_newer_format_and_never_calls_damage_empt
     spoil(run, 2, "flipped")
     spoil(run, 1, "manifest.json")
     assert run.latest().number == 0
-    assert caplog.text.count("Passing the damaged checkpoint") == 2
+    assert caplog.text.count("Passing over the damaged checkpoint") == 2
     spoil(run, 0, "index.json")
     with pytest.raises(CorruptCheckpointError, match="Every checkpoint"):
         run.latest()

@@ -1,0 +1,34 @@
+"""Reads and checks the arguments that the converters share."""
+
+import os
+
+from ckptmgr.errors import ConfigError
+from ckptmgr.storage.backends import Backend
+from ckptmgr.storage.backends.paths import Location, normalize_url, scheme_of
+
+
+def split(path: Location) -> tuple[str, str]:
+    """The folder of a path or URL, and its name there. That is "" for a bucket or the root."""
+    url = normalize_url(path)
+    if scheme_of(url) is None:
+        return os.path.split(url)
+    scheme, _, rest = url.partition("://")
+    folder, slash, name = rest.rstrip("/").rpartition("/")
+    # Elsewhere the first part names a bucket or a host.
+    return (f"{scheme}://{folder}", name) if slash or scheme == "memory" else (url, "")
+
+
+def has_file(backend: Backend, name: str) -> bool:
+    """Whether `name` is a file."""
+    if backend.local_path is not None:
+        return os.path.isfile(backend.local_path / name)
+    # By a listing, since stores differ in what the read of a folder does.
+    folder, _, own = name.rpartition("/")
+    return any(entry.name == own and not entry.is_folder for entry in backend.list(folder))
+
+
+def check_flags(**flags: object) -> None:
+    """A string such as "false" is true, and must neither run a pickle nor replace a file."""
+    for name, value in flags.items():
+        if not isinstance(value, bool):
+            raise ConfigError(f"{name} must be True or False, not {value!r}")

@@ -1,0 +1,240 @@
+"""Chooses the checkpoint to read. The manager, the converters and the command all choose here."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ckptmgr.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    CorruptCheckpointError,
+)
+from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.retention import Mode, as_number, best_of, check_ranking
+from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
+from ckptmgr.storage.catalog.fan_out import Answers, FanOut
+from ckptmgr.storage.catalog.names import Names, number_in_name
+from ckptmgr.storage.catalog.replica import Replica
+
+logger = logging.getLogger(__name__)
+
+Opened = tuple[Checkpoint, list[Replica]]
+"""A checkpoint, and every replica of it in the order in which to read them."""
+
+# A newer format comes before damage, because it stops a resume and damage does not.
+_PRECEDENCE = ("ok", "newer format", "damaged", "unfinished", "absent")
+
+
+@dataclass(frozen=True)
+class Found:
+    """What the primary and the mirrors hold under one number, in that order."""
+
+    entries: Mapping[Catalog, CatalogEntry]
+
+    @classmethod
+    def of(cls, number: int, answers: Answers[CatalogEntry]) -> "Found":
+        """Raises if a location that failed may hold the only good replica: that is not damage."""
+        if not any(map(_is_ok, answers.values.values())):
+            answers.require_all(f"Checkpoint {number} cannot be read")
+        answers.warn()
+        return cls(answers.values)
+
+    @property
+    def best(self) -> CatalogEntry:
+        """The entry that stands for the number. It decides between locations that disagree."""
+        return min(self.entries.values(), key=lambda entry: _PRECEDENCE.index(entry.status))
+
+    def open(self) -> Opened:
+        """Raises unless one entry is "ok": replicas that all lack their index are of no use."""
+        best = self.best
+        if best.checkpoint is None or best.status != "ok":
+            raise best.error()
+        entries = sorted(self.entries.values(), key=lambda entry: entry.status != "ok")
+        replicas = []
+        for replica in filter(None, (entry.replica for entry in entries)):
+            if replica.manifest.id == best.checkpoint.id:
+                replicas.append(replica)
+            else:
+                logger.warning("%s is another checkpoint than %s", replica.url, best.path)
+        return best.checkpoint, replicas
+
+
+class Selection:
+    """What one call means by a path and a number, among the primary and the mirrors.
+
+    With a number it means that checkpoint alone. With none it means the newest, and falls back to
+    older ones. `or_folder` lets the path be one checkpoint's own folder instead of a run. To select
+    by a label, pick a record from `list_checkpoints` and pass it as the number.
+
+    Making one touches nothing. It serves one call, on one thread. It never concludes that a run is
+    empty, or wholly damaged, unless every location has answered.
+    """
+
+    def __init__(
+        self, fan_out: FanOut, number: int | Checkpoint | None = None, or_folder: bool = False
+    ) -> None:
+        self._fan_out, self._asked, self._or_folder = fan_out, number, or_folder
+        self._primary = fan_out.catalogs[0]
+        self._first_damage: CheckpointError | None = None
+
+    @property
+    def falls_back(self) -> bool:
+        """False if one checkpoint is meant. Its damage is then raised as it is."""
+        return self._asked is None and self._only is None
+
+    def candidates(self) -> Iterator[Found]:
+        """The checkpoints that may be meant, damaged or not, in the order in which to try them."""
+        if self._only is not None:
+            yield self._only
+        elif self._asked is not None:
+            yield self._by_number(self._asked)
+        else:
+            yield from self._newest_first()
+
+    def choose(self) -> Found:
+        """The first candidate, damaged or not. The selection then means that one alone."""
+        self._only = next(self.candidates(), None)
+        if self._only is None:
+            raise self.empty_error()
+        return self._only
+
+    def readable(self, *, record: bool = True) -> Iterator[Opened]:
+        """Each candidate whose manifest is intact. It raises at its end if any was damaged."""
+        for found in self.candidates():
+            try:
+                opened = found.open()
+            except CorruptCheckpointError as error:
+                self.reject(found.best.number, error, record=record)
+            else:
+                yield opened
+        if self._first_damage is not None:
+            raise CorruptCheckpointError(
+                f"Every checkpoint of {self._primary.backend.url} is damaged. The newest: "
+                f"{self._first_damage}. Restore one from a backup, or delete them to start afresh."
+            ) from self._first_damage
+
+    def latest(self) -> Checkpoint | None:
+        """The first that is readable, or None if the run is empty."""
+        return next((checkpoint for checkpoint, _ in self.readable(record=False)), None)
+
+    def find(self, number: int) -> Found:
+        """The candidate that another rank has chosen. This does not list the run."""
+        return self._only or Found.of(number, look_up(self._fan_out, number))
+
+    def reject(self, number: int, error: CheckpointError, *, record: bool = True) -> None:
+        """A candidate is damaged or gone. Raises `error` unless the selection falls back."""
+        is_damage = isinstance(error, CorruptCheckpointError)
+        for catalog in self._fan_out.catalogs if is_damage and record else ():
+            catalog.damage.add(number)
+        if not self.falls_back:
+            raise error
+        if is_damage:
+            self._first_damage = self._first_damage or error
+            logger.warning("Passing over the damaged checkpoint %d: %s", number, error)
+
+    def note_repair(self, number: int) -> None:
+        """A read succeeded only because another replica made up for damage in the first."""
+        self._primary.damage.add(number)
+
+    def empty_error(self) -> CheckpointNotFoundError:
+        """What to raise if there is no candidate."""
+        return CheckpointNotFoundError(
+            f"There is no checkpoint named {self._primary.layout.prefix}.<number> in "
+            f"{self._primary.backend.url}. Check the path and the prefix"
+        )
+
+    @cached_property
+    def _only(self) -> Found | None:
+        """The checkpoint whose own folder the path is, or the one that `choose` took."""
+        entry = self._primary.own_folder() if self._or_folder else None
+        if entry is None:
+            return None
+        if self._asked is not None and as_number(self._asked) != number_in_name(entry.path):
+            raise ConfigError(f"{entry.path} is one checkpoint's folder. Leave the number out")
+        return Found({self._primary: entry.require(self._asked)})
+
+    def _by_number(self, asked: int | Checkpoint) -> Found:
+        number = as_number(asked)
+
+        def look(catalog: Catalog) -> CatalogEntry:
+            if catalog is not self._primary:
+                catalog.names()  # A save may follow, and must be numbered above the mirror's.
+            return catalog.look(number)
+
+        found = Found.of(number, self._fan_out.ask(look, _is_ok))
+        if not found.best.exists:
+            # This raises a better error if the path is a checkpoint's own folder.
+            self._fan_out.ask(Catalog.names, bool, [self._primary])
+        found.best.require(asked)
+        return found
+
+    def _newest_first(self) -> Iterator[Found]:
+        """Each number that holds a checkpoint, from the highest down. This is the ranking.
+
+        It lists again before each, so a caller whose checkpoint was pruned gets its successor. It
+        ends only once the listings repeat: one alone may miss both the old and the new checkpoint.
+        """
+        given: set[int] = set()
+        recent: list[dict[Catalog, Names]] = []
+        failed = Answers[Any]({}, {})
+        while True:
+            # A location that has failed is not asked again within one search.
+            among = [catalog for catalog in self._fan_out.catalogs if catalog not in failed.errors]
+            self._fan_out.has_listed = True
+            answers = self._fan_out.ask(Catalog.names, lambda names: names.finals, among)
+            answers.warn()
+            failed.errors.update(answers.errors)
+            numbers = {n for names in answers.values.values() for n in names.finals} - given
+            # A change inside a folder takes one more round to show.
+            rounds = 2 if numbers else 1
+            if recent[-rounds:] == [answers.values] * rounds:
+                break
+            recent = [*recent[-1:], answers.values]
+            for number in sorted(numbers, reverse=True):
+                if (found := self._look_listed(number, answers.values)).best.exists:
+                    given.add(number)
+                    recent = []
+                    yield found
+                    break
+        failed.require_all("It is unknown whether the run has an intact checkpoint")
+
+    def _look_listed(self, number: int, listings: Mapping[Catalog, Names]) -> Found:
+        among = [catalog for catalog, names in listings.items() if number in names.finals]
+        answers = self._fan_out.ask(lambda c: c.look(number, listings[c]), _is_ok, among)
+        return Found.of(number, answers)
+
+
+def look_up(fan_out: FanOut, number: int) -> Answers[CatalogEntry]:
+    """What each location holds under `number`."""
+    return fan_out.ask(lambda catalog: catalog.look(number), _is_ok)
+
+
+def list_checkpoints(fan_out: FanOut) -> list[Checkpoint]:
+    """The checkpoints of all locations, oldest first. One that cannot be read gives a warning."""
+    answers = fan_out.ask(Catalog.survey, lambda entries: any(e.exists for e in entries))
+    by_number: dict[int, dict[Catalog, CatalogEntry]] = {}
+    for catalog, entries in answers.values.items():
+        for entry in entries:
+            by_number.setdefault(entry.number, {})[catalog] = entry
+    best = [entry for n in sorted(by_number) if (entry := Found(by_number[n]).best).exists]
+    if not best:
+        answers.require_all("It is unknown whether the run has a checkpoint")
+    answers.warn()
+    for entry in best:
+        if entry.status != "ok":
+            logger.warning("Checkpoint %d is left out of the list: %s", entry.number, entry.reason)
+    return [entry.checkpoint for entry in best if entry.status == "ok" and entry.checkpoint]
+
+
+def best_checkpoint(fan_out: FanOut, metric: str, mode: Mode) -> Checkpoint | None:
+    """The best by `metric`, leaving out those that were found damaged in every location."""
+    check_ranking(metric, mode)
+    damaged = set.intersection(*(catalog.damage.numbers for catalog in fan_out.catalogs))
+    return best_of([c for c in list_checkpoints(fan_out) if c.number not in damaged], metric, mode)
+
+
+def _is_ok(entry: CatalogEntry) -> bool:
+    return entry.status == "ok"
