@@ -1,4 +1,4 @@
-"""Verified reads of one checkpoint. No byte leaves here unchecked."""
+"""Verified reads of one checkpoint. Every byte that it returns has passed its checksum."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,14 @@ from ckptmgr.storage.cache.cache import Cache
 from ckptmgr.storage.cache.entry import CachedFiles
 from ckptmgr.storage.cache.folders import make_private
 from ckptmgr.storage.catalog.replica import Replica
-from ckptmgr.storage.io.fetcher import Copies, Fetcher, missing_file, verdict
+from ckptmgr.storage.io.block_sources import (
+    BlockSource,
+    CacheSource,
+    DiskSource,
+    StoreSource,
+    missing_file,
+)
+from ckptmgr.storage.io.fetcher import Copies, fetch, verdict
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.requests import ReadRequests, Sink, cut, whole_block_ranges
 from ckptmgr.storage.io.resources import DRIVER_COPIES, IOResources, whole_blocks
@@ -24,7 +31,7 @@ from ckptmgr.storage.io.sources import Source, StoredSource
 
 
 class Reader:
-    """One checkpoint, in one place or several.
+    """Reads one checkpoint, taking each block from the first of its copies that has it intact.
 
     A file that is missing or damaged in every copy raises `CorruptCheckpointError`, unless the
     manifest went too: that is `CheckpointNotFoundError`. If a copy gave no answer, it is
@@ -63,7 +70,7 @@ class Reader:
         return self._index
 
     def section(self, rank: int) -> Section:
-        """What only one rank wrote."""
+        """The section of the index that `rank` wrote."""
         return self.sections([rank])[rank]
 
     def sections(self, ranks: Iterable[int]) -> dict[int, Section]:
@@ -138,7 +145,7 @@ class Reader:
         raise verdict(problems[::-1])
 
     def verify(self) -> None:
-        """Check every byte of every copy, in its store. Neither cache nor other copy helps out."""
+        """Check every byte of every copy, in its store. The cache is not used."""
         for copy in self._copies.all:
             alone = Reader(self._resources, [copy], self._progress, None)
             records = alone.files()
@@ -158,7 +165,7 @@ class Reader:
     def _read(
         self, wanted: ReadRequests, sink: Sink, *, label: str | None = None, copying: bool = False
     ) -> None:
-        """With a `label` this moves the bar.
+        """`read`, which shows a progress bar if it has a `label`.
 
         A read that is `copying` is one of a writer's jobs: it stays on the calling thread, and
         takes what the cache has but adds nothing to it.
@@ -168,14 +175,12 @@ class Reader:
         if not total:
             return
         resources = self._resources
-        direct = resources.config.writer.type != "python"
-        cache, expected = self._cache, 0 if copying else total
-        slot = CachedFiles(cache, self.manifest.id, expected, direct=direct) if cache else None
-        share = self._share and slot is not None and not copying
+        share = self._share and self._cache is not None and not copying
+        sources = self._sources(0 if copying else total, share)
         if self._copies.best_first()[0].backend.local_path is not None:
             size, limit = resources.chunk, resources.depth
         else:
-            # Peers must cut alike, and the manifest is what they have in common.
+            # Trainers that share must cut alike, so they go by the size of the whole checkpoint.
             size = _request_size(resources, self.manifest.nbytes if share else total, copying)
             limit = resources.config.max_requests
             if not copying:
@@ -189,20 +194,32 @@ class Reader:
             sink(record, offset, view)
             self._progress.advance(len(view))
 
-        requests = cut(blocks, size, on_grid=share)
-        bar = self._progress.bar(label, total) if label else nullcontext()
-        with bar:
-            fetcher = Fetcher(
-                resources, self._progress, self._copies, slot, counted if label else sink, share
-            )
-            # First all that no peer is busy with, and only then wait for the peers.
-            for wait in (False, True):
-                jobs = [
-                    partial(fetcher.get, request, wait=wait)
-                    for request in requests
-                    if request.missing
-                ]
+        requests = cut(blocks, size, counted if label else sink, on_grid=share)
+        with self._progress.bar(label, total) if label else nullcontext():
+            # The second round takes the requests that the first left to other trainers.
+            while requests:
+                jobs = [partial(fetch, request, sources, self._copies) for request in requests]
                 resources.run(jobs, 1 if copying else limit)
+                requests = [request for request in requests if request.missing]
+
+    def _sources(self, to_cache: int, share: bool) -> list[BlockSource]:
+        """The sources in the order to try: the copies, and the cache before the first remote one.
+
+        `to_cache` is how many bytes the read may add to the cache.
+        """
+        common = self._resources, self._progress
+        sources: list[BlockSource] = []
+        cache = None
+        for copy in self._copies.all:
+            if root := copy.backend.local_path:
+                sources.append(DiskSource(*common, copy, root))
+                continue
+            if self._cache and not cache:
+                direct = self._resources.config.writer.type != "python"
+                files = CachedFiles(self._cache, self.manifest.id, to_cache, direct=direct)
+                sources.append(cache := CacheSource(*common, files, share))
+            sources.append(StoreSource(*common, copy, cache))
+        return sources
 
 
 def _request_size(resources: IOResources, total: int, copying: bool) -> int:

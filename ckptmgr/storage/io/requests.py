@@ -1,10 +1,11 @@
-"""The blocks that a read still lacks, and the check that every byte passes on its way out."""
+"""Cuts a read into requests, and verifies each block before the sink gets it."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from ckptmgr.config import MIB
 from ckptmgr.errors import CorruptCheckpointError
-from ckptmgr.format.files import DIGEST_SIZE, FileRecord, block_sums, check_range, covering, spans
+from ckptmgr.format.files import FileRecord, check_range, covering, spans
 
 Range = tuple[int, int]
 ReadRequests = Sequence[tuple[FileRecord, Sequence[Range]]]
@@ -15,24 +16,35 @@ _SLICE = 2 * MIB
 
 
 class ReadRequest:
-    """One job of a read: whole blocks of one file, which one request could bring."""
+    """One job of a read: whole blocks of one file, few enough for one request to a store.
 
-    def __init__(self, record: FileRecord, start: int, stop: int) -> None:
+    `offer` is the only way to the sink, so no source can pass on a byte unverified. One thread at
+    a time works on a request.
+    """
+
+    def __init__(self, record: FileRecord, start: int, stop: int, sink: Sink) -> None:
         self.record = record
         self.key = f"{record.name}:{start}:{stop}"
         self.missing: list[Range] = [(start, stop)]
+        #: Whether it was left to another trainer once. The next try waits for that trainer.
+        self.postponed = False
         #: What was wrong with the last bytes that failed their check.
         self.damage: CorruptCheckpointError | None = None
+        self._sink = sink
 
-    def offer(self, start: int, stop: int, view: memoryview, sink: Sink, where: str) -> int:
-        """Hand `sink` the good blocks in `view`, which was read for a range that is missing.
+    def offer(
+        self, start: int, stop: int, view: memoryview, where: str, keep: Sink | None = None
+    ) -> int:
+        """Verify `view`, which was read for a missing range, and pass on its good blocks.
 
-        Returns how many bytes were good. The others stay missing.
+        `keep` gets them before the sink, which may change them. Returns how many bytes were good.
+        The others stay missing.
         """
         taken = 0
         for at, end in spans(self.record, start, stop, _SLICE):
             for first, last in self._good(at, end, view[at - start : end - start], where):
-                sink(self.record, first, view[first - start : last - start])
+                for sink in filter(None, (keep, self._sink)):
+                    sink(self.record, first, view[first - start : last - start])
                 self.missing = _without(self.missing, first, last)
                 taken += last - first
         return taken
@@ -40,29 +52,20 @@ class ReadRequest:
     def _good(self, start: int, stop: int, view: memoryview, where: str) -> list[Range]:
         try:
             check_range(self.record, start, stop, view, where)
+            return [(start, stop)]
         except CorruptCheckpointError as error:
             # With its traceback, it would keep this frame and the buffer alive.
             self.damage = error.with_traceback(None)
-        else:
-            return [(start, stop)]
-        return merged(
-            (at, end)
-            for at, end in spans(self.record, start, stop, self.record.block)
-            if block_is(self.record, at, view[at - start : end - start])
-        )
-
-
-def block_is(record: FileRecord, offset: int, view: memoryview) -> bool:
-    """Whether `view` is the block of the file that starts at `offset`."""
-    first = offset // record.block * DIGEST_SIZE
-    return (
-        len(view) == min(record.block, record.size - offset)
-        and block_sums(view, record.block) == record.sums[first : first + DIGEST_SIZE]
-    )
+        good = []
+        for at, end in spans(self.record, start, stop, self.record.block):
+            with suppress(CorruptCheckpointError):
+                check_range(self.record, at, end, view[at - start : end - start], where)
+                good.append((at, end))
+        return merged(good)
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
-    """The same bytes as ranges in order, of which none touches another."""
+    """Sort the ranges, and join those that touch or overlap."""
     joined: list[Range] = []
     for start, stop in sorted(ranges):
         if joined and start <= joined[-1][1]:
@@ -90,16 +93,18 @@ def whole_block_ranges(wanted: ReadRequests) -> dict[FileRecord, list[Range]]:
     return {record: merged(ranges) for record, ranges in blocks.items()}
 
 
-def cut(blocks: dict[FileRecord, list[Range]], size: int, *, on_grid: bool) -> list[ReadRequest]:
-    """Cut ranges into jobs of about `size` at most.
+def cut(
+    blocks: dict[FileRecord, list[Range]], size: int, sink: Sink, *, on_grid: bool
+) -> list[ReadRequest]:
+    """Cut ranges into requests of about `size` at most.
 
     `on_grid` cuts at multiples of `size`, so that ranks whose ranges differ at the ends still have
-    the jobs between them in common.
+    the requests between them in common.
     """
     requests = []
     for record, ranges in blocks.items():
         step = max(size - size % record.block, record.block)
         for start, stop in ranges:
             for at in range(start - start % step if on_grid else start, stop, step):
-                requests.append(ReadRequest(record, max(at, start), min(at + step, stop)))
+                requests.append(ReadRequest(record, max(at, start), min(at + step, stop), sink))
     return requests

@@ -353,26 +353,26 @@ def test_sharing_trainers_download_each_block_about_once(remote, root, trainers)
 PEER = """
 import sys, time
 from ckptmgr.storage.backends import open_backend
-from ckptmgr.storage.catalog.replica import open_stored
+from ckptmgr.storage.catalog.replica import open_replica
 from tests.support.transfers import *
 
 role, url, root, trainer = sys.argv[1:]
 transfer = make_transfer(root, trainer)
 backend = Watched(open_backend(url, backend="object", config=transfer.config))
 backend.local_path = None
-stored = open_stored(backend, "c")
+replica = open_replica(backend, "c")
 if role == "stall":
     backend.before = lambda verb, path: path == "c/f" and (print(flush=True), time.sleep(300))
-    load(transfer, stored, share=True)
+    load(transfer, replica, share=True)
 expected = {name: stored_bytes(backend, f"c/{name}") for name in ("f", "files/o/g", "empty")}
 print(flush=True)
 sys.stdin.readline()
 for step in range(8):
-    assert load(transfer, stored, share=step % 2)[0] == expected
-    transfer.cache.settle(stored.manifest.id)
+    assert load(transfer, replica, share=step % 2)[0] == expected
+    transfer.cache.settle(replica.manifest.id)
     saved = save(transfer, backend, f"{id(transfer)}-{time.time()}", expected)
     transfer.cache.settle(saved.id)
-    assert load(transfer, saved.stored)[0] == expected
+    assert load(transfer, saved.replica)[0] == expected
 """
 
 
