@@ -211,7 +211,7 @@ def test_only_rank_0_copies_to_the_mirrors(tmp_path, monkeypatch):
     def saves(rank):
         with CheckpointManager(tmp_path / "run", mirrors=[tmp_path / "mirror"]) as manager:
             manager.save_async({"own": PerRank(torch.full((4,), rank))})
-        return manager._places in waited
+        return manager._replicated in waited
 
     assert run_threads(3, saves) == [True, False, False]
     assert CheckpointManager(tmp_path / "mirror").verify().world_size == 3
