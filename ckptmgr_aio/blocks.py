@@ -55,7 +55,7 @@ class BlockIO:
         return self.handle._open(path, os.O_RDONLY)
 
     def close(self) -> None:
-        """Release the staging buffer and the handle's threads. Later calls take them up again."""
+        """Release the staging buffer and the handle's threads. The object stays usable."""
         self._staging.release()
         self.handle.close()
 

@@ -11,13 +11,13 @@ from time import perf_counter
 from ckptmgr_aio import system
 from ckptmgr_aio.buffers import PAGE, address_of, round_down, round_up
 from ckptmgr_aio.descriptors import Descriptors
-from ckptmgr_aio.engines import Engine
+from ckptmgr_aio.engines import BlockingEngine, Engine
 from ckptmgr_aio.stats import Tally
 
 logger = logging.getLogger(__name__)
 
 _REFUSED = (errno.EINVAL, errno.ENOTSUP)
-# Room for these, on both sides of a span, is what callers of `DirectFile.read` leave.
+# Callers of `DirectFile.read` leave this much spare room on each side of a span.
 _READ_UNIT = 4096
 
 
@@ -42,7 +42,15 @@ class DirectFile:
     """
 
     def __init__(
-        self, path: system.StrPath, flags: int, engine: Engine, cached: Engine, tally: Tally
+        self,
+        path: system.StrPath,
+        flags: int,
+        engine: Engine,
+        cached: Engine,
+        tally: Tally,
+        *,
+        mode: int = 0o666,
+        direct: bool = True,
     ) -> None:
         self.path = os.fspath(path)
         self.tally = tally
@@ -54,32 +62,33 @@ class DirectFile:
         self._fd = self._direct_fd = -1
         self._descriptors = Descriptors()
         try:
-            self._fd = self._descriptors.open(self.path, flags)
+            self._fd = self._descriptors.open(self.path, flags, mode)
             with naming(self.path):
                 status = os.fstat(self._fd)
             if stat.S_ISDIR(status.st_mode):
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), self.path)
             self.size = status.st_size  # When it was opened.
-            if stat.S_ISREG(status.st_mode):
-                self._open_direct(flags & os.O_ACCMODE, status)
+            if direct and stat.S_ISREG(status.st_mode):
+                self._open_direct(flags & (os.O_ACCMODE | os.O_NOFOLLOW), status)
         except BaseException:
             self.close()
             raise
 
-    def _open_direct(self, access: int, status: os.stat_result) -> None:
+    def _open_direct(self, flags: int, status: os.stat_result) -> None:
         needed = system.reported_alignment(self._fd)
         if needed == 0 or not hasattr(os, "O_DIRECT"):
             return
         try:
-            self._direct_fd = self._descriptors.open(self.path, access | os.O_DIRECT)
+            self._direct_fd = self._descriptors.open(self.path, flags | os.O_DIRECT)
         except OSError as error:
             self._give_up_direct(error)
             return
         if needed is None:
             folder = os.path.dirname(self.path) or "."
-            needed = _READ_UNIT if access == os.O_RDONLY else system.probed_alignment(folder)
+            writes = flags & (os.O_WRONLY | os.O_RDWR)
+            needed = system.probed_alignment(folder) if writes else _READ_UNIT
         self.alignment, self._read_unit = max(needed, PAGE), max(needed, _READ_UNIT)
-        # The name may have passed to another file between the two opens.
+        # The file may have been replaced between the two opens.
         self.direct = os.path.samestat(status, os.fstat(self._direct_fd))
 
     def _give_up_direct(self, error: OSError) -> None:
@@ -87,11 +96,11 @@ class DirectFile:
         logger.debug("No direct I/O for %s (%s); using the page cache", self.path, error.strerror)
 
     def lines_up(self, view: memoryview, offset: int) -> bool:
-        """Whether `transfer` does as well on this memory as on a copy in an aligned buffer."""
+        """Whether `view` can go to `transfer` as it is, with no gain from an aligned copy."""
         return not self.direct or (address_of(view) - offset) % self.alignment == 0
 
     def transfer(self, view: memoryview, offset: int, *, write: bool) -> None:
-        """Move all of `view`: the aligned middle directly, its ragged ends through the cache."""
+        """Move `view`: the aligned middle directly, the unaligned ends via the page cache."""
         start = round_up(offset, self.alignment) - offset
         stop = round_down(offset + len(view), self.alignment) - offset
         with naming(self.path):
@@ -186,8 +195,15 @@ class DirectFile:
         if kind is None:
             self.close()
         else:
-            with suppress(OSError):  # The error under way is the one that explains.
+            with suppress(OSError):  # Keep the first error, which is the cause.
                 self.close()
+
+
+def write_private(path: system.StrPath, offset: int, view: memoryview, *, direct: bool) -> None:
+    """Write `view` at `offset` on this thread. It follows no link, and a new file has mode 0600."""
+    engine, flags = BlockingEngine(), os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+    with DirectFile(path, flags, engine, engine, Tally(), mode=0o600, direct=direct) as file:
+        file.transfer(view, offset, write=True)
 
 
 def _read_up_to(fd: int, view: memoryview, offset: int, stop: int) -> int:

@@ -1,4 +1,4 @@
-"""The interface of an engine, and the one built on threads."""
+"""The interface of an I/O engine, and the two engines built on `pread` and `pwrite`."""
 
 import errno
 import os
@@ -65,6 +65,13 @@ def transfer_block(fd: int, view: memoryview, offset: int, write: bool) -> None:
         if not moved:
             raise stalled(write)
         view, offset = view[moved:], offset + moved
+
+
+class BlockingEngine:
+    """One blocking call, on the calling thread."""
+
+    name: EngineName = "threads"
+    transfer = staticmethod(transfer_block)
 
 
 class ThreadEngine:

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from ckptmgr_aio import system
+from ckptmgr_aio.buffer_pool import Loan
 from ckptmgr_aio.buffers import MIB, PAGE, address_of, round_down
 from ckptmgr_aio.direct import naming
 from ckptmgr_aio.engines import check_int
@@ -24,7 +25,7 @@ from ckptmgr_aio.writers import Run, Writer
 if TYPE_CHECKING:
     import torch
 
-# The final size is unknown, so the file is preallocated ahead, by as much again as it holds.
+# The final size is unknown, so the file is preallocated to twice its size, within these bounds.
 _MIN_AHEAD, _MAX_AHEAD = 64 * MIB, 512 * MIB
 # Smaller tensors are copied even if aligned, because together they make larger requests.
 _NO_COPY_FROM = MIB
@@ -85,7 +86,7 @@ class FastFileWriter(Writer):
             double=config.double_buffer,
             memory=memory,
         )
-        self._block: memoryview | None = None
+        self._block: Loan | None = None
         self._block_at = 0  # Where in the file the block, or the next one, begins.
         self._filled = 0
         self._flushed = 0  # The block's first bytes that are in the file already.
@@ -102,13 +103,13 @@ class FastFileWriter(Writer):
         while start < stop:
             if self._block is None:
                 self._block = self._staging.take()
-            size = min(stop - start, len(self._block) - self._filled)
+            size = min(stop - start, self._block.size - self._filled)
             began = perf_counter()
-            memory.copy_to(self._block[self._filled : self._filled + size], start)
+            memory.copy_to(self._block.buffer[self._filled : self._filled + size], start)
             self._tally.add("fills", size, perf_counter() - began)
             self._filled += size
             start += size
-            if self._filled == len(self._block):
+            if self._filled == self._block.size:
                 self._drain_block()
 
     def _put_all(self, runs: list[Run]) -> None:
@@ -131,7 +132,7 @@ class FastFileWriter(Writer):
         return len(view) >= _NO_COPY_FROM and not (self._filled % unit or address_of(view) % unit)
 
     def _drain_memory(self, view: memoryview) -> int:
-        """Send the whole pages of `view` to the disk as they lie. Returns their size."""
+        """Send the whole pages of `view` to the disk without a copy. Returns their size."""
         self._drain_block()
         size = round_down(len(view), self._file.alignment)
         step = self._staging.block_size
@@ -143,23 +144,24 @@ class FastFileWriter(Writer):
     def _drain_block(self) -> None:
         if self._block is not None:
             block, self._block = self._block, None
-            self._drain(block[self._flushed : self._filled], self._block_at + self._flushed, block)
+            view = block.buffer[self._flushed : self._filled]
+            self._drain(view, self._block_at + self._flushed, block)
             self._block_at += self._filled
             self._filled = self._flushed = 0
 
-    def _drain(self, view: memoryview, offset: int, block: memoryview | None) -> None:
+    def _drain(self, view: memoryview, offset: int, block: Loan | None) -> None:
         self._collect()
         end = offset + len(view)
         if end > self._reserved and self._file.direct:
             self._reserved = end + min(max(end, _MIN_AHEAD), _MAX_AHEAD)
-            with suppress(OSError):  # A guess that does not fit says nothing about the real size.
+            with suppress(OSError):  # The size is a guess, so the real file may still fit.
                 self._file.reserve(offset, self._reserved - offset)
-        # Noted before it can start: a Ctrl-C in between must not leave a write that nobody awaits.
+        # Recorded before it starts, so that a Ctrl-C cannot leave a write that nobody waits for.
         done: Future[None] = new_future()
         self._draining.append(done)
         self._handle._pool.start(done, partial(self._write, view, offset, block))
 
-    def _write(self, view: memoryview, offset: int, block: memoryview | None) -> None:
+    def _write(self, view: memoryview, offset: int, block: Loan | None) -> None:
         try:
             self._staging.transfer(self._file, view, offset, write=True)
         finally:
@@ -173,9 +175,9 @@ class FastFileWriter(Writer):
 
     def _flush(self) -> None:
         if self._block is not None:
-            rest = self._block[self._flushed : self._filled]
+            rest = self._block.buffer[self._flushed : self._filled]
             self._staging.transfer(self._file, rest, self._block_at + self._flushed, write=True)
-            # A ragged end stays in the block, and is written again with what follows it.
+            # An unaligned end stays in the block, and is written again with what follows it.
             self._flushed = round_down(self._filled, self._file.alignment)
         settle(self._draining)
         self._collect()
@@ -191,9 +193,9 @@ class FastFileWriter(Writer):
         with naming(self._folder):
             system.sync_folder(self._folder)
 
-    def _release(self, *, inherited: bool) -> None:
+    def _release(self) -> None:
         try:
-            if not inherited:
+            if not self.inherited:
                 abandon(self._draining)
                 with suppress(OSError):  # Only after a failure is anything left to trim.
                     self._trim()

@@ -1,23 +1,30 @@
-"""Lets objects that own threads or locks start afresh in a forked child."""
+"""The one way to survive a fork: derive from `ForkSafe`."""
 
 import os
 import weakref
-from abc import ABC, abstractmethod
 
 
-class ForkSafe(ABC):
-    """Has `_reset` called when it is made, and again in every forked child.
+class ForkSafe:
+    """An object that knows its process, and can rebuild its state in a forked child.
 
-    A child inherits locks in whatever state they were, and none of the threads that held them.
+    A child inherits locks in whatever state they were, and none of the threads that held them:
+    make both in `_reset`. It also inherits files, claims and connections that remain the
+    parent's: check `inherited` before using them or cleaning them up.
     """
 
     def __init__(self) -> None:
+        self._pid = os.getpid()
         self._reset()
         _living.add(self)
 
-    @abstractmethod
+    @property
+    def inherited(self) -> bool:
+        """Whether another process made this object."""
+        # Not a flag that the hook below sets: a signal handler can run before the hook does.
+        return self._pid != os.getpid()
+
     def _reset(self) -> None:
-        """Build the state that belongs to one process."""
+        """Build the state of one process. Called by `__init__`, and in each forked child."""
 
 
 _living: weakref.WeakSet[ForkSafe] = weakref.WeakSet()

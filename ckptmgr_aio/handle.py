@@ -4,7 +4,6 @@ import atexit
 import errno
 import logging
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -65,8 +64,7 @@ class AioHandle(ForkSafe):
         _handles.add(self)
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._pending: list[Future[int]] = []
+        self._pending: dict[Future[int], None] = {}  # An ordered set, which needs no lock.
 
     def _choose_engine(self, name: EngineName) -> Engine:
         if name not in get_args(EngineName):
@@ -147,20 +145,18 @@ class AioHandle(ForkSafe):
 
         The first error among them is raised once all have ended, and so is a Ctrl-C.
         """
-        with self._lock:
-            pending = list(self._pending)
+        pending = self._pending.copy()
         settle(pending)
-        ended = set(pending)
-        with self._lock:
-            self._pending = [future for future in self._pending if future not in ended]
+        for future in pending:
+            self._pending.pop(future, None)
         return len([future.result() for future in pending if not future.cancelled()])
 
     def new_cpu_locked_tensor(
         self, numel: int, dtype: "torch.dtype | torch.Tensor | None" = None
     ) -> "torch.Tensor":
-        """A zeroed, aligned, page-locked tensor of `dtype`, or of an example's, or of bytes.
+        """A zeroed, aligned, page-locked tensor of `dtype` (or a tensor's dtype; default uint8).
 
-        Where the limit on locked memory is too low it is not locked, and works all the same.
+        If the limit on locked memory is too low, the tensor is not locked but still works.
         """
         import torch
 
@@ -177,11 +173,11 @@ class AioHandle(ForkSafe):
         unlock = self._locked.pop(tensor.data_ptr(), None)
         if unlock is None:
             raise ValueError("this tensor is not from this handle, or was freed already")
-        settle(self._pending)
+        settle(self._pending.copy())
         unlock()
 
     def close(self) -> None:
-        """`wait`, then release threads, buffers and locks. Later calls take them up again."""
+        """`wait`, then release threads, buffers and locked pages. The handle stays usable."""
         try:
             self.wait()
         finally:
@@ -197,7 +193,7 @@ class AioHandle(ForkSafe):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # This package's writers and readers build on the next two, `_pool` and `_tally`.
+    # This package's writers and readers use `_open`, `_staging`, `_pool` and `_tally`.
 
     def _open(self, path: StrPath, flags: int, tally: Tally | None = None) -> DirectFile:
         # Native requests on the page cache would run one by one, inside the submitting call.
@@ -210,8 +206,7 @@ class AioHandle(ForkSafe):
 
     def _start(self, request: Callable[[], int]) -> "Future[int]":
         future = self._background.submit(request)
-        with self._lock:
-            self._pending.append(future)
+        self._pending[future] = None
         return future
 
     def _reading(self, buffer: Any, path: StrPath, offset: int, check: bool) -> Callable[[], int]:
@@ -265,7 +260,7 @@ class AioHandle(ForkSafe):
 
 
 def _full(path: StrPath) -> str:
-    """`path` as it is meant now: the working folder may change before a request runs."""
+    """`path` made absolute, since the working folder may change before a request runs."""
     name = os.fsdecode(path)
     return name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
 
@@ -280,4 +275,4 @@ def _finish_requests() -> None:
         try:
             handle.wait()
         except (OSError, EOFError) as error:
-            logger.error("A request that nothing waited for has failed: %s", error)
+            logger.error("An async request failed, and wait() was never called: %s", error)

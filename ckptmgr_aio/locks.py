@@ -1,49 +1,70 @@
-"""Locks that survive a Ctrl-C.
+"""Locks and futures that a Ctrl-C does not leave locked.
 
-Those that `threading` writes in Python do not: a signal between two of their lines leaves them
-held for good, which ends in a hang. Here both ends of a `with` statement are single C calls.
+A KeyboardInterrupt can come between taking a lock and entering the block that releases it: in
+`threading.Condition`, and on Python 3.14 in any `with lock`. Other threads would then hang. Nothing
+here tries to prevent that. The lock is released afterwards, as the error passes.
 """
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from queue import SimpleQueue
+from contextlib import suppress
 from typing import Any
 
 
-def semaphore(count: int) -> "AbstractContextManager[object, None]":
-    """Lets `count` threads in at once."""
-    permits: SimpleQueue[object] = SimpleQueue()
-    for _ in range(count):
-        permits.put(None)
-    # `put` ignores its last two arguments.
-    kind = type("Semaphore", (), {"__enter__": permits.get, "__exit__": permits.put})
-    made: AbstractContextManager[object, None] = kind()
-    return made
+class ReleaseOnError:
+    """For `with ReleaseOnError(lock), lock:`, where this thread does not hold `lock` yet.
+
+    `lock` must be an RLock or a Condition, since only those know which thread holds them.
+    """
+
+    def __init__(self, lock: "threading.RLock | threading.Condition") -> None:
+        self._lock = lock
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            with suppress(RuntimeError):  # Not held, as is usual.
+                self._lock.release()
 
 
-class Condition(threading.Condition):
-    """A `threading.Condition` on a lock of its own."""
-
-    __slots__ = ("__enter__", "__exit__")
-
-    def __init__(self) -> None:
-        self._own: Any = threading.RLock()
-        super().__init__(self._own)
-        self.__enter__ = self._own.__enter__  # type: ignore[method-assign]
-        self.__exit__ = self._own.__exit__  # type: ignore[method-assign]
-
-    def wait(self, timeout: float | None = None) -> bool:
-        """Holds the lock again however it ends, or a Ctrl-C would turn into a RuntimeError."""
+def _releasing(method: Callable[..., Any]) -> Any:
+    def call(future: "Future[Any]", *args: Any, **options: Any) -> Any:
         try:
-            return super().wait(timeout)
+            with ReleaseOnError(future._condition):
+                return method(future, *args, **options)
         finally:
-            if not self._own._is_owned():
-                self._own.acquire()
+            del future  # The traceback of its error holds this frame, which would close a cycle.
+
+    return call
+
+
+class _Future(Future[Any]):
+    add_done_callback = _releasing(Future.add_done_callback)
+    cancel = _releasing(Future.cancel)
+    cancelled = _releasing(Future.cancelled)
+    done = _releasing(Future.done)
+    running = _releasing(Future.running)
+
+    @_releasing
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        try:
+            return super().exception(timeout)
+        except RuntimeError as error:
+            # A Ctrl-C ended `Condition.wait` without the lock, so releasing it failed.
+            raise error.__context__ or error from None
+
+    @_releasing
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            self.exception(timeout)
+            return super().result()
+        finally:
+            del self  # As in `_releasing`.
 
 
 def new_future() -> "Future[Any]":
-    """A future that the main thread may ask, cancel or wait for."""
-    future: Future[Any] = Future()
-    future._condition = Condition()
-    return future
+    """A future that the main thread may query, cancel or wait for."""
+    return _Future()

@@ -39,13 +39,14 @@ class HostMemory:
 
 
 def memory_of(value: Any, *, writable: bool = False) -> Memory:
-    """The bytes of `value` in row-major order. To be `writable` they must already lie so."""
+    """The bytes of `value` in row-major order. If `writable`, it must be contiguous."""
     # Whoever holds a tensor has imported torch, so there is never a need to import it here.
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor | torch.UntypedStorage | torch.TypedStorage):
-        from ckptmgr_aio.tensors import tensor_memory
+        from ckptmgr_aio.tensors import tensor_bytes
 
-        return tensor_memory(value, writable=writable)
+        found = tensor_bytes(value, writable=writable)
+        return HostMemory(found) if isinstance(found, memoryview) else found
     return HostMemory(byte_view(value, writable=writable))
 
 

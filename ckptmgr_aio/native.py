@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ckptmgr_aio.buffers import address_of, round_up
 from ckptmgr_aio.engines import EngineName, Knobs, ThreadEngine, stalled
+from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.pool import Pool, run_all
 from ckptmgr_aio.system import last_error, libc
 
@@ -81,24 +82,26 @@ class Context:
         libc.syscall(ctypes.c_long(self._numbers.destroy), ctypes.c_long(self._id))
 
 
-# Destroying a context takes tens of milliseconds, so all handles share the idle ones, by depth.
-_idle: defaultdict[int, list[Context]] = defaultdict(list)
-# A child inherits none of its parent's contexts.
-os.register_at_fork(after_in_child=_idle.clear)
+class _Contexts(ForkSafe):
+    """Idle contexts by depth. All handles share them, as destroying one takes tens of ms."""
+
+    def _reset(self) -> None:  # A child inherits none of its parent's contexts.
+        self.idle: defaultdict[int, list[Context]] = defaultdict(list)
+
+    def take(self, depth: int) -> Context:
+        try:
+            return self.idle[depth].pop()
+        except IndexError:
+            return Context(depth)
+
+    def give_back(self, depth: int, context: Context) -> None:
+        if len(self.idle[depth]) < _MAX_IDLE_CONTEXTS:
+            self.idle[depth].append(context)
+        else:
+            context.destroy()
 
 
-def _take_context(depth: int) -> Context:
-    try:
-        return _idle[depth].pop()
-    except IndexError:
-        return Context(depth)
-
-
-def _return_context(depth: int, context: Context) -> None:
-    if len(_idle[depth]) < _MAX_IDLE_CONTEXTS:
-        _idle[depth].append(context)
-    else:
-        context.destroy()
+_contexts = _Contexts()
 
 
 class NativeEngine:
@@ -112,7 +115,7 @@ class NativeEngine:
     def __init__(self, knobs: Knobs, pool: Pool) -> None:
         self._knobs = knobs
         self._pool = pool
-        _return_context(knobs.queue_depth, _take_context(knobs.queue_depth))
+        _contexts.give_back(knobs.queue_depth, _contexts.take(knobs.queue_depth))
 
     def transfer(self, fd: int, view: memoryview, offset: int, *, write: bool) -> None:
         """See `Engine`."""
@@ -126,7 +129,7 @@ class NativeEngine:
 
     def _transfer_share(self, fd: int, view: memoryview, offset: int, write: bool) -> None:
         try:
-            context = _take_context(self._knobs.queue_depth)
+            context = _contexts.take(self._knobs.queue_depth)
         except OSError as error:  # The machine's limit, fs.aio-max-nr, is shared by all processes.
             logger.debug("No further native queue (%s); using threads for this transfer", error)
             ThreadEngine(self._knobs, self._pool).transfer(fd, view, offset, write=write)
@@ -134,9 +137,9 @@ class NativeEngine:
         try:
             self._pump(context, fd, view, offset, write)
         except BaseException:
-            context.destroy()  # This frame keeps `view` alive until the kernel has let go of it.
+            context.destroy()  # This frame keeps `view` alive until the kernel is done with it.
             raise
-        _return_context(self._knobs.queue_depth, context)
+        _contexts.give_back(self._knobs.queue_depth, context)
 
     def _pump(self, context: Context, fd: int, view: memoryview, offset: int, write: bool) -> None:
         knobs = self._knobs

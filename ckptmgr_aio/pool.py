@@ -1,17 +1,19 @@
 """Daemon threads that survive a fork and still take work while the interpreter exits."""
 
+import _thread
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.forks import ForkSafe
-from ckptmgr_aio.locks import new_future
+from ckptmgr_aio.locks import ReleaseOnError, new_future
 
 T = TypeVar("T")
 _Task = tuple["Future[Any]", Callable[[], Any]]
@@ -35,7 +37,7 @@ class Pool(ForkSafe):
         super().__init__()
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         # Not a Condition: a Ctrl-C within its `notify` makes a later one wake nobody.
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._tasks: deque[_Task] = deque()
@@ -50,7 +52,7 @@ class Pool(ForkSafe):
         return future
 
     def start(self, future: "Future[T]", call: Callable[[], T]) -> None:
-        """Like `submit`, with a future that the caller has already put where it is not lost."""
+        """Like `submit`, with a future that the caller has stored, so no Ctrl-C can lose it."""
         # Once the interpreter finalizes, a daemon thread never gets the GIL again.
         if sys.is_finalizing() or not self._enqueue((future, call)):
             _run(future, call)
@@ -59,7 +61,7 @@ class Pool(ForkSafe):
         """Finish what was submitted and end the threads. A later `submit` starts new ones."""
         if sys.is_finalizing():
             return
-        with self._lock:
+        with ReleaseOnError(self._lock), self._lock:
             self._closing = True
             for _ in range(self._idle):
                 self._wake.put(None)
@@ -71,14 +73,12 @@ class Pool(ForkSafe):
             self._closing = False
 
     def _enqueue(self, task: _Task) -> bool:
-        with self._lock:
+        with ReleaseOnError(self._lock), self._lock:
             if len(self._tasks) < self._idle:
                 self._wake.put(None)
             elif len(self._threads) < self._max_threads:
                 thread = threading.Thread(target=self._work, name=self._name, daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError:
+                if not _start(thread):
                     return False
                 self._threads.add(thread)
             self._tasks.append(task)
@@ -111,6 +111,28 @@ class Pool(ForkSafe):
         finally:
             self._lock.acquire()
         return True
+
+
+def _start(thread: threading.Thread) -> bool:
+    """Start `thread`, or return False if the interpreter or the system refuses.
+
+    A short-lived thread makes the call, since no signal is raised there. A Ctrl-C within
+    `Thread.start` can leave a lock held that every later thread needs.
+    """
+    started: SimpleQueue[bool] = SimpleQueue()
+
+    def start() -> None:
+        try:
+            with suppress(RuntimeError):
+                thread.start()
+        finally:
+            started.put(thread.ident is not None)
+
+    try:
+        _thread.start_new_thread(start, ())
+    except RuntimeError:
+        return False
+    return started.get()
 
 
 def _run(future: "Future[T]", call: Callable[[], T]) -> None:
@@ -167,7 +189,7 @@ class _Batch:
                 self.todo.clear()
                 self.errors.append(error)
 
-    def help(self, busy: threading.Lock) -> None:
+    def help(self, busy: threading.RLock) -> None:
         with busy:
             self.work()
 
@@ -183,7 +205,7 @@ def run_all(pool: Pool, jobs: Iterable[Callable[[], T]], *, limit: int) -> list[
     """
     batch = _Batch(jobs)
     scope = CancelScope(lambda: batch.errors)
-    helpers = [threading.Lock() for _ in range(min(limit, len(batch.todo)) - 1)]
+    helpers = [threading.RLock() for _ in range(min(limit, len(batch.todo)) - 1)]
     try:
         for busy in helpers:
             pool.submit(scope.run, batch.help, busy)
@@ -194,14 +216,14 @@ def run_all(pool: Pool, jobs: Iterable[Callable[[], T]], *, limit: int) -> list[
     while helpers:
         try:
             batch.todo.clear()
-            with helpers[-1]:
+            with ReleaseOnError(helpers[-1]), helpers[-1]:
                 helpers.pop()
         except BaseException as error:
             batch.errors.append(error)
     if not batch.errors:
         return batch.results
     try:
-        # Ctrl-C goes before an earlier failure, which the caller might catch and retry.
+        # Ctrl-C takes priority over an earlier failure, which the caller might catch and retry.
         raise min(batch.errors, key=lambda error: isinstance(error, Exception))
     finally:
         batch.errors.clear()

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from ckptmgr_aio.buffer_pool import Loan
 from ckptmgr_aio.buffers import MIB, copy_bytes
 from ckptmgr_aio.engines import check_int
 from ckptmgr_aio.forks import ForkSafe
@@ -22,7 +23,7 @@ from ckptmgr_aio.system import StrPath
 
 
 class _Window(ForkSafe):
-    """The block of a file that is being read, and those after it that are on their way."""
+    """The block of a file that is being read, and the blocks being read ahead."""
 
     def __init__(self, handle: AioHandle, path: StrPath, size: int, tally: Tally) -> None:
         self._pool = handle._pool
@@ -31,7 +32,7 @@ class _Window(ForkSafe):
         super().__init__()
 
     def _reset(self) -> None:
-        self._blocks: dict[int, tuple[memoryview, Future[None]]] = {}
+        self._blocks: dict[int, tuple[Loan, Future[None]]] = {}
         self._index = -2
         self._current: memoryview | None = None
         self._reach = 1
@@ -52,7 +53,7 @@ class _Window(ForkSafe):
         return bytes(data)
 
     def _move_to(self, index: int) -> memoryview:
-        # Reading on widens the window. A jump narrows it, so that seeking costs one block.
+        # Sequential reads widen the window. A seek narrows it, so that it costs one block.
         onward = index == self._index + 1 or index in self._blocks
         self._reach = min(4 * self._reach, self._staging.count) if onward else 1
         self._index = index
@@ -67,14 +68,14 @@ class _Window(ForkSafe):
             done.result()
         except BaseException:
             self._drop(list(self._blocks))  # So that another attempt asks the disk again.
-            self._staging._reset()  # A Ctrl-C may have struck while a block changed hands.
+            self._staging._reset()  # A Ctrl-C may have lost a borrowed block.
             raise
-        return block[: self.file.size - index * size]
+        return block.buffer[: self.file.size - index * size]
 
     def _fetch(self, index: int) -> None:
         offset = index * self._staging.block_size
         block, done = self._blocks[index] = self._staging.take(), new_future()
-        view = block[: self.file.size - offset]
+        view = block.buffer[: self.file.size - offset]
         self._pool.start(
             done, partial(self._staging.transfer, self.file, view, offset, write=False)
         )
@@ -176,7 +177,7 @@ class FastFileReader(io.BufferedIOBase):
         return b"".join(pieces)
 
     def read1(self, size: int | None = -1) -> bytes:
-        """Like `read`, but no further than the block at hand."""
+        """Like `read`, but no further than the current block."""
         at_hand = len(self._available())
         return self.read(at_hand if size is None or size < 0 else min(size, at_hand))
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from queue import SimpleQueue
 from time import perf_counter
 
-from ckptmgr_aio.buffers import PAGE, aligned_buffer, round_down
+from ckptmgr_aio.buffer_pool import BufferPool, Loan
+from ckptmgr_aio.buffers import PAGE, round_down
 from ckptmgr_aio.direct import DirectFile
 from ckptmgr_aio.engines import Knobs
 from ckptmgr_aio.forks import ForkSafe
-from ckptmgr_aio.locks import semaphore
 from ckptmgr_aio.pool import Pool, run_all
 
 # Called with a block and its position within the range being moved.
@@ -44,39 +45,38 @@ class Staging(ForkSafe):
         super().__init__()
 
     def _reset(self) -> None:
-        self._loans = semaphore(self.count)
-        self._queue = semaphore(self._in_flight)
-        # Last in, first out: a light load keeps to the same few blocks.
-        self._free: list[memoryview] = []
-        if self._memory is not None:
-            size = self.block_size
-            self._free = [self._memory[i * size : (i + 1) * size] for i in range(self.count)][::-1]
+        size, memory = self.block_size, self._memory
+        given = [memory[i * size : (i + 1) * size] for i in range(self.count)] if memory else []
+        self._buffers = BufferPool(self.count * size, reversed(given))
+        # A semaphore. That of `threading` has a lock, which a Ctrl-C could leave held.
+        self._permits: SimpleQueue[None] = SimpleQueue()
+        for _ in range(self._in_flight):
+            self._permits.put(None)
 
-    def take(self) -> memoryview:
+    def take(self, loan: Loan | None = None) -> Loan:
         """Borrow a block, waiting until one is free."""
-        self._loans.__enter__()
-        return self._free_block()
+        loan = loan or Loan(self.block_size)
+        self._buffers.request(loan)
+        self._buffers.receive(loan)
+        return loan
 
-    def give_back(self, block: memoryview) -> None:
+    def give_back(self, loan: Loan) -> None:
         """Return a block that the kernel is done with."""
-        self._free.append(block)
-        self._loans.__exit__(None, None, None)
-
-    def _free_block(self) -> memoryview:
-        try:
-            return self._free.pop()
-        except IndexError:
-            return aligned_buffer(self.block_size)
+        self._buffers.give_back(loan)
 
     def release(self) -> None:
         """Free the idle blocks that were allocated here."""
         if self._memory is None:
-            self._free.clear()
+            self._buffers.trim(0)
 
     def transfer(self, file: DirectFile, view: memoryview, offset: int, *, write: bool) -> None:
         """Move a block, or part of one, once the disk's queue has room for it."""
-        with self._queue:
+        try:
+            # Inside `try`: a Ctrl-C may add a permit, which is harmless, but never loses one.
+            self._permits.get()
             file.transfer(view, offset, write=write)
+        finally:
+            self._permits.put(None)
 
     def write(self, file: DirectFile, offset: int, size: int, fill: BlockCall) -> None:
         """Write `size` bytes at `offset`, as `fill` provides them, from several threads.
@@ -106,12 +106,13 @@ class Staging(ForkSafe):
 
         def run(start: int) -> None:
             first, stop = max(start, offset), min(start + self.block_size, end)
-            with self._loans:
-                block = self._free_block()
-                try:
-                    call(block[first - start : stop - start], first)
-                finally:
-                    self._free.append(block)
+            loan = Loan(self.block_size)
+            try:
+                call(self.take(loan).buffer[first - start : stop - start], first)
+                self.give_back(loan)
+            except BaseException:  # Not `finally`, since `give_back` can be interrupted too.
+                self.give_back(loan)
+                raise
 
         # Blocks start at aligned places in the file, so that memory and file line up.
         starts = range(round_down(offset, file.alignment), end, self.block_size) if size else ()

@@ -3,8 +3,6 @@
 import threading
 from dataclasses import dataclass
 
-from ckptmgr_aio.forks import ForkSafe
-
 
 @dataclass(frozen=True)
 class Rate:
@@ -16,7 +14,7 @@ class Rate:
 
     @property
     def gb_per_s(self) -> float:
-        """Bytes by seconds, in units of 10**9."""
+        """The rate, in units of 10**9 bytes a second."""
         return self.bytes / self.seconds / 1e9 if self.seconds else 0.0
 
     def __str__(self) -> str:
@@ -45,26 +43,28 @@ class WriterStats:
     fills: Rate = Rate()
 
 
-class Tally(ForkSafe):
-    """Thread-safe sums by kind. What is added here is added to `parent` too."""
+class Tally:
+    """Thread-safe sums by kind. What is added here is added to `parent` too.
+
+    Each thread has sums of its own, so there is no lock for a Ctrl-C or a fork to leave held.
+    """
 
     def __init__(self, parent: "Tally | None" = None) -> None:
         self._parent = parent
-        self._sums: dict[str, tuple[int, int, float]] = {}
-        super().__init__()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._sums: dict[tuple[str, int], tuple[int, int, float]] = {}
 
     def add(self, kind: str, nbytes: int, seconds: float, count: int = 1) -> None:
         """Count `nbytes` under `kind`, the name of a field of the records above."""
-        with self._lock:
-            old = self._sums.get(kind, (0, 0, 0.0))
-            self._sums[kind] = (old[0] + count, old[1] + nbytes, old[2] + seconds)
+        key = kind, threading.get_ident()
+        old = self._sums.get(key, (0, 0, 0.0))
+        self._sums[key] = (old[0] + count, old[1] + nbytes, old[2] + seconds)
         if self._parent is not None:
             self._parent.add(kind, nbytes, seconds, count)
 
     def rates(self) -> dict[str, Rate]:
         """The sums so far."""
-        with self._lock:
-            return {kind: Rate(*sums) for kind, sums in self._sums.items()}
+        rates: dict[str, Rate] = {}
+        for (kind, _), (count, nbytes, seconds) in self._sums.copy().items():
+            old = rates.get(kind, Rate())
+            rates[kind] = Rate(old.count + count, old.bytes + nbytes, old.seconds + seconds)
+        return rates

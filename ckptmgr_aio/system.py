@@ -1,4 +1,4 @@
-"""What the `os` module lacks: alignment for direct I/O, preallocation, locked pages."""
+"""What the `os` module lacks: direct I/O alignment, preallocation, full syncs, locked pages."""
 
 import ctypes
 import errno
@@ -21,17 +21,18 @@ _STATX_DIOALIGN = 0x2000
 _STATX_SIZE = 256
 _STATX_DIO_FIELDS = 152
 _PROBED_SIZES = [512 << shift for shift in range(8)]
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _probed: dict[int, int] = {}
 
 
 def last_error() -> OSError:
-    """The error of the C call that this thread has just seen fail."""
+    """The error of this thread's last failed C call."""
     code = ctypes.get_errno()
     return OSError(code, os.strerror(code))
 
 
 def reported_alignment(fd: int) -> int | None:
-    """What direct I/O on `fd` needs, says the kernel: 0 if impossible, None if it won't say."""
+    """The kernel's alignment for direct I/O on `fd`: 0 if unsupported, None if not reported."""
     answer = ctypes.create_string_buffer(_STATX_SIZE)
     if not hasattr(libc, "statx") or libc.statx(fd, b"", _AT_EMPTY_PATH, _STATX_DIOALIGN, answer):
         return None
@@ -68,7 +69,7 @@ def _probe(folder: str) -> int:
 
 
 def preallocate(fd: int, offset: int, length: int) -> None:
-    """Give a range of the file its blocks, where the file system can do that without writing.
+    """Allocate disk blocks for a range, if the file system can do that without writing.
 
     `os.posix_fallocate` would not do: without support it writes to every block instead.
     """
@@ -88,13 +89,13 @@ def sync(fd: int) -> None:
     try:
         os.fsync(fd)
     except OSError as error:
-        # Devices, and folders on some mounts, have nothing to sync and say so.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or stat.S_ISREG(os.fstat(fd).st_mode):
+        # Devices, and folders on some mounts, do not support fsync.
+        if error.errno not in _UNSUPPORTED or stat.S_ISREG(os.fstat(fd).st_mode):
             raise
 
 
 def sync_folder(folder: str) -> None:
-    """Make the names in `folder` durable, unless it may be written to but not opened."""
+    """Make the names in `folder` durable. A folder without read permission is skipped."""
     with Descriptors() as descriptors:
         try:
             fd = descriptors.open(folder, os.O_RDONLY)

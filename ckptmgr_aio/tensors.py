@@ -10,7 +10,6 @@ import torch
 from ckptmgr_aio import system
 from ckptmgr_aio.buffers import aligned_buffer
 from ckptmgr_aio.device import DeviceCopier, pin
-from ckptmgr_aio.memory import HostMemory, Memory
 
 logger = logging.getLogger(__name__)
 
@@ -26,17 +25,17 @@ class DeviceMemory:
         self._copier = DeviceCopier([data.device])
 
     def copy_to(self, target: memoryview, start: int) -> None:
-        """See `Memory`."""
+        """See `memory.Memory`."""
         host = torch.frombuffer(target, dtype=torch.uint8)
         self._copier.to_host(host, self._data[start : start + len(target)])
 
     def copy_from(self, source: memoryview, start: int) -> None:
-        """See `Memory`."""
+        """See `memory.Memory`."""
         host = torch.frombuffer(source, dtype=torch.uint8)
         self._copier.to_device(self._data[start : start + len(source)], host)
 
 
-def tensor_memory(value: Any, *, writable: bool) -> Memory:
+def tensor_bytes(value: Any, *, writable: bool) -> memoryview | DeviceMemory:
     """The bytes of a tensor's elements, or of a whole storage."""
     if isinstance(value, torch.Tensor):
         tensor = _dense(value, writable)
@@ -48,16 +47,16 @@ def tensor_memory(value: Any, *, writable: bool) -> Memory:
     if storage.device.type == "meta":
         raise ValueError("a tensor on the meta device has no bytes; give it a real device first")
     if not size:
-        return HostMemory(memoryview(bytearray()))
+        return memoryview(bytearray())
     if start + size > storage.nbytes():
         raise ValueError("this tensor's storage was freed or shrunk, so its bytes are gone")
     if storage.device.type != "cpu":
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         return DeviceMemory(whole[start : start + size])
-    # Not through NumPy, which would forbid resizing the storage ever after.
+    # Not through NumPy, which would make the storage unresizable for good.
     array: Any = (ctypes.c_ubyte * size).from_address(storage.data_ptr() + start)
     array.owner = storage
-    return HostMemory(memoryview(array).cast("B"))
+    return memoryview(array).cast("B")
 
 
 def _dense(tensor: torch.Tensor, writable: bool) -> torch.Tensor:

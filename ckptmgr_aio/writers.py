@@ -11,6 +11,7 @@ from typing import Any
 from ckptmgr_aio import system
 from ckptmgr_aio.buffers import MIB
 from ckptmgr_aio.direct import naming
+from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.memory import HostMemory, Memory, byte_view, element_count, memory_of
 from ckptmgr_aio.parts import Splitter
 from ckptmgr_aio.stats import Tally, WriterStats
@@ -18,7 +19,7 @@ from ckptmgr_aio.stats import Tally, WriterStats
 Run = tuple[Memory, int, int]
 
 
-class Writer(io.BufferedIOBase):
+class Writer(io.BufferedIOBase, ForkSafe):
     """A binary file object that only appends, for one thread at a time.
 
     After a call has failed or was interrupted, the bytes have a hole in them. So every later call
@@ -34,7 +35,7 @@ class Writer(io.BufferedIOBase):
         self._splitter = splitter
         self._position = 0
         self._failure: BaseException | None = None
-        self._pid = os.getpid()
+        ForkSafe.__init__(self)
         self._ended = False
 
     def write(self, data: Any) -> int:
@@ -126,8 +127,8 @@ class Writer(io.BufferedIOBase):
         if self._ended:
             return
         self._ended = True
-        if self._pid != os.getpid():  # The file is the parent's: a forked child only lets go.
-            self._release(inherited=True)
+        if self.inherited:  # The file is the parent's: a forked child only closes its copy.
+            self._release()
             return
         began = perf_counter()
         try:
@@ -139,18 +140,18 @@ class Writer(io.BufferedIOBase):
             self._flush()
             if complete:
                 self._sync()
-            # Or the rate of writes would be that of the buffer, not of the disk.
+            # Count this time too, or the rate would measure the buffer and not the disk.
             self._tally.add("writes", 0, perf_counter() - began, count=0)
         finally:
             self._failure = None
-            self._release(inherited=False)
+            self._release()
 
     def _check_usable(self) -> None:
         if self._ended:
             raise ValueError(f"{self.name} is closed")
         if self._failure is not None:
             raise self._failure
-        if self._pid != os.getpid():
+        if self.inherited:
             raise ValueError(f"{self.name} was opened before a fork; open a writer in this process")
 
     @contextmanager
@@ -174,8 +175,8 @@ class Writer(io.BufferedIOBase):
     def _sync(self) -> None:
         """Make the file and its name durable."""
 
-    def _release(self, *, inherited: bool) -> None:
-        """Give up descriptors and memory."""
+    def _release(self) -> None:
+        """Close descriptors and free memory."""
 
 
 def _runs(memories: list[Memory], start: int, stop: int) -> Iterator[Run]:
@@ -215,9 +216,9 @@ class PyFileWriter(Writer):
             system.sync(self._file.fileno())
             system.sync_folder(self._folder)
 
-    def _release(self, *, inherited: bool) -> None:
+    def _release(self) -> None:
         with naming(self.name):
-            self._file.raw.close()  # Past the buffer, which is empty unless it must be dropped.
+            self._file.raw.close()  # Without a flush: unflushed bytes must be dropped here.
 
 
 class MockFileWriter(Writer):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ckptmgr_aio import AioHandle, staging, system
+from ckptmgr_aio import AioHandle, buffer_pool, system
 from ckptmgr_aio.blocks import UNIT, BlockIO
 from ckptmgr_aio.buffers import aligned_buffer
 from tests.support.aio import BLOCK, NOISE, filler, open_descriptors, placed, record_syncs
@@ -24,7 +24,9 @@ def blocks(handle):
 @pytest.fixture
 def allocations(monkeypatch):
     sizes = []
-    monkeypatch.setattr(staging, "aligned_buffer", lambda n: sizes.append(n) or aligned_buffer(n))
+    monkeypatch.setattr(
+        buffer_pool, "aligned_buffer", lambda n: sizes.append(n) or aligned_buffer(n)
+    )
     return sizes
 
 

@@ -87,7 +87,7 @@ def test_when_the_kernel_refuses_auto_falls_back_and_native_says_so(tmp_path, mo
 
     earlier = AioHandle(BLOCK)
     assert earlier.engine == "native"
-    monkeypatch.setattr(native, "_idle", defaultdict(list))
+    monkeypatch.setattr(native._contexts, "idle", defaultdict(list))
     monkeypatch.setattr(native, "_syscall", refuse)
     assert AioHandle(BLOCK).engine == "threads"
     with pytest.raises(OSError, match="use engine 'auto'"):

@@ -21,29 +21,17 @@ def write_all(file: FileIO, view: memoryview) -> None:
 
 
 def sync(descriptor: int) -> None:
-    if sys.platform == "darwin":
-        import fcntl
+    """Make a file durable."""
+    from ckptmgr_aio import system  # On demand: `ckptmgr ls` starts faster without the package.
 
-        # There a plain fsync stops at the drive's cache.
-        with suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-            return
-    os.fsync(descriptor)
+    system.sync(descriptor)
 
 
 def sync_folder(folder: str) -> None:
-    """Make the names in `folder` durable, where the file system has a call for that."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-    except PermissionError:  # A folder that may be entered but not read, or Windows.
-        return
-    try:
-        sync(descriptor)
-    except OSError as error:
-        if error.errno not in UNSUPPORTED:
-            raise
-    finally:
-        os.close(descriptor)
+    """Make the names in `folder` durable, if the file system supports that."""
+    from ckptmgr_aio import system
+
+    system.sync_folder(folder)
 
 
 def make_folders(folder: str) -> None:

@@ -47,7 +47,7 @@ class Cache:
         self.limit = limit
         self.run_folder = root / folders.run_name(run_url)
         self.trainer_folder = self.run_folder / folders.trainer_name(trainer_id)
-        # Taken once and never given back: of many threads that fail, exactly one warns.
+        # Acquired once and never released, so only the first thread that fails warns.
         self._warning = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,7 +69,7 @@ class Cache:
                     os.utime(folder)
                 else:
                     folders.remove_tree(folder)
-            # An entry that can never fit goes first: it should not push the others out as well.
+            # Evict entries larger than the limit first, so that they do not evict the others.
             entries = sorted(folders.scan(self.root), key=lambda entry: entry.nbytes <= self.limit)
             self._evict(entries, self.limit, lambda entry: True)
         except OSError as error:
@@ -84,13 +84,13 @@ class Cache:
     def make_room(self, checkpoint_id: str, promised: int, nbytes: int) -> int:
         """Drop old entries until `nbytes` more fit, and return how many bytes are free.
 
-        `promised` is what the caller has begun to write already, which may not show yet.
+        `promised` is what the caller has begun to write already, which may not be on disk yet.
         """
         folders.make_run(self.run_folder, self.run_url)
         entries = folders.scan(self.root)
         space, mine = folders.space_of(entries), self.folder(checkpoint_id)
         shown = space - folders.space_of([entry for entry in entries if entry.path != mine])
-        # Whatever else runs here needs the disk too, so the cache never takes the last of it.
+        # Other programs need the disk too, so the cache leaves some of it free.
         disk = shutil.disk_usage(self.root)
         limit = min(self.limit, space + disk.free - min(disk.total // 20, GIB))
         limit -= max(promised - shown, 0)
@@ -99,11 +99,11 @@ class Cache:
         )
 
     def is_own(self) -> bool:
-        """Whether this trainer's folder exists, and no link or other user stands in for it."""
+        """Whether this trainer's folder exists, is not a link, and belongs to this user."""
         return all(map(folders.is_own_folder, (self.run_folder, self.trainer_folder)))
 
     def warn(self, problem: object) -> None:
-        """Say, once, that the cache is being passed by."""
+        """Warn, once, that saves and loads bypass the cache."""
         if self._warning.acquire(blocking=False):
             log.warning(
                 "The cache in %s cannot be used: %s. Saves and loads go on without it, and a "
@@ -115,7 +115,7 @@ class Cache:
     def _evict(
         self, entries: list[CacheEntry], target: int, may_go: Callable[[CacheEntry], bool]
     ) -> int:
-        """Drop entries in their order until the rest take `target` at most. Returns their space."""
+        """Drop entries in order until at most `target` bytes are left. Returns the bytes left."""
         space = folders.space_of(entries)
         for entry in filter(may_go, list(entries)):
             if space <= target:
@@ -135,7 +135,7 @@ def open_cache(
     trainer_id: str | int,
     config: CheckpointConfig,
 ) -> Cache | None:
-    """The cache of a run and a trainer, or None if it is switched off. It touches nothing."""
+    """The cache of a run and a trainer, or None if it is switched off. It does no I/O."""
     if cache_dir is False or config.cache_size_limit == 0:
         return None
     return Cache(cache_root(cache_dir), run_url, str(trainer_id), config.cache_size_limit)

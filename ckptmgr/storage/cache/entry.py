@@ -13,22 +13,20 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from mmap import PAGESIZE
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
 from ckptmgr.storage.cache import folders
 from ckptmgr.storage.cache.cache import Cache
-from ckptmgr_aio.buffers import address_of
-
-_O_DIRECT = getattr(os, "O_DIRECT", 0)
+from ckptmgr_aio.direct import write_private
 
 
 class CachedFiles:
-    """Thread-safe. After its first failure it warns and stores nothing more; it never raises.
+    """The cached files of one checkpoint, for one save or load.
 
-    `expected` is how many bytes the operation may bring. With 0, the slot is only read.
+    Thread-safe. After its first failure it warns and stores nothing more; it never raises.
+    `expected` is how many bytes the operation may store. With 0, the entry is only read.
     """
 
     def __init__(self, cache: Cache, checkpoint_id: str, expected: int, *, direct: bool) -> None:
@@ -36,7 +34,7 @@ class CachedFiles:
         self._id = checkpoint_id
         self._folder = cache.folder(checkpoint_id)
         self._expected = expected
-        self._direct = direct and bool(_O_DIRECT)
+        self._direct = direct
         self._lock = threading.Lock()
         self._free = self._promised = 0
         self._closed = not expected
@@ -68,16 +66,13 @@ class CachedFiles:
         """Keep some bytes of a file, in place of whatever is there."""
         with self._tolerant():
             if self._admit(len(view)):
-                path = self._folder / name
                 self._make_writable(name)
-                done = self._put_direct(path, offset, view)
-                if done < len(view):
-                    _write_at(path, 0, offset + done, view[done:])
+                write_private(self._folder / name, offset, view, direct=self._direct)
                 return True
         return False
 
     def link(self, name: str, checkpoint_id: str, old_name: str, size: int) -> bool:
-        """Share the file of an earlier checkpoint, if any trainer here holds all of it."""
+        """Hard-link the file of an earlier checkpoint, if any trainer here holds all of it."""
         for folder in self._folders(checkpoint_id, peers=True):
             old = folder / old_name
             if _seek(old, 0, os.SEEK_HOLE) == size:
@@ -88,15 +83,15 @@ class CachedFiles:
 
     @property
     def usable(self) -> bool:
-        """Whether what is put here next will be kept, as far as is known."""
+        """False once the cache has failed or is full, and if the entry is only read."""
         return not self._closed
 
     @contextmanager
     def turn(self, key: str) -> Iterator[bool]:
-        """Try for the node-wide right to download `key`. False if a living peer has it now.
+        """Try to take the node-wide lock for downloading `key`. False if a peer holds it.
 
-        The system ends a dead process's locks. A lost race costs one download and nothing else,
-        so the lock's file is simply removed, and a lock that cannot be made counts as won.
+        The OS releases a dead process's locks. A race costs only a second download, so the lock
+        file is simply removed, and if it cannot be created the caller goes ahead.
         """
         from filelock import FileLock, Timeout
 
@@ -131,7 +126,7 @@ class CachedFiles:
         try:
             yield
         except OSError as error:
-            # Another process has cleared the entry, or is writing the same file. Neither lasts.
+            # Transient: another process has cleared the entry, or is writing the same file.
             if error.errno not in (errno.ENOENT, errno.EEXIST) or not self._cache.root.is_dir():
                 self._give_up(error)
 
@@ -175,7 +170,7 @@ class CachedFiles:
         return path
 
     def _make_writable(self, name: str) -> None:
-        """Leave a regular file at `name` that shares its inode with no other, or leave nothing."""
+        """Make sure that `name` is either missing or a regular file with no other hard link."""
         path = self._folder / name
         with self._lock:
             self._make_folders(name)
@@ -189,30 +184,6 @@ class CachedFiles:
                 path.unlink()
             elif found.st_nlink > 1:
                 _unshare(path)
-
-    def _put_direct(self, path: Path, offset: int, view: memoryview) -> int:
-        """Write the whole pages of `view` past the page cache. Returns how many bytes that was."""
-        count = len(view) - len(view) % PAGESIZE
-        if not self._direct or not count or offset % PAGESIZE or address_of(view) % PAGESIZE:
-            return 0
-        try:
-            _write_at(path, _O_DIRECT, offset, view[:count])
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                raise
-            self._direct = False
-            return 0
-        return count
-
-
-def _write_at(path: Path, flags: int, offset: int, view: memoryview) -> None:
-    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | flags, 0o600)
-    try:
-        done = 0
-        while done < len(view):
-            done += os.pwrite(file, view[done:], offset + done)
-    finally:
-        os.close(file)
 
 
 def _seek(path: Path, offset: int, whence: int) -> int | None:
@@ -229,14 +200,14 @@ def _seek(path: Path, offset: int, whence: int) -> int | None:
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
             return None
-        # This file system knows of no holes.
+        # This file system does not report holes.
         return offset if whence == os.SEEK_DATA else found.st_size
     finally:
         os.close(file)
 
 
 def _unshare(path: Path) -> None:
-    """Put a copy in the place of a hard link, so that a repair touches no other entry."""
+    """Replace a hard link with a copy, so that a repair touches no other entry."""
     file, draft = tempfile.mkstemp(dir=path.parent, prefix=".repair-")
     os.close(file)
     try:

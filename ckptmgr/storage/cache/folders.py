@@ -39,7 +39,7 @@ class CacheEntry:
 
 
 def run_name(url: str) -> str:
-    """The name of a run's folder: readable at its start, and unique by its end."""
+    """The name of a run's folder: a readable part of the URL, then its hash."""
     readable = re.sub(r"[^A-Za-z0-9_]+", "-", url)[-48:].strip("-")
     return f"{readable}-{_digest(url)}"
 
@@ -55,7 +55,7 @@ def _digest(text: str) -> str:
 
 
 def is_own_folder(path: Path) -> bool:
-    """Whether `path` is a folder of this user's, and no link to one."""
+    """Whether `path` is a folder that this user owns, and not a link."""
     try:
         return _is_own(path.lstat())
     except OSError:
@@ -162,7 +162,7 @@ def remove_tree(folder: Path) -> None:
 
 
 def remove_run_if_empty(folder: Path) -> None:
-    """Remove a run's folder, unless an entry or something foreign is left in it."""
+    """Remove a run's folder, unless an entry or another file is left in it."""
     with suppress(OSError):
         for child in subfolders(folder):
             with suppress(OSError):
