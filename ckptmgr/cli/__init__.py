@@ -1,4 +1,12 @@
-"""The `ckptmgr` command. Each command imports what it needs when it runs, to start at once."""
+"""The `ckptmgr` command. Each command imports what it needs when it runs, so that it starts fast.
+
+- `app`: the list of commands, error reporting and exit statuses.
+- `listing`: ls, latest and verify. `removing`: prune, rm, gc, pin and unpin.
+- `moving`: cp, export and import.
+- `show`, `diff`, `cache`, `bench`: one command each. `compare` does the arithmetic of diff.
+- `options`: the shared arguments.
+- `output`: all printing. `tables` formats checkpoints, and `describe` formats one value.
+"""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""The commands as one program, and how each way of ending becomes a line and an exit status."""
+"""The commands as one program, and how each error becomes a message and an exit status."""
 
 import logging
 import traceback

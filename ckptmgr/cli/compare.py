@@ -41,7 +41,7 @@ class Numbers:
 
 @dataclass
 class Pair:
-    """Two tensors of one shape. With no `a`, only `b` is looked through."""
+    """Two tensors of one shape. With no `a`, only `b` is scanned."""
 
     a: SavedTensor | None
     b: SavedTensor
@@ -86,7 +86,7 @@ class Comparison:
         return changes + [Change("removed", item, None) for item in left.values()]
 
     def _suspect(self, a: SavedLeaf | None, b: SavedLeaf) -> Change | None:
-        """None if the indexes show that nothing changed. With a pair, its bytes will tell."""
+        """None if the indexes show that nothing changed. A pair still needs its bytes compared."""
         if a is not None and a.kind == b.kind and tree.same(a.value, b.value):
             if a.tensor and b.tensor and a.tensor.shape == b.tensor.shape:
                 if a.tensor.dtype != b.tensor.dtype:
@@ -112,7 +112,7 @@ class Comparison:
         return self._pairs.setdefault((a, b), pair)
 
     def _layout(self, side: int, tensor: SavedTensor) -> list[Any]:
-        """Equal for tensors whose pieces lie alike in blocks of equal checksums."""
+        """Equal for tensors whose pieces have the same layout and the same block checksums."""
         if not tensor.count:
             return []
         saved, layout = self._saved[side], []

@@ -44,7 +44,7 @@ def ls(
 
     with opt.opened(path, prefix, storage, backend, config) as run:
         own = run.catalog.own_folder()
-        entries = run.catalog.each(partial(_weighed, run), [own] if own else run.survey())
+        entries = run.catalog.each(partial(_size_checked, run), [own] if own else run.survey())
     if as_json and everything:
         out.say_json([_with_status(entry) for entry in entries])
         return
@@ -134,7 +134,7 @@ def verify(
         raise out.Failure(f"{len(bad)} of {len(results)} failed in {run.backend.url}: {numbers}")
 
 
-def _weighed(run: "Run", entry: "CatalogEntry") -> "CatalogEntry":
+def _size_checked(run: "Run", entry: "CatalogEntry") -> "CatalogEntry":
     """Most missing and short files show in the sum of the sizes, with no index read."""
     from ckptmgr.convert.arguments import has_file
     from ckptmgr.format.manifest import MANIFEST
@@ -144,7 +144,7 @@ def _weighed(run: "Run", entry: "CatalogEntry") -> "CatalogEntry":
         return entry
     entries = run.backend.list(replica.folder, recursive=True)
     missing = replica.manifest.nbytes - sum(e.size for e in entries if e.name != MANIFEST)
-    # A removal takes the manifest first, so with the manifest still there this is none.
+    # A removal deletes the manifest first. If that is still there, this is damage.
     if missing <= 0 or not has_file(run.backend, replica.path(MANIFEST)):
         return entry
     reason = f"{entry.path} lacks {out.size_text(missing)}: a file is missing or cut short"

@@ -1,4 +1,4 @@
-"""All that the commands print. Text from a checkpoint is never markup, and never an escape."""
+"""All that the commands print. Text from a checkpoint is never read as markup or escape codes."""
 
 import json
 import math
@@ -22,7 +22,7 @@ class ClosedPipe(Exception):
 
 
 class Column(NamedTuple):
-    """A column of a table. One that `wraps` gives way on a narrow terminal."""
+    """A column of a table. One that `wraps` is wrapped on a narrow terminal."""
 
     title: str
     right: bool = False
@@ -52,7 +52,7 @@ def say(text: str = "") -> None:
 
 
 def say_path(path: str) -> None:
-    """A path on stdout. A script gets its very bytes."""
+    """A path on stdout. A script gets its exact bytes."""
     if sys.stdout is None or sys.stdout.isatty() or not hasattr(sys.stdout, "buffer"):
         say(path)
     else:
@@ -63,7 +63,7 @@ def note(text: str, end: str = "\n") -> None:
     """One line on stderr."""
     if sys.stderr is not None:
         with suppress(OSError):
-            # A bar may stand on the line.
+            # A progress bar may occupy the line.
             start = "\r\x1b[K" if "tqdm" in sys.modules and sys.stderr.isatty() else ""
             sys.stderr.write(start + plain(text) + end)
             sys.stderr.flush()
@@ -75,7 +75,7 @@ def say_json(value: Any) -> None:
 
 
 def record_of(checkpoint: Any) -> dict[str, Any]:
-    """A `Checkpoint` for JSON. Its `stats` tell of one call, and not of the checkpoint."""
+    """A `Checkpoint` for JSON. It leaves out `stats`, which describe one call."""
     return {f.name: getattr(checkpoint, f.name) for f in fields(checkpoint) if f.name != "stats"}
 
 

@@ -1,4 +1,4 @@
-"""prune, rm and gc; and pin and unpin, which say what those may not take."""
+"""prune, rm, gc, pin and unpin."""
 
 import re
 from collections.abc import Sequence
@@ -74,17 +74,17 @@ def prune(
     with opt.opened(path, prefix, storage, backend, config) as run:
         _check_labels(run, metrics, needs_steps=every is not None)
         asks = not (yes or dry_run)
-        doomed = run.prune(rule, dry_run or asks, verify, progress=Progress(out.shows_bars()))
-        if asks and doomed:
-            list_checkpoints(doomed, stderr=True)
-            out.confirm(f"Remove {_amount(doomed)} from {run.backend.url}?")
-            doomed = run.prune(rule | _all_but(doomed))
+        removed = run.prune(rule, dry_run or asks, verify, progress=Progress(out.shows_bars()))
+        if asks and removed:
+            list_checkpoints(removed, stderr=True)
+            out.confirm(f"Remove {_amount(removed)} from {run.backend.url}?")
+            removed = run.prune(rule | _all_but(removed))
     if as_json:
-        out.say_json(doomed)
+        out.say_json(removed)
         return
-    if doomed and not asks:
-        list_checkpoints(doomed)
-    out.say(f"{_verb(dry_run)} {_amount(doomed)}" if doomed else "Nothing to remove")
+    if removed and not asks:
+        list_checkpoints(removed)
+    out.say(f"{_verb(dry_run)} {_amount(removed)}" if removed else "Nothing to remove")
 
 
 def rm(
@@ -136,7 +136,7 @@ def gc(
         Option(
             "--older-than",
             metavar="TIME",
-            help="A save counts as dead after this long with no sign of life. By default 15m. "
+            help="A save counts as dead after this long with no heartbeat. By default 15m. "
             "0 ends live saves too.",
         ),
     ] = None,
@@ -235,9 +235,8 @@ def _entries(
     """Raises for any wrong number, before anything has changed."""
     entries = run.catalog.look_all(dict.fromkeys(numbers), run.catalog.names())
     for entry in entries:
-        is_half_removed = entry.status == "unfinished" and entry.condemned
-        if not (entry.exists or (half_removed_too and is_half_removed)):
-            raise entry.error()
+        if not (half_removed_too and entry.half_removed):
+            entry.require()
     return entries
 
 
@@ -276,7 +275,7 @@ def _rule(
 
 
 def _check_labels(run: "Run", metrics: list[str], needs_steps: bool) -> None:
-    """A rule that finds nothing to go by keeps nothing, so a typo would cost the best one."""
+    """A rule keeps nothing if no checkpoint has its label, so a typo would remove the best."""
     if not (metrics or needs_steps):
         return
     checkpoints = [entry.checkpoint for entry in run.survey() if entry.checkpoint]
@@ -289,11 +288,11 @@ def _check_labels(run: "Run", metrics: list[str], needs_steps: bool) -> None:
         raise ConfigError("No checkpoint has a step for --keep-every to go by")
 
 
-def _all_but(doomed: Sequence["Checkpoint"]) -> "Rule":
-    """The run may have moved on while the question stood. Only what was shown may go."""
+def _all_but(removed: Sequence["Checkpoint"]) -> "Rule":
+    """The run may have changed while the user was asked. Only what was shown may be removed."""
     from ckptmgr.retention import Rule
 
-    shown = {(checkpoint.number, checkpoint.id) for checkpoint in doomed}
+    shown = {(checkpoint.number, checkpoint.id) for checkpoint in removed}
 
     class AllBut(Rule):
         def select(self, checkpoints: Sequence["Checkpoint"], now: object) -> set[int]:

@@ -1,4 +1,13 @@
-"""Ways in and out: copies between stores, and conversions to and from other formats."""
+"""Conversions to and from other formats. The three functions are also exported by `ckptmgr`.
+
+- `exporting`, `importing`: `export_checkpoint` and `import_checkpoint`.
+- `arguments`: the paths and flags that both take.
+- `contents`: the leaves of a checkpoint, from its index alone.
+- `slabs`: reads tensors of any size through one buffer.
+- `outputs`: writes an export atomically. `inputs`: makes an import's files local.
+- `foreign`: detects the format of a file or folder.
+- `safetensors_file`, `torch_file`, `dcp`: one format each.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -32,13 +32,13 @@ def load_dcp(inputs: Inputs, metadata_name: str) -> Any:
         try:
             load(dict(flat), storage_reader=reader, planner=_Planner(flat), no_dist=True)
         except CheckpointException as error:
-            # That one is no Exception, and its text is a traceback.
+            # That class is not an Exception, and its text is a traceback.
             raise next(iter(error.failures.values()))[0] from None
         return _nest(flat, metadata.planner_data or {})
 
 
 class _Planner(DefaultLoadPlanner):
-    """Puts what is no tensor into `flat`. Torch's own planner may put it into a copy."""
+    """Puts other values than tensors into `flat`. Torch's planner may put them into a copy."""
 
     def __init__(self, flat: dict[str, Any]) -> None:
         super().__init__(flatten_state_dict=False)

@@ -72,7 +72,7 @@ def read_file(inputs: Inputs, name: str, allow_pickle: bool) -> Any:
     read = _read_shards if name.endswith(_INDEX) else _read_one
     value, metadata = read(inputs, name, allow_pickle)
     for alias, kept in metadata.items():
-        # `safetensors.torch.save_model` notes so the tied keys that it leaves out.
+        # `safetensors.torch.save_model` records the tied keys that it leaves out here.
         if alias != "format" and kept in value and _same(value.get(alias), value[kept]):
             value[alias] = value[kept]
     return value
@@ -110,7 +110,7 @@ def _read_shards(inputs: Inputs, name: str, allow_pickle: bool) -> tuple[Any, di
 
 
 def _same(alias: torch.Tensor | None, kept: torch.Tensor) -> bool:
-    """A note may have outlived its tie, so a key that is there must have the same bytes."""
+    """A recorded tie may be stale, so a key that is present must have the same bytes."""
     if alias is None:
         return True
     if (alias.dtype, alias.shape) != (kept.dtype, kept.shape):

@@ -1,4 +1,4 @@
-"""Where an export goes. Its name appears when all of it is stored, and replaces nothing unasked."""
+"""Writes an export. It appears only once it is whole, and replaces nothing without `overwrite`."""
 
 import os
 import re
@@ -24,7 +24,7 @@ _WEIGHTS = re.compile(r"model((-[0-9a-f]{8})?-\d{5,}-of-\d{5,})?\.safetensors")
 
 
 class Stream(NamedTuple):
-    """A file of known size. Taking a part ends the last one."""
+    """A file of known size. Each part is valid until the next is taken."""
 
     size: int
     parts: Iterable[memoryview]
@@ -118,7 +118,7 @@ class Output:
         try:
             self._backend.create(path, data)
         except FileExistsError:
-            # It may be ours, from a try whose answer was lost.
+            # It may be ours, from an attempt whose response was lost.
             if self._backend.read(path, 0, len(data) + 1) != data:
                 raise self._taken() from None
 

@@ -1,1 +1,7 @@
-"""The load path."""
+"""The load path. `storage/catalog/selection.py` chooses the checkpoint.
+
+- `resume`: the entry points, into live objects on all ranks or into new objects on one.
+- `loader`: takes all ranks through one checkpoint, and falls back together on damage.
+- `saved`: the trees and tensors of a stored checkpoint, from its index.
+- `read_plan`: the byte ranges that fill each target tensor.
+"""

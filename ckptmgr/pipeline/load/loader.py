@@ -54,8 +54,9 @@ class _FallBackError(Exception):
 
 @dataclass
 class Loader(Generic[R]):
-    """One collective load. `judge` is collective, and may raise before anything has changed.
+    """One collective load, on the caller's thread. Rank 0 chooses, and all ranks read the same id.
 
+    `judge` is collective, and may raise before anything has changed.
     `replaces_all` says that applying a checkpoint leaves nothing of one that was tried before.
     """
 

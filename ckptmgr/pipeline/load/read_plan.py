@@ -86,7 +86,7 @@ class ReadPlan:
         try:
             self._saved.reader.read(self.wanted(), self._take)
         finally:
-            # Copies by address pass autograd by, which must still learn that the values changed.
+            # Copies by address bypass autograd, which must still learn that the values changed.
             live = [block for t in self._targets if t.is_live for _, block in t.blocks]
             torch.autograd.graph.increment_version(live)
 

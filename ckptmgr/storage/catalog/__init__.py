@@ -1,1 +1,9 @@
-"""What a run holds, as its store tells it. Nothing here writes."""
+"""What a run holds, as its store reports it. Nothing here writes.
+
+- `names`: the file and folder names within a run, and what one listing says.
+- `replica`: one stored copy of a checkpoint, with its verified manifest.
+- `catalog`: the status of each number in one location.
+- `fan_out`: queries the catalogs of the primary and the mirrors in parallel.
+- `selection`: chooses the checkpoint to read, and falls back from damage.
+- `damage`: the record of the damage that reads have found.
+"""

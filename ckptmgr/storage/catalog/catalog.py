@@ -1,4 +1,4 @@
-"""What a run holds, as the store tells it. Nothing here writes."""
+"""The status of each number of a run, in one location."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -37,7 +37,7 @@ R = TypeVar("R")
 
 Status = Literal["ok", "unfinished", "damaged", "newer format", "absent"]
 
-# A folder is saved and then deleted, and each can pass for damage in one look, but not in three.
+# A save and then a deletion of one folder can each look like damage once, but not three times.
 _LOOKS = 3
 # Up to this many calls to a local disk take less time than handing them to threads.
 _FEW = 64
@@ -45,7 +45,7 @@ _FEW = 64
 
 @dataclass(frozen=True, kw_only=True)
 class CatalogEntry:
-    """What stands under one number. `checkpoint` is set wherever the manifest is readable."""
+    """The state of one number. `checkpoint` is set wherever the manifest is readable."""
 
     number: int
     path: str
@@ -54,14 +54,18 @@ class CatalogEntry:
     checkpoint: Checkpoint | None = None
     replica: Replica | None = field(default=None, repr=False)
     pinned: bool = False
-    #: A claim stands beside it: its writer has not confirmed, or died before it let go.
+    #: It has a claim: its writer has not confirmed the commit yet, or died before it cleaned up.
     claimed: bool = False
-    #: A `remove` stands beside it.
+    #: It has a `remove` marker: a removal has begun.
     condemned: bool = False
 
     @property
     def exists(self) -> bool:
         return self.status not in ("absent", "unfinished")
+
+    @property
+    def half_removed(self) -> bool:
+        return self.status == "unfinished" and self.condemned
 
     def require(self, asked: object = None) -> "CatalogEntry":
         """This entry. Raises if it is no checkpoint, or `asked` is the record of another one."""
@@ -81,7 +85,7 @@ class CatalogEntry:
         return self.replica
 
     def error(self) -> CheckpointError:
-        """What to raise at someone who wants to load this, if its status is not "ok"."""
+        """The error for a load of this entry, if its status is not "ok"."""
         if self.status == "damaged":
             return CorruptCheckpointError(self.reason)
         if self.status == "newer format":
@@ -91,13 +95,17 @@ class CatalogEntry:
 
 
 class Catalog:
-    """Lists a run and looks into its folders, and remembers what it saw for those who may guess."""
+    """Lists a run and inspects its folders. Any thread may use it.
+
+    `last` and `known` cache what it saw, and may be stale. They save requests, but nothing is
+    removed on their evidence alone.
+    """
 
     def __init__(self, backend: Backend, prefix: str, config: CheckpointConfig) -> None:
         self.backend = backend
         self.layout = RunLayout(prefix)
         self.config = config
-        #: The last listing, and the last look at each number in it.
+        #: The last listing, and the last entry seen for each number in it.
         self.last: Names | None = None
         self.known: dict[int, CatalogEntry] = {}
         self.damage = Damage()
@@ -123,13 +131,13 @@ class Catalog:
 
     def look(self, number: int, names: Names | None = None) -> CatalogEntry:
         """Ask the store about `number`. A recent listing saves a request."""
-        beside = names is None or number in names.tmps
+        has_tmp = names is None or number in names.tmps
         for _ in range(_LOOKS):
-            entry, sure = self._look_once(number, beside)
+            entry, sure = self._look_once(number, has_tmp)
             if sure:
                 break
-            beside = True
-        self.known.pop(number, None)  # The order of the keys is that of the looks.
+            has_tmp = True
+        self.known.pop(number, None)  # Keeps the keys ordered by when they were last seen.
         self.known[number] = entry
         return entry
 
@@ -177,7 +185,7 @@ class Catalog:
         self.damage.forget(number, replica.folder)
 
     def is_link(self, number: int) -> bool:
-        """A symbolic link is the user's, and what it leads to may be another run's."""
+        """Whether the folder is a symbolic link, which may lead to another run."""
         root = self.backend.local_path
         return root is not None and (root / self.layout.final(number)).is_symlink()
 
@@ -195,13 +203,13 @@ class Catalog:
         if self._pool is not None:
             self._pool.close()
 
-    def _look_once(self, number: int, beside: bool) -> tuple[CatalogEntry, bool]:
-        """The entry, and whether it is sure. Listings alone may show a save or deletion halfway."""
+    def _look_once(self, number: int, has_tmp: bool) -> tuple[CatalogEntry, bool]:
+        """The entry, and whether it is certain: a listing may catch a save or deletion halfway."""
         folder = self.layout.final(number)
         url = self.backend.url_of(folder)
         files = {file.name for file in self.backend.list(folder)}
         has_data = any(map(is_data, files))
-        markers = self.markers(number) if beside else set()
+        markers = self.markers(number) if has_tmp else set()
         entry = CatalogEntry(
             number=number,
             path=url,
@@ -243,7 +251,7 @@ class Catalog:
         if index.partition("/")[0] in files:
             return found, True
         if entry.condemned:
-            # A collected writer woke up and published. The collector takes the index first.
+            # A writer published after gc had collected its save. gc removes the index first.
             return replace(entry, status="unfinished", reason="its save was collected"), True
         return replace(found, status="damaged", reason=f"{entry.path}/{index} is missing"), False
 

@@ -11,7 +11,7 @@ from ckptmgr.storage.backends.base import Entry
 
 PINNED = "pinned"
 CLAIM = "claim.json"
-# A refresh goes to a file of its own. Written over the claim, it could revive a collected one.
+# The heartbeat has its own file. Written over the claim, it could revive a collected one.
 ALIVE = "alive"
 REMOVE = "remove"
 
@@ -53,7 +53,7 @@ class Names:
     tmps: frozenset[int] = frozenset()
     #: The highest number in any name, or -1. A file with such a name takes its number too.
     top: int = -1
-    #: The listed folder is no run, but a checkpoint's own.
+    #: The listed folder is a checkpoint's own folder, not a run.
     is_checkpoint: bool = False
     has_clock: bool = False
 
@@ -97,6 +97,6 @@ class RunLayout:
 
 
 def _looks_like_checkpoint(names: Collection[str]) -> bool:
-    # One such name alone may be the user's. Two signs of three also find a damaged checkpoint.
+    # One such name may be the user's own file. Two of the three also match a damaged checkpoint.
     shards = any(name.endswith(".safetensors") and is_data(name) for name in names)
     return (MANIFEST in names) + ("index.json" in names) + shards >= 2

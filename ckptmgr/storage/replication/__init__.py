@@ -1,1 +1,6 @@
-"""A run on its primary and its mirrors."""
+"""A run in several locations: the primary, where saves commit, and its mirrors.
+
+- `replicated_run`: `ReplicatedRun`, the manager's interface to storage.
+- `mirror`: the background thread that keeps one mirror up to date.
+- `copy`: verified copies between stores, for the mirrors and for `copy_checkpoints`.
+"""

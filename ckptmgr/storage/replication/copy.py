@@ -1,4 +1,4 @@
-"""Copies checkpoints between stores: verified, atomic, and the same to the byte."""
+"""Copies checkpoints between stores: verified, atomic, and byte for byte."""
 
 import logging
 from collections.abc import Sequence
@@ -76,8 +76,8 @@ class Copier:
         self.target = target
         self._transfer = transfer
         self._trusts_target = trusts_target
-        #: The highest copy that it made, and the last. New ones are like the first of them, and
-        #: those that it catches up on are like the second.
+        #: Its copy with the highest number, and its most recent one. A new checkpoint resembles
+        #: the first, and an older one that it catches up on resembles the second.
         self._made: dict[int, Previous] = {}
 
     def copy(self, source: CatalogEntry, number: int | None, progress: Progress) -> Checkpoint:
@@ -104,7 +104,7 @@ class Copier:
         return copied
 
     def check_sizes(self, there: CatalogEntry) -> None:
-        """Another tool may have been cut short after it had copied the manifest."""
+        """Raise if files are missing or short, as after another tool's interrupted copy."""
         if there.replica is not None:
             self._transfer.reader([there.replica], Progress()).check_sizes()
 
@@ -135,13 +135,13 @@ def is_there(source: CatalogEntry, there: CatalogEntry) -> bool:
         raise ConflictError(
             f"{there.path} is another checkpoint than {source.path}: its id is "
             f"{there.checkpoint.id}, not {source.checkpoint.id}. It is never overwritten. "
-            "Delete it, or choose another place"
+            "Delete it, or choose another target"
         )
     return True
 
 
 def complete(source: CatalogEntry, there: CatalogEntry, target: Run) -> None:
-    """Do for a copy that is there what is left: carry the pin, and release a killed claim."""
+    """Finish a copy that exists already: carry over the pin, and release a leftover claim."""
     if source.pinned and not there.pinned:
         target.pin(there.number)
     if there.claimed and there.checkpoint and not there.condemned:

@@ -1,4 +1,4 @@
-"""Keeps one mirror up with the first place, on a thread that no save waits for."""
+"""Keeps one mirror up to date with the primary, on a thread that no save waits for."""
 
 import logging
 import threading
@@ -28,7 +28,10 @@ _RECENT = 32
 
 
 class Primary(ForkSafe):
-    """The first place, as its mirrors share it. What they are copying is not pruned."""
+    """What the mirrors' threads and the saving thread share about the primary.
+
+    A checkpoint is not pruned while a mirror copies it. That prune runs when the copy ends.
+    """
 
     def __init__(self, run: Run, rule: Rule | None) -> None:
         self.run = run
@@ -48,7 +51,7 @@ class Primary(ForkSafe):
         return self.last_commit >= 0
 
     def to_copy(self, names: Names) -> list[int]:
-        """Newest first."""
+        """The numbers that the mirrors should hold, newest first."""
         damage = self.run.catalog.damage
         passed = (damage.numbers - damage.unreported) | self.deleted
         return sorted(names.finals - passed, reverse=True)
@@ -86,7 +89,11 @@ class Primary(ForkSafe):
 
 
 class Mirror(ForkSafe):
-    """Works in passes. Each brings over what the mirror lacks, newest first, and prunes there."""
+    """Works in passes, on its own thread, which ends when there is nothing to do.
+
+    A pass copies what the mirror lacks, newest first, and then prunes the mirror. It never
+    overwrites a checkpoint there, and prunes only once the newest has arrived.
+    """
 
     def __init__(self, primary: Primary, run: Run) -> None:
         self.run = run
@@ -138,10 +145,10 @@ class Mirror(ForkSafe):
             return self._asked
 
     def wait(self, ticket: int) -> str | None:
-        """Wait for that pass, as long as it moves. Returns what is wrong, if anything is."""
+        """Wait for that pass while it makes progress. Returns the problem, if there is one."""
         if not self._running and self._done < ticket:
             self._attempt()
-        # Longer than any request and its retries can take without an end.
+        # Longer than any one request can take, with its retries.
         patience = 2 * (self.run.config.retry_deadline + self.run.config.request_timeout)
         with self._changed:
             began = time.monotonic()
@@ -182,7 +189,7 @@ class Mirror(ForkSafe):
         return self._done < self._asked
 
     def _attempt(self) -> bool:
-        """One pass. False if the mirror failed in a way that may pass."""
+        """One pass. False if the mirror failed in a way that may be temporary."""
         with self._changed:
             ticket, thorough, self._thorough = self._asked, self._thorough, False
         went_well = True
@@ -202,7 +209,7 @@ class Mirror(ForkSafe):
     def _pass(self, ticket: int, thorough: bool) -> bool:
         """False if it gave way to a later pass."""
         source, target = self._primary.run.catalog, self.run.catalog
-        if ticket > self._done:  # A retry must not blank the answer that a `wait` has yet to take.
+        if ticket > self._done:  # A retry must keep the result that a `wait` has yet to read.
             self._newest = self._ahead = None
         ours = source.names()
         numbers = self._primary.to_copy(ours)
@@ -217,19 +224,19 @@ class Mirror(ForkSafe):
         self._ahead = self._find_ahead(ours, theirs)
         self._refused.discard(newest)
         if self._is_due(newest):
-            self._bring(newest)
+            self._replicate(newest)
         self._behind = 0 if self._asked == ticket else self._behind
         older = [number for number in numbers if number < newest and self._is_due(number)]
         self._compare([number for number in older if number in theirs.finals], ours, theirs)
         for number in filter(self._is_due, older):
             if self._asked != ticket:
                 break
-            self._bring(number)
+            self._replicate(number)
         self._prune()
         return self._asked == ticket
 
     def _find_ahead(self, ours: Names, theirs: Names) -> str | None:
-        """A save that was numbered while the mirror was silent may sort before an older one."""
+        """A save made while the mirror was down may have a lower number than an older one there."""
         last = self._primary.last_commit
         if last < 0 or max(theirs.finals, default=-1) <= max([last, *ours.finals]):
             return None
@@ -266,7 +273,7 @@ class Mirror(ForkSafe):
                 if is_there(entry, there) and entry.pinned <= there.pinned and not there.claimed:
                     self._copied[entry.number] = there.pinned
 
-    def _bring(self, number: int) -> None:
+    def _replicate(self, number: int) -> None:
         self._check_open()
         try:
             with self._primary.holding(number):
@@ -278,7 +285,7 @@ class Mirror(ForkSafe):
         except (ConflictError, CorruptCheckpointError, UnsupportedFormatError) as error:
             logger.error("Checkpoint %d is not mirrored: %s", number, error)
             if isinstance(error, CorruptCheckpointError):
-                # Or the next save would link the damaged file.
+                # Otherwise the next save would link the damaged file.
                 self._primary.run.catalog.damage.unreported.add(number)
                 self._primary.run.catalog.damage.add(number)
             self._refused.add(number)
@@ -310,7 +317,7 @@ class Mirror(ForkSafe):
             raise ConflictError(f"{error}. Remove {there.path} to have it copied again") from error
 
     def _prune(self) -> None:
-        """What the first place still holds stays: it may be pinned there, and would come again."""
+        """Keep what the primary still holds: it may be pinned there, and would be copied again."""
         # A manager that has only read leaves the mirror as it is.
         if self._newest in self._copied and (self._has_copied or self._primary.has_committed):
             ours = self._primary.run.catalog.names()

@@ -1,1 +1,6 @@
-"""The verbs on a run in one store."""
+"""A run in one location, and the operations that change it.
+
+- `run`: `Run`, with claim, prune, delete, pin and gc.
+- `pruning`: applies a retention rule.
+- `pins`: pins a checkpoint, safely against a concurrent prune.
+"""

@@ -1,4 +1,4 @@
-"""Pins. Whoever pins acts first, and then looks for `remove` and for the manifest."""
+"""Pins. A pin is written first, and then checked against a `remove` marker and the manifest."""
 
 import time
 
@@ -21,15 +21,15 @@ def pin(catalog: Catalog, entry: CatalogEntry, sweep: Sweep) -> None:
         backend.write(f"{folder}/{PINNED}", b"", parents=False)
     except FileNotFoundError:
         raise gone from None
-    # In this order: a remover takes the manifest before it takes its marker.
-    is_safe = _outwait_removers(catalog, number, sweep)
+    # In this order: a remover deletes the manifest before its own marker.
+    is_safe = _wait_for_removers(catalog, number, sweep)
     files = {file.name for file in backend.list(folder)}
     catalog.known.pop(number, None)
     if MANIFEST not in files:
         backend.remove(f"{folder}/{PINNED}")
         backend.remove_folder(folder)
         raise entry.error() if entry.status == "damaged" else gone
-    # The file stays, since it may also be the pin of another caller, who won.
+    # The file stays, because another caller may have pinned it successfully.
     if not is_safe:
         raise StorageError(
             f"Cannot pin {entry.path}: it is being removed. If whoever began that has died, "
@@ -42,7 +42,7 @@ def unpin(catalog: Catalog, entry: CatalogEntry) -> None:
     catalog.known.pop(entry.number, None)
 
 
-def _outwait_removers(catalog: Catalog, number: int, sweep: Sweep) -> bool:
+def _wait_for_removers(catalog: Catalog, number: int, sweep: Sweep) -> bool:
     for pause in _PAUSES:
         listed = catalog.backend.list(catalog.layout.tmp(number))
         markers = [entry for entry in listed if is_marker(entry.name)]

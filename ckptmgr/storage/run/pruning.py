@@ -1,7 +1,7 @@
 """Applies a retention rule to a run.
 
-Nothing is removed on the strength of a name or a memory: each checkpoint that goes, and the newest
-that stay, are looked at afresh. All the others cost no request.
+Nothing is removed on the evidence of a listing or a cached entry alone. Each checkpoint that goes,
+and the newest that stay, are read from the store again. All the others cost no request.
 """
 
 import logging
@@ -19,11 +19,12 @@ from ckptmgr.storage.io.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-# What one prune after a commit looks at, besides what it removes: this many of those that stay,
+# Limits on the checkpoints that a prune after a commit inspects, besides those that it removes.
+# The newest of those that stay:
 _KEEPERS = 8
-# this many that turn out to be pinned or unreadable,
+# Those that turn out to be pinned or unreadable:
 _STUCK = 16
-# and this many that were so at the last look. A later prune goes on where it stopped.
+# Those that were pinned or unreadable the last time. The next prune goes on with the others.
 _RECHECKS = 8
 
 
@@ -37,7 +38,7 @@ class Pruning:
         self._spare = spare
         self._now = datetime.now(timezone.utc)
         self._fresh: dict[int, CatalogEntry] = {}
-        self._remembered = {
+        self._cached = {
             number: entry
             for number, entry in catalog.known.copy().items()
             if entry.status != "unfinished" and not entry.claimed and not entry.condemned
@@ -50,27 +51,27 @@ class Pruning:
             self._fresh[committed.number] = committed
         self._look(names.finals & names.tmps)
         if kept_by_number(self._rule, ()) is None:
-            self._look(names.finals - self._remembered.keys())
+            self._look(names.finals - self._cached.keys())
         rechecks = _RECHECKS
         while True:
-            keepers, doomed = self._decide()
-            if not doomed:
+            keepers, unwanted = self._decide()
+            if not unwanted:
                 return []
-            unseen = [number for number in doomed if number not in self._fresh]
-            stuck = sum(not self._can_go(self._fresh[n]) for n in doomed if n in self._fresh)
-            hopeful = [n for n in unseen if n not in self._remembered or self._could_go(n)]
-            wanted = hopeful[: max(0, _STUCK - stuck)]
+            unseen = [number for number in unwanted if number not in self._fresh]
+            stuck = sum(not self._can_go(self._fresh[n]) for n in unwanted if n in self._fresh)
+            promising = [n for n in unseen if n not in self._cached or self._could_go(n)]
+            wanted = promising[: max(0, _STUCK - stuck)]
             if rechecks:
-                wanted += self._longest_unseen(set(unseen).difference(hopeful), rechecks)
+                wanted += self._longest_unseen(set(unseen).difference(promising), rechecks)
                 rechecks = 0
             if not self._look([*keepers[:_KEEPERS], *wanted]):
-                return self._removable(doomed)
+                return self._removable(unwanted)
 
     def thorough(self, verify: bool, progress: Progress) -> list[CatalogEntry]:
         """What to remove, after a look at every checkpoint and a check of the newest."""
         self._look(self._names.finals)
         for number in sorted(self._fresh, reverse=True):
-            if self._is_fit(number) and self._is_whole(self._fresh[number], verify, progress):
+            if self._counts(number) and self._is_whole(self._fresh[number], verify, progress):
                 break
         return self._removable(self._decide()[1])
 
@@ -86,15 +87,15 @@ class Pruning:
         return removed[::-1]
 
     def _decide(self) -> tuple[list[int], list[int]]:
-        """Those that fill the rule's places, and those that it lets go. Both newest first."""
+        """The intact numbers that the rule keeps, and the numbers to remove. Both newest first."""
         numbers = sorted(self._names.finals)
         there = [n for n in numbers if (entry := self._entry(n)) is None or entry.exists]
-        fit = [number for number in there if self._is_fit(number)]
-        if not fit:
+        intact = [number for number in there if self._counts(number)]
+        if not intact:
             return [], []
-        keepers = self._select(fit) | {fit[-1]}
-        # A damaged one pushes no other out, but stays as long as it would have if it were whole.
-        others = self._select(there) if len(there) > len(fit) else set()
+        keepers = self._select(intact) | {intact[-1]}
+        # A damaged checkpoint displaces no other, but stays as long as an intact one would.
+        others = self._select(there) if len(there) > len(intact) else set()
         kept = keepers | others | {there[-1], *self._spare}
         return sorted(keepers, reverse=True), [n for n in reversed(numbers) if n not in kept]
 
@@ -106,30 +107,30 @@ class Pruning:
         return chosen.intersection(numbers)
 
     def _entry(self, number: int) -> CatalogEntry | None:
-        return self._fresh.get(number) or self._remembered.get(number)
+        return self._fresh.get(number) or self._cached.get(number)
 
-    def _is_fit(self, number: int) -> bool:
+    def _counts(self, number: int) -> bool:
         entry = self._entry(number)
         if number in self._catalog.damage.numbers:
             return False
         return entry is None or (entry.status == "ok" and not entry.condemned)
 
     def _could_go(self, number: int) -> bool:
-        return self._can_go(self._remembered[number])
+        return self._can_go(self._cached[number])
 
     def _can_go(self, entry: CatalogEntry) -> bool:
-        # Where the publish is no rename, a writer that has yet to confirm would fail its save.
+        # Without an atomic rename, removing it before its writer confirms would fail that save.
         unconfirmed = entry.claimed and not self._catalog.backend.renames
         if entry.checkpoint is None or entry.pinned or unconfirmed:
             return False
         return not self._catalog.is_link(entry.number)
 
-    def _removable(self, doomed: list[int]) -> list[CatalogEntry]:
-        entries = [self._fresh[number] for number in reversed(doomed) if number in self._fresh]
+    def _removable(self, unwanted: list[int]) -> list[CatalogEntry]:
+        entries = [self._fresh[number] for number in reversed(unwanted) if number in self._fresh]
         return [entry for entry in entries if self._can_go(entry)]
 
     def _longest_unseen(self, numbers: set[int], count: int) -> list[int]:
-        return [number for number in self._remembered if number in numbers][:count]
+        return [number for number in self._cached if number in numbers][:count]
 
     def _look(self, numbers: Iterable[int]) -> bool:
         """Look at those that this prune has not seen yet. False if there were none."""
@@ -147,7 +148,7 @@ class Pruning:
                 if verify:
                     reader.verify()
         except CorruptCheckpointError as error:
-            logger.warning("A damaged checkpoint fills no place in the rule: %s", error)
+            logger.warning("A damaged checkpoint does not count towards the rule: %s", error)
             self._catalog.damage.add(entry.number)
         except CheckpointNotFoundError:
             self._fresh[entry.number] = CatalogEntry(

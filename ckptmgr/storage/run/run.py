@@ -1,4 +1,4 @@
-"""A run in one place: the verbs on its checkpoints."""
+"""A run in one location, and the operations on its checkpoints."""
 
 import logging
 import math
@@ -36,7 +36,10 @@ Paths = list[str]
 
 
 class Run:
-    """The checkpoints named `<prefix>.<number>` in one folder. Opening it touches nothing."""
+    """The checkpoints named `<prefix>.<number>` in one folder. Opening it touches nothing.
+
+    Threads and processes may use one run at once. They coordinate only through files in the store.
+    """
 
     def __init__(self, backend: Backend, prefix: str, config: CheckpointConfig) -> None:
         self.catalog = Catalog(backend, prefix, config)
@@ -123,8 +126,7 @@ class Run:
         asked, number = number, as_number(number)
         names = self.catalog.names()
         entry = self.catalog.look(number)
-        half_removed = entry.status == "unfinished" and entry.condemned
-        if half_removed and collect(self.catalog, number, highest=number >= names.top):
+        if entry.half_removed and collect(self.catalog, number, highest=number >= names.top):
             return
         entry.require(asked)
         if self.catalog.is_link(number):
