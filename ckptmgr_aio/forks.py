@@ -1,5 +1,6 @@
 """The one way to survive a fork: derive from `ForkSafe`."""
 
+import ctypes
 import os
 import weakref
 
@@ -9,7 +10,8 @@ class ForkSafe:
 
     A child inherits locks in whatever state they were, and none of the threads that held them:
     make both in `_reset`. It also inherits files, claims and connections that remain the
-    parent's: check `inherited` before using them or cleaning them up.
+    parent's: check `inherited` before using them or cleaning them up. Code that cannot derive from
+    this class keeps a plain `ForkSafe()` for that check.
     """
 
     def __init__(self) -> None:
@@ -27,11 +29,16 @@ class ForkSafe:
         """Build the state of one process. Called by `__init__`, and in each forked child."""
 
 
+def keep_forever(value: object) -> None:
+    """Never free `value`, even at exit. In a child, its cleanup would harm the parent."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
 _living: weakref.WeakSet[ForkSafe] = weakref.WeakSet()
 
 
 def _reset_all() -> None:
-    for owner in list(_living):
+    for owner in list(_living):  # The list keeps each alive until it is reset.
         owner._reset()
 
 

@@ -1,7 +1,6 @@
 """Decides when to save: by steps, by time, and once more when the machine is being taken away."""
 
 import operator
-import os
 import signal
 import threading
 import time
@@ -14,6 +13,7 @@ from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.vote import Vote
 from ckptmgr.distributed.world import find_world
 from ckptmgr.errors import ConfigError
+from ckptmgr_aio.forks import ForkSafe
 
 
 class SaveSchedule:
@@ -39,7 +39,7 @@ class SaveSchedule:
         self._every = None if every is None else _seconds("every", every)
         self._timeout = _seconds("timeout", timeout)
         self._process_group = process_group
-        self._pid = os.getpid()
+        self._origin = ForkSafe()
         self._last_due = time.monotonic()
         self._last: tuple[int, bool] | None = None
         self._signals_seen = self._signals_answered = 0
@@ -127,7 +127,7 @@ class SaveSchedule:
         self._signals_seen += 1
         previous = self._handlers[number]
         # No save follows in a forked child, or once a later schedule has put this closed one back.
-        is_spent = os.getpid() != self._pid or (
+        is_spent = self._origin.inherited or (
             self._closed and signal.getsignal(number) == self._on_signal
         )
         if is_spent and previous is signal.SIG_DFL:

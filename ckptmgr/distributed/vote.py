@@ -6,18 +6,18 @@ has taken yet. The threads answer even while the training waits in a collective.
 """
 
 import atexit
-import os
 import threading
 from contextlib import suppress
 
 from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.distributed.rendezvous import name_ranks, polling
 from ckptmgr.errors import CoordinationError
+from ckptmgr_aio.forks import ForkSafe
 
 _POLL_SECONDS = 0.1
 
 
-class Vote:
+class Vote(ForkSafe):
     """`kv_store` is None in a world of one."""
 
     def __init__(self, kv_store: KVStore | None, rank: int, size: int, timeout: float) -> None:
@@ -27,7 +27,7 @@ class Vote:
         self._turns = self._votes = 0
         self._agreed: dict[int, bool] = {}
         self._failure: CoordinationError | None = None
-        self._pid = os.getpid()
+        super().__init__()
         self._listener = threading.Thread(target=self._listen, name="ckptmgr-vote", daemon=True)
         if kv_store is not None:
             self._listener.start()
@@ -49,7 +49,7 @@ class Vote:
 
     def close(self) -> None:
         """This rank takes no more turns, so no later vote can be won."""
-        if self._kv_store is None or self._closed.is_set() or os.getpid() != self._pid:
+        if self._kv_store is None or self._closed.is_set() or self.inherited:
             return
         self._closed.set()
         atexit.unregister(self.close)

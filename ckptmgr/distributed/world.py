@@ -1,6 +1,5 @@
 """The ranks that act together. One process is a world of size one."""
 
-import os
 import socket
 import sys
 import weakref
@@ -15,6 +14,7 @@ import xxhash
 
 from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.errors import ConfigError
+from ckptmgr_aio.forks import ForkSafe
 
 
 @dataclass
@@ -90,11 +90,12 @@ def _distributed() -> Any:
     return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
 
 
-def _note_fork() -> None:
-    # AttributeError: another thread of the parent was still importing the module.
-    with suppress(AttributeError):
-        if (dist := _distributed()) is not None:
-            _inherited.add(dist.distributed_c10d._get_default_store())
+class _ForkWatcher(ForkSafe):
+    def _reset(self) -> None:
+        # AttributeError: another thread of the parent was still importing the module.
+        with suppress(AttributeError):
+            if self.inherited and (dist := _distributed()) is not None:
+                _inherited.add(dist.distributed_c10d._get_default_store())
 
 
-os.register_at_fork(after_in_child=_note_fork)
+_fork_watcher = _ForkWatcher()

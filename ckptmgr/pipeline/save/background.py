@@ -2,7 +2,6 @@
 
 import concurrent.futures.thread  # noqa: F401  (see `at_exit`)
 import logging
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
@@ -104,7 +103,7 @@ class Background(ForkSafe):
             raise error
 
 
-_at_exit: dict[object, tuple[int, Callable[[], None]]] = {}
+_at_exit: dict[object, tuple[ForkSafe, Callable[[], None]]] = {}
 
 
 def at_exit(owner: object, finish: Callable[[], None] | None) -> None:
@@ -112,12 +111,12 @@ def at_exit(owner: object, finish: Callable[[], None] | None) -> None:
     if finish is None:
         _at_exit.pop(owner, None)
     else:
-        _at_exit[owner] = os.getpid(), finish
+        _at_exit[owner] = ForkSafe(), finish
 
 
 def _finish_all() -> None:
-    for pid, finish in list(_at_exit.values()):
-        if pid == os.getpid():
+    for origin, finish in list(_at_exit.values()):
+        if not origin.inherited:
             try:
                 finish()
             except Exception as error:

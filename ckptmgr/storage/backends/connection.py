@@ -1,14 +1,13 @@
 """A driver's client: made on first use, shared by threads, never shared by processes."""
 
-import ctypes
 import logging
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
+
+from ckptmgr_aio.forks import ForkSafe, keep_forever
 
 logger = logging.getLogger(__name__)
 
@@ -20,65 +19,56 @@ class Client(Protocol):
 C = TypeVar("C", bound=Client)
 
 
-@dataclass(eq=False)
-class _OpenClient(Generic[C]):
-    client: C
-    users: int = 0
+class _OpenClient(ForkSafe, Generic[C]):
+    def __init__(self, client: C) -> None:
+        self.client = client
+        self.users = 1
+        super().__init__()
+
+    def _reset(self) -> None:
+        if self.inherited:
+            keep_forever(self)  # Freeing it would hang up on the parent's sockets.
 
 
-@dataclass
-class _Process(Generic[C]):
-    current: _OpenClient[C] | None = None
-    # Reentrant, since the garbage collector may close a connection at any point.
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    connecting: threading.Lock = field(default_factory=threading.Lock)
-
-
-class Connection(Generic[C]):
+class Connection(ForkSafe, Generic[C]):
     """A client that is dropped is closed only when the last request on it has ended."""
 
-    def __init__(self) -> None:
-        self._by_pid: dict[int, _Process[C]] = {}
+    def _reset(self) -> None:
+        self._current: _OpenClient[C] | None = None
+        # Reentrant, since the garbage collector may close a connection at any point.
+        self._lock = threading.RLock()
+        self._connecting = threading.Lock()
 
     @contextmanager
     def use(self, connect: Callable[[], C]) -> Iterator[C]:
-        process = self._process()
-        with process.connecting:
-            held = self._join(process)
+        with self._connecting:
+            held = self._join()
             if held is None:
-                held = _OpenClient(connect(), users=1)
-                _open.add(held)
-                process.current = held
+                held = self._current = _OpenClient(connect())
         try:
             yield held.client
         finally:
-            self._leave(process, held)
+            self._leave(held)
 
     def drop(self, client: C | None = None) -> None:
         """Let the next use connect again, unless `client` is given and was replaced already."""
-        process = self._process()
-        if held := self._join(process):
-            with process.lock:
-                if process.current is held and (client is None or client is held.client):
-                    process.current = None
-            self._leave(process, held)
+        if held := self._join():
+            with self._lock:
+                if self._current is held and (client is None or client is held.client):
+                    self._current = None
+            self._leave(held)
 
-    def _process(self) -> _Process[C]:
-        return self._by_pid.get(os.getpid()) or self._by_pid.setdefault(os.getpid(), _Process())
-
-    @staticmethod
-    def _join(process: _Process[C]) -> _OpenClient[C] | None:
-        with process.lock:
-            held = process.current
+    def _join(self) -> _OpenClient[C] | None:
+        with self._lock:
+            held = self._current
             if held:
                 held.users += 1
             return held
 
-    @staticmethod
-    def _leave(process: _Process[C], held: _OpenClient[C]) -> None:
-        with process.lock:
+    def _leave(self, held: _OpenClient[C]) -> None:
+        with self._lock:
             held.users -= 1
-            if held.users or process.current is held:
+            if held.users or self._current is held or held.inherited:
                 return
         try:
             held.client.close()
@@ -92,15 +82,3 @@ def detach_finalizers(filesystem: object) -> None:
         finalizer = getattr(reference, "__callback__", None)
         if isinstance(finalizer, weakref.finalize):
             finalizer.detach()
-
-
-def _keep_inherited_clients_forever() -> None:
-    """If a child freed them, even as it exits, they would hang up on the parent's sockets."""
-    for held in tuple(_open):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
-    _open.clear()
-
-
-_open: "weakref.WeakSet[object]" = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_keep_inherited_clients_forever)

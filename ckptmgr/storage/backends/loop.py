@@ -5,7 +5,6 @@ import asyncio
 # A driver may import this on its first request, and it cannot be imported once Python is exiting.
 import concurrent.futures.thread
 import io
-import os
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 
 from ckptmgr.storage.backends.retry import Failure, FailureKind
 from ckptmgr_aio.cancel import POLL_SECONDS, is_cancelled
+from ckptmgr_aio.forks import ForkSafe, keep_forever
 
 T = TypeVar("T")
 
@@ -45,29 +45,30 @@ class _Loop(asyncio.SelectorEventLoop):
         return asyncio.wrap_future(future, loop=self)
 
 
-class _Runner:
-    def __init__(self) -> None:
+class _Runner(ForkSafe):
+    def _reset(self) -> None:
+        if self.inherited:
+            # A child has its parent's loop without the thread. Its sockets are the parent's too.
+            keep_forever(self.loop)
         self.lock = threading.Lock()
         self.loop: _Loop | None = None
         self.thread: threading.Thread | None = None
 
 
-# By process, since a forked child has its parent's loop without the thread.
-_runners: dict[int, _Runner] = {}
+_runner = _Runner()
 
 
 def get_loop() -> asyncio.AbstractEventLoop:
-    runner = _runners.get(os.getpid()) or _runners.setdefault(os.getpid(), _Runner())
-    if runner.loop is None:
-        with runner.lock:
-            if runner.loop is None:
+    if _runner.loop is None:
+        with _runner.lock:
+            if _runner.loop is None:
                 loop = _Loop()
-                runner.thread = threading.Thread(
+                _runner.thread = threading.Thread(
                     target=loop.run_forever, name="ckptmgr-network", daemon=True
                 )
-                runner.thread.start()
-                runner.loop = loop
-    return runner.loop
+                _runner.thread.start()
+                _runner.loop = loop
+    return _runner.loop
 
 
 class Watch:
@@ -178,5 +179,5 @@ def close_on_loop(close: Callable[[], Awaitable[object]]) -> None:
 
     future = asyncio.run_coroutine_threadsafe(quietly(), get_loop())
     # The garbage collector may bring us here on the loop's own thread.
-    if threading.current_thread() is not _runners[os.getpid()].thread:
+    if threading.current_thread() is not _runner.thread:
         future.result(_CLOSE_TIMEOUT)

@@ -16,7 +16,9 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
     """Unlike a `TemporaryDirectory`, it stays when a forked child exits or collects garbage."""
-    owner = os.getpid()
+    from ckptmgr_aio.forks import ForkSafe  # On demand, so that `ls` starts fast.
+
+    origin = ForkSafe()
     try:
         folder = tempfile.mkdtemp(prefix="ckptmgr-")
     except OSError as error:
@@ -28,7 +30,7 @@ def temporary_folder() -> Iterator[Path]:
     try:
         yield Path(folder)
     finally:
-        if os.getpid() == owner:
+        if not origin.inherited:
             _remove(folder)
 
 

@@ -17,6 +17,7 @@ from ckptmgr_aio.blocks import BlockIO
 from ckptmgr_aio.cancel import check_cancelled
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.pool import Pool, run_all
+from ckptmgr_aio.system import sync
 
 T = TypeVar("T")
 
@@ -89,7 +90,7 @@ class IOResources(ForkSafe):
             file.write(view)
             file.flush()
             if durable:
-                os.fsync(file.fileno())
+                sync(file.fileno())
 
     def run(self, jobs: Sequence[Callable[[], T]], limit: int) -> list[T]:
         """The results of `jobs`, `limit` at a time. None is running when this returns or raises.

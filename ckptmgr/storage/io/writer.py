@@ -1,7 +1,6 @@
 """Stores the files of one save: what every destination shares, and the local disk."""
 
 import logging
-import os
 import stat
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,12 +14,12 @@ from ckptmgr.errors import CheckpointError
 from ckptmgr.format.files import FileRecord
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error
-from ckptmgr.storage.backends.posix import sync_folder
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.resources import IOResources, whole_blocks
 from ckptmgr.storage.io.reuse import Previous, find_reusable
 from ckptmgr.storage.io.sources import Digests, Source, bytes_of, steps
 from ckptmgr_aio.cancel import check_cancelled
+from ckptmgr_aio.system import sync, sync_folder
 
 log = logging.getLogger(__name__)
 
@@ -174,4 +173,4 @@ class DiskWriter(FileWriter):
                 file.write(self.take(source, digests, start, stop, buffer))
                 self.progress.advance(stop - start)
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())

@@ -1,7 +1,6 @@
 """A run in all its places: the path that saves commit on, and its mirrors."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -66,7 +65,6 @@ class ReplicatedRun:
         #: The primary, and then the mirrors.
         self.runs = (self.primary, *_open_mirrors(mirrors, self.primary))
         self._fan_out = FanOut([run.catalog for run in self.runs])
-        self._pid = os.getpid()
         self._primary: Primary | None = None
         self._mirrors: tuple[Mirror, ...] = ()
         if self.runs[1:]:
@@ -208,7 +206,7 @@ class ReplicatedRun:
     def wait(self) -> None:
         """Finish the copies, which is rank 0's job. Raises if a mirror lacks the newest."""
         # A forked child that saved nothing has no part in its parent's copies.
-        if self._primary is None or not (os.getpid() == self._pid or self._primary.has_committed):
+        if self._primary is None or (self._primary.inherited and not self._primary.has_committed):
             return
         late_prunes = None
         # What one mirror's copy kept from a prune, the others have spared too, and can now let go.
