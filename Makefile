@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint soak bench check-release
+.PHONY: demo test test-ecosystem lint soak bench check-release
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
 test: lint .servers
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Some environments only: make test-ecosystem ARGS="lowest newest"
+test-ecosystem: .venv/.dev .servers
+	$(BIN)/python -m tests.ecosystem $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

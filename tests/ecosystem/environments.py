@@ -1,0 +1,70 @@
+"""The environments of `make test-ecosystem`. A library that needs its own gets an entry here.
+
+A test file of this folder that no entry names runs in the project's `.venv`.
+"""
+
+import ast
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    """`conda` comes from conda-forge, and then `pip` from PyPI. `tests` are pytest's arguments."""
+
+    conda: tuple[str, ...]
+    pip: tuple[str, ...]
+    tests: tuple[str, ...]
+
+
+def declared(name):
+    """A list of requirements in pyproject.toml: `dependencies`, or an extra."""
+    # Python 3.10 has no tomllib, and a TOML array of strings is also a Python list.
+    text = (ROOT / "pyproject.toml").read_text()
+    return tuple(ast.literal_eval(re.search(rf'(?ms)^{name} = (\[.*?[",]\s*\])$', text)[1]))
+
+
+def lowest(requirements):
+    return tuple(requirement.replace(">=", "==") for requirement in requirements)
+
+
+REQUIREMENTS = declared("dependencies") + declared("all")
+# torch comes from conda-forge, whose CPU build is a tenth the size of the CUDA build on PyPI.
+(TORCH,) = (requirement for requirement in REQUIREMENTS if re.match(r"torch\b", requirement))
+OTHERS = tuple(requirement for requirement in REQUIREMENTS if requirement != TORCH)
+#: What tests/conftest.py and the core tests import.
+TOOLS = ("hypothesis", "psutil", "pytest", "pytest-timeout", "safetensors", "torchdata")
+
+#: The tests that depend most on the versions of Python and of the libraries.
+CORE = (
+    "tests/ecosystem/test_smoke.py",
+    "tests/aio/test_interrupts.py",
+    "tests/cli/test_app.py",
+    "tests/compat",
+    "tests/distributed/test_lifetimes.py",
+    "tests/format",
+    "tests/pipeline/save/test_async.py",
+    "tests/state",
+    "tests/storage/backends/test_conformance.py",
+    "tests/test_config.py",
+    "tests/test_conformance.py",
+    "tests/test_manager.py",
+    "-k",
+    "not sftp",
+)
+
+ENVIRONMENTS = {
+    "lowest": Environment(
+        conda=("python=3.10", f"pytorch={TORCH.partition('>=')[2]}=cpu_generic*"),
+        pip=(*lowest(OTHERS), *TOOLS),
+        tests=CORE,
+    ),
+    "newest": Environment(
+        conda=("python=3.14", "pytorch=*=cpu_generic*"),
+        pip=(*OTHERS, *TOOLS),
+        tests=CORE,
+    ),
+}
