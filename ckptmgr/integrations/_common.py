@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Around the imports of a framework, to say what to install if they fail."""
+    """Wraps the imports of a framework, and says what to install if they fail."""
     try:
         yield
     except ImportError as error:
@@ -31,7 +31,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 
 
 def numbers_in(values: Mapping[Any, Any]) -> dict[str, float]:
-    """Those of a framework's logged values that can be a checkpoint's metrics."""
+    """The logged values that are numbers, as a checkpoint's metrics."""
     plain = {
         name: value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
         for name, value in values.items()
@@ -56,7 +56,7 @@ class Saves:
         return vars(self) | {"_pending": None}
 
     def check_ranks(self, world_size: int) -> None:
-        """Ranks that saved apart would each store a part, and prune the whole ones."""
+        """Ranks that saved separately would store partial checkpoints, and prune good ones."""
         size = find_world(self.manager._context.process_group).size
         if size != world_size:
             raise ConfigError(

@@ -17,9 +17,10 @@ from ckptmgr.manager import CheckpointManager
 
 with needs_extra("lightning"):
     from lightning.pytorch import LightningModule, Trainer
-    from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.plugins.io import TorchCheckpointIO
     from lightning.pytorch.strategies import Strategy
+
+    from ckptmgr._compat import lightning as compat
 
 __all__ = ["ManagedCheckpoint", "load_checkpoint"]
 
@@ -35,7 +36,7 @@ _REFUSED = {
 }
 
 
-class ManagedCheckpoint(ModelCheckpoint):
+class ManagedCheckpoint(compat.CheckpointCallback):
     """In place of `ModelCheckpoint`: saves in the background, and resumes `fit` by itself.
 
     The manager's `keep` alone decides which checkpoints stay.
@@ -49,7 +50,7 @@ class ManagedCheckpoint(ModelCheckpoint):
             save, as in `ModelCheckpoint`. By default after each epoch.
         save_last: Also save the step at which training ends, unless it is saved already.
         save_on_exception: Also save when training raises. For one process only.
-        resume: Whether a `fit` without `ckpt_path` goes on from the newest intact checkpoint.
+        resume: Whether a `fit` without `ckpt_path` resumes from the newest intact checkpoint.
     """
 
     def __init__(
@@ -85,8 +86,9 @@ class ManagedCheckpoint(ModelCheckpoint):
             save_on_exception=save_on_exception,
         )
         self._resume = resume
-        self._wants_last = self._due = self._validated = self._training = False
+        self._due = self._validated = self._training = False
         self._step_seen = 0
+        self._saved_at = 0.0
         self._best: tuple[int, float] | None = None
         self._logged_at: dict[str, tuple[Any, int]] = {}
         self._loaded: dict[str, Any] | None = None
@@ -109,19 +111,20 @@ class ManagedCheckpoint(ModelCheckpoint):
         self._set_best(state_dict["best"])
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        compat.check_names(trainer)
         self._check(trainer)
-        # No hook can give a run its checkpoint, so this stands in for the one call that loads it.
-        connector = trainer._checkpoint_connector
-        vars(connector)["resume_start"] = partial(self._resume_start, trainer)
+        # No hook can give a run its checkpoint, so this replaces the one call that loads it.
+        vars(compat.connector(trainer))["resume_start"] = partial(self._resume_start, trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A learning rate finder has just restored its own file, and dropped the resumed optimizer.
         if self._loaded is not None:
-            trainer._checkpoint_connector._loaded_checkpoint, self._loaded = self._loaded, None
+            compat.set_loaded_checkpoint(trainer, self._loaded)
+            self._loaded = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._last_time_checked = time.monotonic()
-        self._step_seen = self._last_global_step_saved = trainer.global_step
+        self._saved_at = time.monotonic()
+        self._step_seen = self._saved_step = trainer.global_step
         self._due, self._validated, self._training = False, False, True
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
@@ -129,15 +132,13 @@ class ManagedCheckpoint(ModelCheckpoint):
         if before == trainer.global_step:
             return
         # With several optimizers the global step can jump over a multiple.
-        every = self._every_n_train_steps
+        every, _, interval = self._schedule()
         self._due |= every > 0 and trainer.global_step // every > before // every
-        if self._train_time_interval is not None:
-            waited = time.monotonic() - (self._last_time_checked or 0.0)
-            self._due |= trainer.strategy.broadcast(
-                waited >= self._train_time_interval.total_seconds()
-            )
-        if self._due and _validates_next(trainer):
-            vars(_val_loop(trainer))["run"] = partial(
+        if interval is not None:
+            waited = time.monotonic() - self._saved_at
+            self._due |= trainer.strategy.broadcast(waited >= interval.total_seconds())
+        if self._due and compat.validates_next(trainer):
+            vars(compat.val_loop(trainer))["run"] = partial(
                 self._validate_and_save, trainer, _position(trainer)
             )
         elif self._due:
@@ -147,12 +148,12 @@ class ManagedCheckpoint(ModelCheckpoint):
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         self._validated = True
-        at_epoch_end = self._should_save_on_train_epoch_end(trainer)
-        if not self._due and not (self._every_n_epochs and at_epoch_end):
+        at_epoch_end = self._saves_at_epoch_end(trainer)
+        if not self._due and not (self._schedule()[1] and at_epoch_end):
             self._after_metrics(trainer, counts_epochs=not at_epoch_end)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._after_metrics(trainer, counts_epochs=self._should_save_on_train_epoch_end(trainer))
+        self._after_metrics(trainer, counts_epochs=self._saves_at_epoch_end(trainer))
         if self.monitor and self._validated and self.monitor not in trainer.callback_metrics:
             raise ConfigError(
                 f"monitor is {self.monitor!r}, but only {sorted(trainer.callback_metrics)} were "
@@ -168,17 +169,11 @@ class ManagedCheckpoint(ModelCheckpoint):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        vars(trainer._checkpoint_connector).pop("resume_start", None)
+        vars(compat.connector(trainer)).pop("resume_start", None)
         training, self._training, self._loaded = self._training, False, None
-        vars(_val_loop(trainer)).pop("run", None)
+        vars(compat.val_loop(trainer)).pop("run", None)
         saves = training and self.save_on_exception
         self._saves.finish_after_error(partial(self._save, trainer) if saves else None)
-
-    def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
-        # Lightning asks this for ckpt_path="last" alone, and wants a file that exists. Nothing
-        # opens this one: `_resume_start` sees the flag and turns to the manager.
-        self._wants_last = True
-        return {__file__}
 
     def _check(self, trainer: Trainer) -> None:
         strategy = type(trainer.strategy)
@@ -196,16 +191,16 @@ class ManagedCheckpoint(ModelCheckpoint):
         if sum(isinstance(each, ManagedCheckpoint) for each in trainer.checkpoint_callbacks) > 1:
             raise ConfigError(
                 "A Trainer takes one ManagedCheckpoint. Join retention rules with |, and use the "
-                "manager's mirrors for a second place."
+                "manager's mirrors for a second copy."
             )
 
     def _resume_start(self, trainer: Trainer, path: Any = None, weights_only: Any = None) -> None:
-        connector, strategy = trainer._checkpoint_connector, trainer.strategy
+        connector, strategy = compat.connector(trainer), trainer.strategy
         del vars(connector)["resume_start"]
         objs: dict[str, Any] = dict.fromkeys(OBJECTS)
         resumed = self._read(trainer, path, objs)
         if resumed is None:
-            connector.resume_start(None if path == __file__ else path, weights_only)
+            connector.resume_start(None if path == compat.LAST else path, weights_only)
             return
         checkpoint = to_checkpoint(objs, (trainer.lightning_module, trainer.datamodule))  # type: ignore[attr-defined]
         own_io, strategy.checkpoint_io = strategy.checkpoint_io, _Loaded(checkpoint)
@@ -213,13 +208,13 @@ class ManagedCheckpoint(ModelCheckpoint):
             connector.resume_start(resumed.path)
         finally:
             strategy.checkpoint_io = own_io
-        self._loaded = connector._loaded_checkpoint if trainer.state.fn == "fit" else None
+        self._loaded = compat.loaded_checkpoint(trainer) if trainer.state.fn == "fit" else None
 
     def _read(self, trainer: Trainer, path: Any, objs: dict[str, Any]) -> Checkpoint | None:
         """Fill `objs` if `path` means one of the manager's checkpoints."""
         manager, fitting = self._saves.manager, trainer.state.fn == "fit"
         wants_last, self._wants_last = self._wants_last, False
-        # A trainer that has made steps goes on from those.
+        # A second `fit` of one trainer continues from its own state, not from a checkpoint.
         is_fresh = fitting and trainer.global_step == 0 and not _is_trial_run(trainer)
         if wants_last or (not path and self._resume and is_fresh):
             return manager.resume(objs, missing_ok=fitting)
@@ -235,13 +230,13 @@ class ManagedCheckpoint(ModelCheckpoint):
 
         No callback's hook is late enough: a module may swap its weights until its own last one.
         """
-        loop = _val_loop(trainer)
+        loop = compat.val_loop(trainer)
         results = type(loop).run(loop)
         self._save(trainer, position)
         return results
 
     def _after_metrics(self, trainer: Trainer, *, counts_epochs: bool) -> None:
-        every = self._every_n_epochs
+        _, every, _ = self._schedule()
         self._due |= counts_epochs and every > 0 and (trainer.current_epoch + 1) % every == 0
         metrics = self._metrics(trainer)
         if self.monitor and not self._due:
@@ -250,7 +245,7 @@ class ManagedCheckpoint(ModelCheckpoint):
             self._save(trainer)
 
     def _metrics(self, trainer: Trainer) -> dict[str, float]:
-        """Those logged in this step. Lightning goes on showing the last validation's for good."""
+        """The metrics logged in this step. `callback_metrics` also keeps those of earlier steps."""
         step, current = trainer.global_step, trainer.callback_metrics
         for name, value in current.items():
             if name not in self._logged_at or self._logged_at[name][0] is not value:
@@ -269,15 +264,15 @@ class ManagedCheckpoint(ModelCheckpoint):
 
     def _save(self, trainer: Trainer, position: dict[str, Any] | None = None) -> None:
         step, self._due = trainer.global_step, False
-        vars(_val_loop(trainer)).pop("run", None)
-        if _is_trial_run(trainer) or step == self._last_global_step_saved:
+        vars(compat.val_loop(trainer)).pop("run", None)
+        if _is_trial_run(trainer) or step == self._saved_step:
             return
         metrics = self._metrics(trainer)
         if self.monitor and self._improves(metrics):
             self._set_best((step, metrics[self.monitor]))
         # As in Lightning, every rank builds its checkpoint, which may be collective, and rank 0's
         # is stored. The others differ from it in their metrics, buffers and timers.
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint = compat.connector(trainer).dump_checkpoint(weights_only=False)
         checkpoint.update(position or {})
         checkpoint["callbacks"][self.state_key] = self.state_dict()
         self._saves.start(
@@ -286,7 +281,7 @@ class ManagedCheckpoint(ModelCheckpoint):
             metrics=metrics,
             metadata={"epoch": trainer.current_epoch},
         )
-        self._last_global_step_saved, self._last_time_checked = step, time.monotonic()
+        self._saved_step, self._saved_at = step, time.monotonic()
         if self.monitor and self._best is not None and trainer.is_global_zero:
             self._saves.watch_best(self._best[0], self.monitor, self.mode)
 
@@ -324,21 +319,10 @@ def _is_trial_run(trainer: Any) -> bool:
     return bool(trainer.fast_dev_run)
 
 
-def _val_loop(trainer: Trainer) -> Any:
-    return trainer.fit_loop.epoch_loop.val_loop
-
-
-def _validates_next(trainer: Trainer) -> bool:
-    loop = trainer.fit_loop
-    return loop._data_fetcher is not None and loop.epoch_loop._should_check_val_fx(
-        loop._data_fetcher
-    )
-
-
 def _position(trainer: Any) -> dict[str, Any]:
     """What decides where a resume enters the loops, and so whether it repeats the validation."""
     states = {callback.state_key: callback.state_dict() for callback in trainer.callbacks}
     return {
-        "loops": trainer._checkpoint_connector._get_loops_state_dict(),
+        "loops": compat.loops_state(trainer),
         "callbacks": {key: state for key, state in states.items() if state},
     }

@@ -3,10 +3,10 @@
 import logging
 import shutil
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ckptmgr._compat.transformers import wrap_methods
 from ckptmgr.errors import CheckpointNotFoundError, ConfigError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.integrations._common import Saves, best_is_gone, needs_extra, numbers_in
@@ -33,31 +33,25 @@ def attach(trainer: Trainer, manager: CheckpointManager) -> None:
     background. The manager's `keep` alone decides which checkpoints stay.
 
     `train(resume_from_checkpoint=...)` then takes None for the newest intact checkpoint if there is
-    one, True to insist on one, False to start afresh, a number or a `Checkpoint` for that one, or
+    one, True to require one, False to start afresh, a number or a `Checkpoint` for that one, or
     the path of a folder that Transformers wrote.
     """
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"attach takes a transformers.Trainer first, not {trainer!r}.")
     if "_ckptmgr" in vars(trainer):
-        raise ConfigError("This Trainer has a manager already. For a second place, use mirrors.")
+        raise ConfigError("This Trainer has a manager already. For a second copy, use mirrors.")
     _check(trainer)
-    link = _Link(trainer, Saves(manager))
+    hooks = _TrainerHooks(trainer, Saves(manager))
     # A callback can neither choose where to resume, nor see a save that a signal asked for.
-    wrappers: dict[str, Method] = {
-        "train": link.train,
-        "_run_epoch": link.run_epoch,
-        "_maybe_log_save_evaluate": link.end_step,
-        "_save_checkpoint": link.write,
-        "_finalize_training": link.finalize,
-    }
-    if missing := [name for name in wrappers if not hasattr(trainer, name)]:
-        raise ConfigError(
-            f"This version of Transformers has no Trainer.{missing[0]}, which ckptmgr builds on. "
-            'Install the version that the extra "transformers" asks for.'
-        )
-    for name, wrapper in wrappers.items():
-        setattr(trainer, name, partial(wrapper, getattr(trainer, name)))
-    vars(trainer)["_ckptmgr"] = link
+    wrap_methods(
+        trainer,
+        train=hooks.train,
+        run_epoch=hooks.run_epoch,
+        end_step=hooks.end_step,
+        write=hooks.write,
+        finalize=hooks.finalize,
+    )
+    vars(trainer)["_ckptmgr"] = hooks
 
 
 def _check(trainer: Trainer) -> None:
@@ -88,8 +82,12 @@ def _check(trainer: Trainer) -> None:
         )
 
 
-class _Link:
-    """Each public method wraps one of the trainer, and gets that as `inner`."""
+class _TrainerHooks:
+    """Each public method wraps a method of the trainer, which it gets as `inner`.
+
+    The trainer writes its usual local folder, and `_store` saves that once the step's metrics are
+    known. All of it runs on the training thread, and every rank makes the same calls.
+    """
 
     def __init__(self, trainer: Trainer, saves: Saves) -> None:
         self._trainer, self._saves = trainer, saves
@@ -177,7 +175,7 @@ class _Link:
         return inner(*args, **kwargs)
 
     def _resume(self, wanted: Any) -> Any:
-        """What to hand the trainer as `resume_from_checkpoint`."""
+        """What to pass to the trainer as `resume_from_checkpoint`."""
         if not (wanted is None or isinstance(wanted, int | Checkpoint)) or wanted is False:
             return wanted
         number = None if wanted is True else wanted
