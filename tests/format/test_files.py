@@ -73,3 +73,17 @@ def test_an_odd_name_that_stays_inside_is_fine(name):
 def test_a_record_past_the_limits_is_refused(record, message):
     with pytest.raises(CorruptCheckpointError, match=message):
         check_record(record, "c")
+
+
+@pytest.mark.parametrize("size", [0, BLOCK, 3 * BLOCK])
+def test_intact_blocks_of_the_wrong_number_are_refused(size):
+    with pytest.raises(CorruptCheckpointError, match=f"gave {size} of {2 * BLOCK}"):
+        check_range(RECORD, 0, 2 * BLOCK, DATA[:size], "c")
+
+
+def test_the_limits_of_a_record_are_exact():
+    for block in (4096, 1 << 23):
+        check_record(FileRecord("é" * 512, 1, bytes(16), block), "c")
+    for name, block in [("é" * 513, 4096), ("f", 2048), ("f", 1 << 24)]:
+        with pytest.raises(CorruptCheckpointError, match="has a bad file"):
+            check_record(FileRecord(name, 1, bytes(16), block), "c")

@@ -117,3 +117,37 @@ def test_a_changed_index_is_refused_or_safe_to_act_on(data):
                 assert inside((piece.offset, piece.shape), entry.shape)
                 assert min(piece.file, piece.start) >= 0
                 assert piece.start + prod(piece.shape) * itemsize <= section.files[piece.file].size
+
+
+HUGE = {"name": "s", "size": 1 << 31, "block": 1 << 23, "sums": "A" * 5462 + "=="}
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        *(
+            ("shared/files/1/name", name, "reserved name")
+            for name in ("manifest.json", "index.json", "remove", "claim.json", "pinned/below")
+        ),
+        ("ranks", [{}] * 3, "3 ranks of 2"),
+        ("ranks/1/file", HUGE, "past the limit"),
+        ("ranks/0/section/pieces/tiled", [[[0, 0], [2, 2], 0, 0]] * 2, "more bytes than its files"),
+        (f"{W}/2", [[[0, 0], [1, 3], 0, 8], [[0, 0], [2, 3], 0, 8]], "do not add up"),
+        (f"{W}/2", [[[1, 0], [2, 3], 0, 8]], "lies outside it"),
+        (f"{W}/2/1/2", 2, "outside its file"),
+        (f"{W}/2/1/2", -2, "outside its file"),
+        (f"{W}/2/1/3", -4, "outside its file"),
+        (f"{TILED}/3", -1, "tiling that is not there"),
+        ("shared/tensors/longer", ["float32", [5, 2], [], 0], "'longer' do not add up"),
+        ("tilings/0/1/2", -1, "names no rank"),
+    ],
+)
+def test_each_limit_of_an_index_holds_on_both_sides(path, value, message):
+    with pytest.raises(CorruptCheckpointError, match=message):
+        decode_index(changed(path, value), MANIFEST, "c")
+
+
+def test_a_section_in_its_own_file_is_checked_too():
+    index = decode_index(dumps(INDEX), MANIFEST, "c")
+    with pytest.raises(CorruptCheckpointError, match=r"c/s has a bad file.*leads outside"):
+        decode_section(dumps({"files": [record_of("../x", b"")]}), index, "c/s")

@@ -103,3 +103,8 @@ def test_a_resealed_manifest_is_refused_or_usable(data):
     assert checkpoint.created.astimezone(timezone.utc) == checkpoint.created.astimezone()
     assert float(checkpoint.nbytes) >= 0
     assert checkpoint.id.isalnum()
+
+
+def test_the_checksum_must_come_first_or_it_would_not_cover_the_rest():
+    with pytest.raises(CorruptCheckpointError, match="fails its checksum"):
+        decode_manifest(b" " + DATA, "c")
