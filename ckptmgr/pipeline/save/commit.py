@@ -74,7 +74,7 @@ class Committer:
         self._name = uuid.uuid4().hex
         #: Rank 0's manager that was last seen to share this one's folder.
         self._partner: str | None = None
-        self._outlived_damage: set[int] = set()
+        self._damage = replicated.primary.catalog.damage
 
     def write(self, sources: Sequence[Source], to: Destination) -> list[FileRecord]:
         """Store files from within this process."""
@@ -121,11 +121,8 @@ class Committer:
 
         save.afterwards.callback(end_unpublished)
         claims.append(claim := self._replicated.claim(uuid.uuid4().hex))
-        # Linked files share their damage, so after a find no older checkpoint can be trusted.
-        trusted = self._replicated.primary.catalog.damaged <= self._outlived_damage
-        replica = (
-            self._replicated.previous() if self._context.config.incremental and trusted else None
-        )
+        reuses = self._context.config.incremental and not self._damage.forbids_reuse
+        replica = self._replicated.previous() if reuses else None
         previous = None if replica is None else (replica.folder, replica.manifest.id)
         return _Claimed(
             claim.number, claim.id, claim.folder, previous, self._name, self._backend.url
@@ -149,12 +146,13 @@ class Committer:
             return None
         folder, checkpoint_id = slot.previous
         if self._last is not None and self._last.id == checkpoint_id:
-            return Previous(folder, checkpoint_id, self._last.files)
+            return Previous(folder, checkpoint_id, self._damage.intact(folder, self._last.files))
         try:
             replica = open_replica(self._backend, folder)
             reader = self._context.transfer.reader([replica], Progress())
             own = reader.section(rank).files if rank < replica.manifest.world_size else []
-            return Previous(folder, replica.manifest.id, [*reader.index().shared.files, *own])
+            files = [*reader.index().shared.files, *own]
+            return Previous(folder, replica.manifest.id, self._damage.intact(folder, files))
         except CheckpointError as error:
             logger.warning("Reusing nothing of the previous checkpoint: %s", error)
             return None
@@ -202,7 +200,7 @@ class Committer:
         checkpoint = claims[0].publish(data, sizes)
         claims.clear()
         if to.previous is None:
-            self._outlived_damage = set(self._replicated.primary.catalog.damaged)
+            self._damage.forbids_reuse = False
         with save.progress.phase("prune"):
             self._replicated.committed(checkpoint)
         return data, checkpoint.path

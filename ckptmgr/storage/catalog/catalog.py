@@ -109,7 +109,6 @@ class Catalog:
         self.last: Names | None = None
         self.known: dict[int, CatalogEntry] = {}
         self.damage = Damage()
-        self.damaged = self.damage.numbers
         self._pool: Pool | None = None
 
     def names(self, *, run_only: bool = True) -> Names:

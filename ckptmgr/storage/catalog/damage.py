@@ -1,6 +1,9 @@
 """The record of the damage that reads have found."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from ckptmgr.format.files import FileRecord
 
 
 @dataclass(eq=False)
@@ -34,6 +37,10 @@ class Damage:
     def files_in(self, folder: str) -> set[str]:
         """The names of the damaged files of one checkpoint."""
         return {name for where, name in self.files.copy() if where == folder}
+
+    def intact(self, folder: str, records: Iterable[FileRecord]) -> list[FileRecord]:
+        """Those files of one checkpoint in which no read has found damage."""
+        return [record for record in records if (folder, record.name) not in self.files]
 
     def forget(self, number: int, folder: str) -> None:
         """A new checkpoint was committed under this number."""

@@ -16,13 +16,12 @@ log = logging.getLogger(__name__)
 
 
 class Copies:
-    """The replicas of one checkpoint, and which of them a reader found damaged or down."""
+    """The replicas of one checkpoint, and which of them a reader found down."""
 
-    def __init__(self, copies: Sequence[Replica], damaged_files: set[str]) -> None:
+    def __init__(self, copies: Sequence[Replica]) -> None:
         self.all = list(copies)
-        self._damaged_files = damaged_files
         self._down: set[int] = set()
-        self._reported: dict[tuple[int, str], object] = {}
+        self._warned: dict[tuple[int, str], object] = {}
 
     def best_first(self) -> list[Replica]:
         """All copies. One that gave no answer comes last, so that its timeouts are paid once."""
@@ -32,21 +31,16 @@ class Copies:
         """Whether `copy` has failed to answer."""
         return id(copy) in self._down
 
-    def damaged(self) -> list[Replica]:
-        """The copies in which a read has found a file damaged or missing."""
-        found = {copy for copy, name in list(self._reported) if name}
-        return [copy for copy in self.all if id(copy) in found]
-
     def failed(self, copy: Replica, name: str, error: CheckpointError) -> None:
         """Note that `copy` could not give a file."""
         outage = isinstance(error, StorageError)
         if outage:
             self._down.add(id(copy))
         else:
-            self._damaged_files.add(copy.backend.url_of(copy.path(name)))
+            copy.damage.files.add((copy.folder, name))
         key = id(copy), "" if outage else name
         mine = object()
-        if self._reported.setdefault(key, mine) is mine and len(self.all) > 1:
+        if self._warned.setdefault(key, mine) is mine and len(self.all) > 1:
             log.warning("%s. Looking in the other copies.", str(error).rstrip("."))
 
 

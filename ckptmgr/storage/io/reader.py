@@ -50,7 +50,7 @@ class Reader:
         self.manifest = copies[0].manifest
         self.url = copies[0].url
         self._resources = resources
-        self._copies = Copies(copies, resources.damaged)
+        self._copies = Copies(copies)
         self._progress = progress
         self._cache = cache if any(c.backend.local_path is None for c in copies) else None
         self._share = share
@@ -60,7 +60,7 @@ class Reader:
     @property
     def damaged(self) -> list[Replica]:
         """The copies that reads have found damaged, also where another copy made up for it."""
-        return self._copies.damaged()
+        return [copy for copy in self._copies.all if copy.damage.files_in(copy.folder)]
 
     def index(self) -> Index:
         """The checked content of index.json."""

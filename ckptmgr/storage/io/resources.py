@@ -52,8 +52,6 @@ class IOResources(ForkSafe):
         most = config.max_requests + 2 * config.writer.io_multiplier + self.depth + self.cores
         self.pool = Pool(4 * most, "ckptmgr-transfer")
         self.keepers = Pool(config.max_requests, "ckptmgr-cache")
-        #: The URLs of files that a read has found damaged. No save links to those.
-        self.damaged: set[str] = set()
         self._block_io: BlockIO | None = None
         super().__init__()
 

@@ -96,8 +96,6 @@ class FileWriter:
         return digests.record()
 
     def _copy(self, old: str, source: Source) -> bool:
-        if self.backend.url_of(old) in self.resources.damaged:
-            return False
         new = self.path(source.name)
         try:
             return self.can_copy(old, source.size) and self.backend.copy(old, new)

@@ -1,4 +1,4 @@
-"""A run in all its places: the path that saves commit on, and its mirrors."""
+"""A run in all its locations: the primary, where saves commit, and the mirrors."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -38,15 +38,19 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-# A mirror's copies are tried again anyway, so its requests give up soon and hold nobody for long.
+# A failed copy is retried later anyway, so requests to a mirror give up early.
 _MIRROR_DEADLINE = 15.0
-# What the first save into an empty path spends at most to learn where the mirrors' numbers stand.
+# Seconds that the first save into an empty primary waits to learn the mirrors' numbers.
 _FIRST_LISTING = 3.0
 _CLOSE_TIMEOUT = 2.0
 
 
 class ReplicatedRun:
-    """All that a manager asks of storage. Opening it touches nothing."""
+    """The manager's interface to storage. Opening it touches nothing.
+
+    A save commits on the primary alone, and never waits for a copy. Reads consider every location.
+    The methods run on the caller's thread, and each mirror copies on a thread of its own.
+    """
 
     def __init__(
         self,
@@ -65,16 +69,16 @@ class ReplicatedRun:
         #: The primary, and then the mirrors.
         self.runs = (self.primary, *_open_mirrors(mirrors, self.primary))
         self._fan_out = FanOut([run.catalog for run in self.runs])
-        self._primary: Primary | None = None
+        self._mirrored: Primary | None = None
         self._mirrors: tuple[Mirror, ...] = ()
         if self.runs[1:]:
             from ckptmgr.storage.replication import mirror
 
-            self._primary = mirror.Primary(self.primary, self.rule)
-            self._mirrors = tuple(mirror.Mirror(self._primary, run) for run in self.runs[1:])
+            self._mirrored = mirror.Primary(self.primary, self.rule)
+            self._mirrors = tuple(mirror.Mirror(self._mirrored, run) for run in self.runs[1:])
 
     def claim(self, checkpoint_id: str) -> Claim:
-        """Begin a save, numbered after all that is known of the mirrors too."""
+        """Begin a save, numbered above every number seen in the primary or a mirror."""
         if self._mirrors and not self._fan_out.has_listed:
             self._fan_out.has_listed = True
             # On a new node that did not resume, 0 would sort before all that the mirrors hold.
@@ -86,10 +90,10 @@ class ReplicatedRun:
     def committed(self, checkpoint: Checkpoint) -> None:
         """Prune by the rule, and wake the mirrors. A failure warns, since the save is safe."""
         try:
-            if self._primary is None:
+            if self._mirrored is None:
                 self.primary.tidy(self.rule, checkpoint.number)
             else:
-                self._primary.committed(checkpoint.number)
+                self._mirrored.committed(checkpoint.number)
         except Exception as error:
             logger.warning("%s is committed, but pruning failed: %s", checkpoint.path, error)
         for mirror in self._mirrors:
@@ -128,11 +132,11 @@ class ReplicatedRun:
     def prune(
         self, keep: Rule | int | None = None, dry_run: bool = False, verify: bool = False
     ) -> Checkpoints:
-        """Apply `keep`, or else the manager's rule, in each place. Returns what went."""
+        """Apply `keep`, or else the manager's rule, in each location. Returns what went."""
         rule = self.rule if keep is None else as_rule(keep)
-        if self._primary is None:
+        if self._mirrored is None:
             return self.primary.prune(rule, dry_run, verify)
-        with self._primary.pruning() as held:
+        with self._mirrored.pruning() as held:
             removed = {c.number: c for c in self.primary.prune(rule, dry_run, verify, spare=held)}
         spare = self.primary.catalog.names().finals - removed.keys()
         for run in self.runs[1:]:
@@ -153,8 +157,8 @@ class ReplicatedRun:
         return cleared
 
     def delete(self, number: int | Checkpoint) -> None:
-        """Remove it from every place, or a resume would find it again."""
-        if self._primary is None:
+        """Remove it from every location, or a resume would find it again."""
+        if self._mirrored is None:
             self.primary.delete(number)
             return
         asked, number = number, as_number(number)
@@ -164,7 +168,7 @@ class ReplicatedRun:
                 raise ConfigError(f"{entry.path} is pinned. Unpin it first")
         if self.primary in holders:
             self.primary.delete(number)
-            self._primary.deleted.add(number)
+            self._mirrored.deleted.add(number)
             # A copy in flight may have landed since the look.
             holders = self._holders(number, holders[self.primary])[0]
         for run in holders:
@@ -172,20 +176,20 @@ class ReplicatedRun:
         answers.require_all(f"Checkpoint {number} may be left in a mirror; delete it again")
 
     def pin(self, number: int | Checkpoint) -> None:
-        """Pin it in the first place; the mirrors follow. Failing that, wherever it is."""
+        """Pin it on the primary, and the mirrors follow. If the primary lacks it, pin theirs."""
         try:
             self.primary.pin(number)
         except CheckpointNotFoundError:
-            if self._primary is None:
+            if self._mirrored is None:
                 raise
             self._pin_in_mirrors(number)
             return
         for mirror in self._mirrors:
             mirror.compare_again(as_number(number))
-        if self._primary is None:
+        if self._mirrored is None:
             return
         # Every rank may pin, but only the one that commits may start the mirrors' copies.
-        if self._primary.has_committed:
+        if self._mirrored.has_committed:
             for mirror in self._mirrors:
                 mirror.wake()
             return
@@ -206,12 +210,15 @@ class ReplicatedRun:
     def wait(self) -> None:
         """Finish the copies, which is rank 0's job. Raises if a mirror lacks the newest."""
         # A forked child that saved nothing has no part in its parent's copies.
-        if self._primary is None or (self._primary.inherited and not self._primary.has_committed):
+        if self._mirrored is None or (
+            self._mirrored.inherited and not self._mirrored.has_committed
+        ):
             return
         late_prunes = None
-        # What one mirror's copy kept from a prune, the others have spared too, and can now let go.
-        while late_prunes != self._primary.late_prunes:
-            late_prunes = self._primary.late_prunes
+        # A copy delays the prune of its source, which the other mirrors then keep too. Once the
+        # primary has pruned it, they need another pass.
+        while late_prunes != self._mirrored.late_prunes:
+            late_prunes = self._mirrored.late_prunes
             tickets = [mirror.wake(thorough=True) for mirror in self._mirrors]
             problems = [m.wait(ticket) for m, ticket in zip(self._mirrors, tickets, strict=True)]
             if any(problems):
@@ -227,7 +234,7 @@ class ReplicatedRun:
     def _holders(
         self, asked: int | Checkpoint, like: CatalogEntry | None = None
     ) -> tuple[dict[Run, CatalogEntry], Answers[CatalogEntry]]:
-        """The places that hold that number, less those where it is another checkpoint."""
+        """The locations that hold this checkpoint, and not another one under its number."""
         number = as_number(asked)
         answers = look_up(self._fan_out, number)
         if self.primary.catalog in answers.errors:

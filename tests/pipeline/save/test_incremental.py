@@ -1,9 +1,10 @@
 import shutil
 
 import pytest
+import torch
 from torch import nn
 
-from ckptmgr import CheckpointManager, CorruptCheckpointError
+from ckptmgr import CheckpointManager, CorruptCheckpointError, StorageError
 from tests.support.training import assert_same, state_of
 
 
@@ -86,3 +87,26 @@ def test_damage_that_a_mirror_made_up_for_is_not_linked_on(tmp_path, objs):
         assert manager.resume(objs).number == 0
         manager.save(objs)
     assert CheckpointManager(tmp_path / "run").verify().number == 1
+
+
+def test_a_file_that_a_failed_read_found_damaged_is_not_linked(tmp_path, memory_store, monkeypatch):
+    objs = {"large": torch.arange(50_000.0), "small": torch.arange(20_000.0)}
+    with CheckpointManager(tmp_path, mirrors=[memory_store.url], cache_dir=False) as manager:
+        manager.save(objs)
+        manager.wait()
+        damage_in_place(tmp_path / "checkpoint.0")
+        kind = type(memory_store.open())
+        read = kind.read
+
+        def fail_on_shards(self, path, *span):
+            if path.endswith(".safetensors"):
+                raise StorageError("503")
+            return read(self, path, *span)
+
+        # With the mirror down, the checkpoint as a whole does not count as damaged.
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, "read", fail_on_shards)
+            with pytest.raises(StorageError, match="503"):
+                manager.load()
+        assert 80_000 <= manager.save(objs).stats.bytes_reused < 200_000
+    assert CheckpointManager(tmp_path).verify().number == 1

@@ -142,16 +142,6 @@ def test_a_link_does_not_bring_back_a_folder_that_was_taken_away(disk_store):
     assert not (backend.local_path / "2").exists()
 
 
-def test_a_file_that_a_mirror_had_to_stand_in_for_is_not_linked(disk_store, memory_store):
-    backend, transfer = disk_store.open(), make_transfer()
-    first = save(transfer, backend, "1", {"f": FROZEN})
-    mirror = build_checkpoint({"f": FROZEN}, id=first.id).put(memory_store.open(), "1")
-    backend.write("1/f", flipped(FROZEN, 5))
-    assert load(transfer, first.replica, mirror)[0] == {"f": FROZEN}
-    save(transfer, backend, "2", {"f": FROZEN}, first)
-    assert stored_bytes(backend, "2/f") == FROZEN
-
-
 def test_a_copy_between_places_does_not_fetch_what_the_target_has(backend, memory_store):
     origin, transfer = Watched(memory_store.sibling().open()), make_transfer()
     checkpoint = build_checkpoint({"f": FROZEN})
