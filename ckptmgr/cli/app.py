@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from ckptmgr import __version__
+from ckptmgr._compat.typer import skip_validation
 from ckptmgr.cli import bench, cache, diff, listing, moving, removing, show
 from ckptmgr.cli.output import ClosedPipe, Failure, note, say
 from ckptmgr.errors import CheckpointError, ConfigError
@@ -48,29 +49,14 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 _TEXT_ONLY = ("ls", "latest")
 
 
-class _AsTyped:
-    """Hands on a parameter's value as it is."""
-
-    def coerce(self, value: Any, **context: Any) -> Any:
-        return () if value is None and getattr(context.get("param"), "multiple", False) else value
-
-
-def _as_typed(params: list[Any]) -> list[Any]:
-    """Newer versions of typer pass even plain text through pydantic, which is slow to import."""
-    for param in params:
-        if hasattr(param, "get_runtime_param"):
-            param.get_runtime_param = _AsTyped
-    return params
-
-
 class _TextCommand(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
-        return _as_typed(super().get_params(ctx))
+        return skip_validation(super().get_params(ctx))
 
 
 class _Group(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
-        return _as_typed(super().get_params(ctx))
+        return skip_validation(super().get_params(ctx))
 
     def invoke(self, ctx: Any) -> Any:
         """Errors end here, since typer would take a socket's EPIPE for a closed stdout."""

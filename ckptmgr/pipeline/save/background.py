@@ -1,12 +1,12 @@
 """Runs one save at a time in the background, and sees to it that no failure goes unnoticed."""
 
-import concurrent.futures.thread  # noqa: F401  (see `at_exit`)
 import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 
+from ckptmgr._compat.python import before_threads_end
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr_aio.forks import ForkSafe
 
@@ -123,7 +123,4 @@ def _finish_all() -> None:
                 logger.error("At exit, the last checkpoint is not stored everywhere: %s", error)
 
 
-# Plain atexit is too late: by then concurrent.futures refuses the work of the cloud drivers. These
-# hooks run in reverse order, and that module was imported above, so this one comes before its.
-with suppress(RuntimeError):
-    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+before_threads_end(_finish_all)
