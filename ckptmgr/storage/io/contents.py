@@ -1,4 +1,4 @@
-"""The files that a manifest leads to. The transfers are slow to import, so they load on demand."""
+"""Opens a reader of one copy. The transfers are slow to import, so they load on demand."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def reading(
     replica: Replica, config: CheckpointConfig, progress: Progress | None = None
 ) -> Iterator["Reader"]:
-    """A reader of this one copy, with no cache before it."""
+    """A reader of this one copy, which uses no cache."""
     from ckptmgr.storage.io.transfer import Transfer
 
     with closing(Transfer(config)) as transfer:

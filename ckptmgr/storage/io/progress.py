@@ -13,10 +13,10 @@ ByteCounter = Literal["written", "uploaded", "reused", "read", "downloaded", "fr
 
 
 class Progress:
-    """Shared by all threads of one operation."""
+    """The counters of one operation. All its threads share them."""
 
-    def __init__(self, progress: bool = False) -> None:
-        self._progress = progress
+    def __init__(self, show_bar: bool = False) -> None:
+        self._show_bar = show_bar
         self._lock = threading.Lock()
         self._bytes: Counter[str] = Counter()
         self._seconds: dict[str, float] = {}
@@ -46,7 +46,7 @@ class Progress:
     @contextmanager
     def bar(self, label: str, total: int) -> Iterator[None]:
         """Show a bar on stderr if the block takes long. Within another bar it shows nothing."""
-        if not self._progress or self._bar is not None:
+        if not self._show_bar or self._bar is not None:
             yield
             return
         from tqdm import tqdm

@@ -1,4 +1,4 @@
-"""What transfers keep between operations: threads, buffers, and the way to the local disk."""
+"""What transfers keep between operations: threads, buffers, and the handle for direct I/O."""
 
 import os
 import threading
@@ -36,8 +36,8 @@ def whole_blocks(nbytes: int) -> int:
 class IOResources(ForkSafe):
     """The threads and the memory of one Transfer. Each is made when it is first used.
 
-    A job that holds memory only waits for a budget later in the order uploads, downloads, chunks,
-    and for the `keepers`, which wait for none. So no job can wait for itself.
+    To rule out deadlock, a job borrows from the budgets in this order only: `uploads`, `downloads`,
+    `chunks`. It may also wait for the `cache_writers`, which borrow nothing.
     """
 
     def __init__(self, config: CheckpointConfig) -> None:
@@ -51,7 +51,7 @@ class IOResources(ForkSafe):
         # An upper bound only: each operation has its own limit, and threads start on demand.
         most = config.max_requests + 2 * config.writer.io_multiplier + self.depth + self.cores
         self.pool = Pool(4 * most, "ckptmgr-transfer")
-        self.keepers = Pool(config.max_requests, "ckptmgr-cache")
+        self.cache_writers = Pool(config.max_requests, "ckptmgr-cache")
         self._block_io: BlockIO | None = None
         super().__init__()
 
@@ -106,7 +106,7 @@ class IOResources(ForkSafe):
     def close(self) -> None:
         """End the threads and free the buffers. Later work takes them up again."""
         self.pool.close()
-        self.keepers.close()
+        self.cache_writers.close()
         self.renew_budgets()
         if self._block_io is not None:
             self._block_io.close()

@@ -11,9 +11,9 @@ from ckptmgr.storage.io.resources import IOResources, whole_blocks
 from ckptmgr.storage.io.sources import Source, StoredSource, bytes_of, steps
 from ckptmgr_aio.cancel import check_cancelled
 
-# One thread's share at a time, and how much of it is filled at once. That stays in the CPU's last
-# cache, and smaller steps lose more to passing the GIL around than they gain.
-_SHARE = 16 * MIB
+# The bytes that one job compares, and how many it hashes at once. A step fits in the CPU's last
+# cache; smaller ones would spend more time on handing over the GIL.
+_JOB = 16 * MIB
 _STEP = 4 * MIB
 
 
@@ -28,14 +28,14 @@ class Previous(msgspec.Struct, frozen=True):
 def find_reusable(
     resources: IOResources, sources: Sequence[Source], previous: Previous
 ) -> dict[str, FileRecord]:
-    """By the name of each source that equals a file of `previous`, that file's record.
+    """Map the name of each unchanged source to the record of the equal file in `previous`.
 
-    Two blocks of a source are hashed first. If all of it has changed, that is the whole cost.
+    Two sample blocks are compared first, so a source that has changed throughout costs little.
     """
     by_sample: dict[tuple[int, bytes], list[FileRecord]] = {}
     for record in previous.files:
         if record.size and record.block == BLOCK:
-            sample = b"".join(_sums(record, at, DIGEST_SIZE) for at in _samples(record.size))
+            sample = b"".join(_sums(record, at, at + 1) for at in _samples(record.size))
             by_sample.setdefault((record.size, sample), []).append(record)
     sizes = {size for size, _ in by_sample}
     sources = [source for source in sources if source.size in sizes]
@@ -48,7 +48,7 @@ def find_reusable(
         partial(_compare, resources, source, start, stop, reusable[source.name])
         for source in sources
         if reusable[source.name]
-        for start, stop in steps(0, source.size, _SHARE)
+        for start, stop in steps(0, source.size, _JOB)
     ]
     resources.run(jobs, resources.cores)
     return {
@@ -72,21 +72,21 @@ def _sample(resources: IOResources, source: Source) -> bytes:
 
 
 def _hash(source: Source, start: int, stop: int, buffer: memoryview) -> bytes:
-    # A stored file gives no bytes but those of its record, so it need not be fetched to compare.
+    # A stored file's record has its checksums, so it need not be downloaded to compare it.
     if isinstance(source, StoredSource) and source.record.block == BLOCK:
-        return _sums(source.record, start, -((start - stop) // BLOCK) * DIGEST_SIZE)
+        return _sums(source.record, start, stop)
     return block_sums(bytes_of(source, start, stop, buffer))
 
 
-def _sums(record: FileRecord, offset: int, length: int) -> bytes:
-    first = offset // BLOCK * DIGEST_SIZE
-    return record.sums[first : first + length]
+def _sums(record: FileRecord, start: int, stop: int) -> bytes:
+    """The recorded checksums of the blocks that cover a range."""
+    return record.sums[start // BLOCK * DIGEST_SIZE : -(-stop // BLOCK) * DIGEST_SIZE]
 
 
 def _compare(
     resources: IOResources, source: Source, start: int, stop: int, reusable: set[FileRecord]
 ) -> None:
-    """Drop the `reusable` that differ in a range. Other threads do the same with other ranges."""
+    """Remove from `reusable` the files that differ in this range. Threads share the set."""
     step = whole_blocks(min(_STEP, resources.uploads.total // 4))
     with resources.uploads.take(min(step, stop - start) if source.memory is None else 0) as buffer:
         for at, end in steps(start, stop, step):
@@ -94,6 +94,4 @@ def _compare(
                 return
             check_cancelled()
             found = _hash(source, at, end, buffer)
-            for reusable_shard in reusable.copy():
-                if _sums(reusable_shard, at, len(found)) != found:
-                    reusable.discard(reusable_shard)
+            reusable -= {old for old in reusable.copy() if _sums(old, at, end) != found}

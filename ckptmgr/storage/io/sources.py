@@ -1,4 +1,4 @@
-"""The files of a save, before they are stored: whatever can give its bytes at any offset."""
+"""The files of a save, before they are stored. Each can give its bytes at any offset."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -71,7 +71,7 @@ class FileSource:
 
 
 class StoredSource:
-    """A file of another checkpoint. `read` is a reader's, and gives verified blocks."""
+    """A file of another checkpoint. `read` is that of its `Reader`, which verifies the blocks."""
 
     memory: memoryview | None = None
 

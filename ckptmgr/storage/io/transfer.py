@@ -20,7 +20,10 @@ from ckptmgr.storage.io.writer import DiskWriter, FileWriter
 
 
 class Transfer:
-    """Long-lived, thread-safe and fork-safe. It keeps threads and buffers between operations."""
+    """Writes and reads checkpoints' files, and keeps threads and buffers between operations.
+
+    It is thread-safe and fork-safe. Its operations stop when the caller's `CancelScope` does.
+    """
 
     def __init__(self, config: CheckpointConfig, cache: Cache | None = None) -> None:
         self.config = config
@@ -47,13 +50,11 @@ class Transfer:
             if kind == "mock":
                 return FileWriter(self._resources, progress, backend, folder).write(sources, None)
             if backend.local_path is not None:
-                writer: FileWriter = DiskWriter(
-                    self._resources, progress, backend, folder, backend.local_path
-                )
+                writer: FileWriter = DiskWriter(self._resources, progress, backend, folder)
             else:
                 cache, direct = self.cache, kind == "fast"
-                slot = CachedFiles(cache, checkpoint_id, total, direct=direct) if cache else None
-                writer = Uploader(self._resources, progress, backend, folder, slot)
+                cached = CachedFiles(cache, checkpoint_id, total, direct=direct) if cache else None
+                writer = Uploader(self._resources, progress, backend, folder, cached)
             return writer.write(sources, previous if self.config.incremental else None)
 
     def reader(

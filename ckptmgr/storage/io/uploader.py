@@ -31,11 +31,11 @@ class Uploader(FileWriter):
         progress: Progress,
         backend: Backend,
         folder: str,
-        slot: CachedFiles | None,
+        cached: CachedFiles | None,
     ) -> None:
         super().__init__(resources, progress, backend, folder)
         self.limit = resources.config.max_requests
-        self._slot = slot
+        self._cached = cached
         resources.chunks.trim(0)  # Uploads may take the whole budget.
         fits = resources.uploads.total // (2 + DRIVER_COPIES)
         # One request carries any shard that the budget has room for.
@@ -43,24 +43,22 @@ class Uploader(FileWriter):
         self._part = whole_blocks(min(fits, _PART))
 
     def can_copy(self, old: str, size: int) -> bool:
-        # Of the last byte and the one after it, a file of the right size has exactly one.
+        # Ask for the last byte and one more: only a file of the right size gives exactly one.
         try:
-            return len(self.backend.read(old, size - 1, size + 1)) == 1 and self._folder_stands()
+            return len(self.backend.read(old, size - 1, size + 1)) == 1 and self._folder_exists()
         except FileNotFoundError:
             return False
 
-    def reused(self, source: Source, previous: Previous, reusable_shard: FileRecord) -> None:
-        slot = self._slot
-        if not slot or slot.link(
-            source.name, previous.id, reusable_shard.name, reusable_shard.size
-        ):
+    def reused(self, source: Source, previous: Previous, old: FileRecord) -> None:
+        cached = self._cached
+        if not cached or cached.link(source.name, previous.id, old.name, old.size):
             return
         with self.resources.uploads.take(self.buffer_for(source)) as buffer:
             for start, stop in steps(0, source.size, self.step):
                 check_cancelled()
-                if not slot.usable:
+                if not cached.usable:
                     return
-                self._keep_part(source.name, start, bytes_of(source, start, stop, buffer))
+                self._cache_part(source.name, start, bytes_of(source, start, stop, buffer))
 
     def store(self, source: Source, digests: Digests) -> None:
         if source.size > self._largest:
@@ -77,17 +75,17 @@ class Uploader(FileWriter):
         )
         with self.resources.uploads.take(own, extra=extra) as buffer:
             for start, stop in steps(0, size, self.step):
-                self.take(source, digests, start, stop, buffer[start:])
+                self.hashed(source, digests, start, stop, buffer[start:])
             view = buffer if source.memory is None else source.memory
-            with self._beside(partial(self._keep_whole, source.name, view)):
+            with self._while_caching(partial(self._cache_whole, source.name, view)):
                 self._send(source.name, partial(self.backend.write, self.path(source.name), view))
         self.progress.advance(size)
 
     def _stream(self, source: Source, digests: Digests) -> None:
         def parts(buffer: memoryview) -> Generator[memoryview, None, None]:
             for start, stop in steps(0, source.size, self._part):
-                view = self.take(source, digests, start, stop, buffer)
-                with self._beside(partial(self._keep_part, source.name, start, view)):
+                view = self.hashed(source, digests, start, stop, buffer)
+                with self._while_caching(partial(self._cache_part, source.name, start, view)):
                     yield view
                 self.progress.advance(stop - start)
 
@@ -104,14 +102,14 @@ class Uploader(FileWriter):
             self._send(source.name, partial(self.backend.write_parts, path, source.size, each))
 
     def _send(self, name: str, write: Callable[..., None]) -> None:
-        """Upload a file. Its own folders are made, but a claim's folder never is."""
+        """Upload a file. This makes subfolders, but never the folder of a claim that was lost."""
         nested = "/" in name
         with as_storage_error("write", self.backend.url_of(self.path(name))):
-            if nested and not self._folder_stands():
+            if nested and not self._folder_exists():
                 raise FileNotFoundError(errno.ENOENT, "")
             write(parents=nested or not self.backend.renames)
 
-    def _folder_stands(self) -> bool:
+    def _folder_exists(self) -> bool:
         if not self.backend.renames:
             return True
         parent, _, name = self.folder.rpartition("/")
@@ -120,30 +118,30 @@ class Uploader(FileWriter):
         )
 
     @contextmanager
-    def _beside(self, keep: Callable[[], None]) -> Iterator[None]:
-        """Run a write to the cache for as long as the block runs, and wait for its end."""
-        if self._slot is None:
+    def _while_caching(self, keep: Callable[[], None]) -> Iterator[None]:
+        """Run `keep`, a write to the cache, in parallel with the block, and wait for it."""
+        if self._cached is None:
             yield
             return
-        future = self.resources.keepers.submit(keep)
+        future = self.resources.cache_writers.submit(keep)
         try:
             yield
         finally:
             settle([future])
         future.result()
 
-    def _keep_whole(self, name: str, view: memoryview) -> None:
+    def _cache_whole(self, name: str, view: memoryview) -> None:
         write = partial(self.resources.write_memory, view=view, durable=False)
-        if self._slot and view and self._slot.store(name, view, write):
+        if self._cached and view and self._cached.store(name, view, write):
             self.progress.count("written", len(view))
 
-    def _keep_part(self, name: str, offset: int, view: memoryview) -> None:
-        if self._slot and self._slot.put(name, offset, view):
+    def _cache_part(self, name: str, offset: int, view: memoryview) -> None:
+        if self._cached and self._cached.put(name, offset, view):
             self.progress.count("written", len(view))
 
 
 def _memory_to_fill(source: Source, nbytes: int) -> int:
-    """What a source may take to give `nbytes`: a download, or a packed copy of a tensor."""
+    """The memory that a source needs to give `nbytes`: a download, or a packed copy of a tensor."""
     if source.memory is not None:
         return 0
     return nbytes * (1 + DRIVER_COPIES if isinstance(source, StoredSource) else 1)

@@ -2,10 +2,11 @@
 
 import logging
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import msgspec
 
@@ -25,7 +26,10 @@ log = logging.getLogger(__name__)
 
 
 class FileWriter:
-    """Fills and hashes files, and stores nothing: the mock writer, and the base of the others."""
+    """Fills and hashes files, and stores nothing: the mock writer, and the base of the others.
+
+    One serves one `Transfer.write`. Each file is a job, and several run at once.
+    """
 
     def __init__(
         self, resources: IOResources, progress: Progress, backend: Backend, folder: str
@@ -41,22 +45,26 @@ class FileWriter:
         """Store `sources`, taking from `previous` those that it holds already."""
         reusable = find_reusable(self.resources, sources, previous) if previous else {}
         jobs = [
-            partial(self._one, source, previous, reusable.get(source.name)) for source in sources
+            partial(self._reuse_or_store, source, previous, reusable.get(source.name))
+            for source in sources
         ]
         return self.resources.run(jobs, self.limit)
 
     def store(self, source: Source, digests: Digests) -> None:
         """Store one file, and add all its bytes to `digests`."""
+        self._feed(source, digests, lambda view: None)
+
+    def _feed(self, source: Source, digests: Digests, use: Callable[[memoryview], object]) -> None:
         with self.resources.uploads.take(self.buffer_for(source)) as buffer:
             for start, stop in steps(0, source.size, self.step):
-                self.take(source, digests, start, stop, buffer)
+                use(self.hashed(source, digests, start, stop, buffer))
                 self.progress.advance(stop - start)
 
     def can_copy(self, old: str, size: int) -> bool:
-        """Whether the store has `old` at that size, and the save's folder still stands."""
+        """Whether the store has `old` at that size, and the save's folder still exists."""
         return False
 
-    def reused(self, source: Source, previous: Previous, reusable_shard: FileRecord) -> None:
+    def reused(self, source: Source, previous: Previous, old: FileRecord) -> None:
         """Called once `source` was linked or copied within the store."""
 
     def path(self, name: str) -> str:
@@ -64,10 +72,10 @@ class FileWriter:
         return f"{self.folder}/{name}" if self.folder else name
 
     def buffer_for(self, source: Source) -> int:
-        """The bytes of buffer that it takes to go through `source` step by step."""
+        """The buffer size for reading `source` in steps. One that is in memory needs none."""
         return min(self.step, source.size) if source.memory is None else 0
 
-    def take(
+    def hashed(
         self, source: Source, digests: Digests, start: int, stop: int, buffer: memoryview
     ) -> memoryview:
         """A range of `source`, hashed while it is still in the CPU's cache."""
@@ -76,20 +84,16 @@ class FileWriter:
         digests.add(view, start)
         return view
 
-    def _one(
-        self, source: Source, previous: Previous | None, reusable_shard: FileRecord | None
+    def _reuse_or_store(
+        self, source: Source, previous: Previous | None, old: FileRecord | None
     ) -> FileRecord:
-        if (
-            previous
-            and reusable_shard
-            and self._copy(f"{previous.folder}/{reusable_shard.name}", source)
-        ):
-            self.reused(source, previous, reusable_shard)
+        if previous and old and self._copy(f"{previous.folder}/{old.name}", source):
+            self.reused(source, previous, old)
             self.progress.count("reused", source.size)
             self.progress.advance(source.size)
-            return msgspec.structs.replace(reusable_shard, name=source.name)
+            return msgspec.structs.replace(old, name=source.name)
         if not source.size:
-            # No block will ask for its bytes, and a source should notice if it has some by now.
+            # No step reads an empty file, so let its source check that it is still empty.
             source.fill(memoryview(bytearray()), 0)
         digests = Digests(source)
         self.store(source, digests)
@@ -100,7 +104,11 @@ class FileWriter:
         try:
             return self.can_copy(old, source.size) and self.backend.copy(old, new)
         except (OSError, CheckpointError) as error:
-            log.info("Writing %s anew, as its copy failed: %s", self.backend.url_of(new), error)
+            log.info(
+                "Writing %s again, because the copy of its earlier version failed: %s",
+                self.backend.url_of(new),
+                error,
+            )
         # What a failed link left may share its inode with the previous checkpoint.
         self.backend.remove(new)
         return False
@@ -109,11 +117,9 @@ class FileWriter:
 class DiskWriter(FileWriter):
     """Writes to a backend whose folder is on a mounted disk."""
 
-    def __init__(
-        self, resources: IOResources, progress: Progress, backend: Backend, folder: str, root: Path
-    ) -> None:
-        super().__init__(resources, progress, backend, folder)
-        self._root = root
+    @property
+    def _root(self) -> Path:
+        return cast(Path, self.backend.local_path)
 
     def write(self, sources: Sequence[Source], previous: Previous | None) -> list[FileRecord]:
         top = self._root / self.folder
@@ -149,7 +155,10 @@ class DiskWriter(FileWriter):
 
         with as_storage_error("write", path):
             if self.resources.config.writer.type == "python":
-                self._write_buffered(path, source, digests)
+                with open(path, "xb") as file:
+                    self._feed(source, digests, file.write)
+                    file.flush()
+                    sync(file.fileno())
             elif source.memory is not None:
                 # `run` raises a job's error as it is, so the job itself must name the path.
                 write = as_storage_error("write", path)(self.resources.write_memory)
@@ -161,14 +170,3 @@ class DiskWriter(FileWriter):
             else:
                 self.resources.block_io.write(path, source.size, fill, durable=True)
         self.progress.count("written", source.size)
-
-    def _write_buffered(self, path: Path, source: Source, digests: Digests) -> None:
-        with (
-            self.resources.uploads.take(self.buffer_for(source)) as buffer,
-            open(path, "xb") as file,
-        ):
-            for start, stop in steps(0, source.size, self.step):
-                file.write(self.take(source, digests, start, stop, buffer))
-                self.progress.advance(stop - start)
-            file.flush()
-            sync(file.fileno())
