@@ -30,9 +30,3 @@ class Descriptors:
             self.close()
             raise
         self._finalizer.detach()
-
-    def __enter__(self) -> "Descriptors":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

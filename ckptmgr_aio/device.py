@@ -1,4 +1,4 @@
-"""Copies between an accelerator and the host that stay out of the way of training."""
+"""Copies between an accelerator and the host that do not block training's CUDA stream."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -137,7 +137,7 @@ def pin(view: memoryview) -> Callable[[], None]:
     status = runtime.cudaHostRegister(address_of(view), view.nbytes, _REGISTER_PORTABLE)
     if int(status):
         logger.info("CUDA refused to pin %d bytes (%s); copies will bounce", view.nbytes, status)
-        # CUDA reports the failure again at the next kernel launch. Let that be this one.
+        # CUDA repeats the failure at the next kernel launch. Absorb it here, not in training.
         with suppress(RuntimeError):
             torch.empty(1, device="cuda").fill_(1)
         return lambda: None

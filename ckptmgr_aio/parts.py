@@ -1,8 +1,8 @@
 """How parallel writers share one stream of bytes, and how their parts join again.
 
-Every writer is given the same calls, and keeps one run of each. The runs are dealt so that the
-shares never differ by more than a byte. A part is its runs, then a trailer: where each call ended
-in the stream, and a footer.
+Every writer is given the same calls, and keeps one contiguous run of each. Runs are sized so that
+the shares never differ by more than a byte. A part is its runs, then a trailer: where each call
+ended in the stream, and a footer.
 """
 
 import bisect
@@ -49,7 +49,7 @@ class Splitter:
         return _run(start, start + size, self._writers, self._rank)
 
     def trailer(self) -> bytes:
-        """What ends the part."""
+        """The bytes that end the part."""
         calls = len(self._ends)
         footer = _FOOTER.pack(calls, self._fingerprint, self._writers, self._rank, _MAGIC)
         return struct.pack(f"<{calls}Q", *self._ends) + footer
@@ -57,7 +57,7 @@ class Splitter:
 
 @dataclass(frozen=True)
 class Part:
-    """What a part's trailer says."""
+    """A part's parsed trailer."""
 
     path: str
     rank: int
@@ -67,7 +67,7 @@ class Part:
 
 
 def read_part(path: str, size: int, read: Callable[[int, int], bytes]) -> Part | None:
-    """The trailer of a file, got through `read(offset, length)`. None if it has none."""
+    """The trailer of a file, read with `read(offset, length)`. None if it has none."""
     if size < _FOOTER.size:
         return None
     calls, fingerprint, writers, rank, magic = _FOOTER.unpack(

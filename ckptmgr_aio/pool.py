@@ -97,20 +97,15 @@ class Pool(ForkSafe):
                     self._threads.discard(threading.current_thread())
                     return None
                 self._idle += 1
-                woken = self._sleep()
+                self._lock.release()  # No signal is raised on these threads.
+                try:
+                    self._wake.get(timeout=IDLE_SECONDS)
+                except Empty:
+                    woken = False
+                finally:
+                    self._lock.acquire()
                 self._idle -= 1
             return self._tasks.popleft()
-
-    def _sleep(self) -> bool:
-        """Wait without the lock. No signal is raised on these threads."""
-        self._lock.release()
-        try:
-            self._wake.get(timeout=IDLE_SECONDS)
-        except Empty:
-            return False
-        finally:
-            self._lock.acquire()
-        return True
 
 
 def _start(thread: threading.Thread) -> bool:

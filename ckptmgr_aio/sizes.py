@@ -1,4 +1,4 @@
-"""Sizes as people write them."""
+"""Parses and prints sizes such as "64MiB" or "1.5 GB"."""
 
 import re
 from fractions import Fraction

@@ -7,7 +7,7 @@ import os
 import stat
 import struct
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from ckptmgr_aio.buffers import PAGE, address_of, aligned_buffer
 from ckptmgr_aio.descriptors import Descriptors
@@ -53,7 +53,7 @@ def probed_alignment(folder: str) -> int:
 
 
 def _probe(folder: str) -> int:
-    with Descriptors() as descriptors:
+    with closing(Descriptors()) as descriptors:
         # A file with no name: no listing ever shows it, and no crash leaves it behind.
         fd = descriptors.open(folder, os.O_TMPFILE | os.O_WRONLY | os.O_DIRECT, 0o600)
         buffer = aligned_buffer(2 * _PROBED_SIZES[-1])
@@ -96,7 +96,7 @@ def sync(fd: int) -> None:
 
 def sync_folder(folder: str) -> None:
     """Make the names in `folder` durable. A folder without read permission is skipped."""
-    with Descriptors() as descriptors:
+    with closing(Descriptors()) as descriptors:
         try:
             fd = descriptors.open(folder, os.O_RDONLY)
         except PermissionError:

@@ -63,8 +63,8 @@ def _dense(tensor: torch.Tensor, writable: bool) -> torch.Tensor:
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if wrapper or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise TypeError(
-            "only plain dense tensors are a run of bytes; convert a sparse, quantized, nested "
-            "or distributed tensor first"
+            "only plain dense tensors can be read or written; convert a sparse, quantized, "
+            "nested or distributed tensor first"
         )
     if tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
         return tensor

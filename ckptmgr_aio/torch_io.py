@@ -1,4 +1,4 @@
-"""Stand-ins for `torch.save` and `torch.load`."""
+"""Drop-in replacements for `torch.save` and `torch.load`."""
 
 import os
 import stat
@@ -15,7 +15,7 @@ def save(
 ) -> None:
     """`torch.save`, with its arguments, but atomic and durable.
 
-    `path` holds either its old content or the whole new one, wherever the process dies. A file
+    `path` holds either its old content or the whole new one, whenever the process dies. A file
     object, a pipe or a device cannot be replaced, and is left to `torch.save`.
     """
     import torch

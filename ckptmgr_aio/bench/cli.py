@@ -39,7 +39,7 @@ def _flag(text: str) -> bool:
 
 
 def _list_of(parse: Any) -> dict[str, Any]:
-    """The options of an argument that may be repeated, or hold values between commas."""
+    """The options of an argument that may be repeated, or hold comma-separated values."""
     return {"action": "extend", "type": lambda text: [parse(item) for item in text.split(",")]}
 
 
@@ -57,17 +57,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m ckptmgr_aio",
         description="Measure reads and durable writes on a disk. Sizes, devices and the handle's "
-        "settings take several values, between commas. The files are removed afterwards.",
+        "settings take several values, separated by commas. The files are removed afterwards.",
     )
     add = parser.add_argument
-    add("folders", nargs="*", metavar="FOLDER", help="dealt to the processes in turn (default: .)")
+    add("folders", nargs="*", metavar="FOLDER", help="one per process, round-robin (default: .)")
     add("--write", action="store_true", help="measure writes (default: writes and reads)")
     add("--read", action="store_true", help="measure reads")
     add("--size", **_list_of(_size), help="bytes that each process holds and moves (default: 1GiB)")
     add("--loops", type=_count, default=3, metavar="N", help="times to measure each (default: 3)")
     add("--new-file", action="store_true", help="a new file in each loop, not the same one")
     add("--processes", type=_count, metavar="N", help="default: one for each folder or device")
-    add("--device", **_list_of(str), help="cpu, cuda:0, ...; dealt in turn (default: cpu)")
+    add("--device", **_list_of(str), help="cpu, cuda:0, ...; round-robin (default: cpu)")
     add("--tune", action="store_true", help='sweep the settings not given; print the best "aio"')
     add("--json", action="store_true", help="print JSON, not a table")
     group = parser.add_argument_group("the handle's settings")

@@ -132,7 +132,7 @@ def _time_all(
         buffer = _random_buffer(size, device)
         with AioHandle() as handle:
             _write_new(handle, buffer, path)
-        # Loops go outside, so that a slow spell of the disk does not fall on one candidate alone.
+        # Loops go outside, so that a slow period of the disk affects all candidates alike.
         for _ in range(plan.loops):
             for index, settings in enumerate(candidates):
                 with AioHandle(**settings) as handle:
@@ -151,11 +151,11 @@ def _random_buffer(size: int, device: str) -> Any:
         view[start : start + len(noise)] = noise[: size - start]
     if device == "cpu":
         return view
-    import torch
-
     try:
+        import torch
+
         return torch.frombuffer(view, dtype=torch.uint8).to(device)
-    except (AssertionError, ImportError, RuntimeError) as error:  # As torch reports a missing one.
+    except (AssertionError, ImportError, RuntimeError) as error:  # No such device, or no torch.
         raise ValueError(f"cannot use the device {device!r}: {error}") from None
 
 

@@ -29,14 +29,14 @@ def grid(choices: Choices) -> list[Settings]:
 
 
 def tune(plan: Plan, given: Choices) -> tuple[list[Result], Settings]:
-    """The results of both rounds, and the best settings. A `given` knob keeps to its values."""
+    """The results of both rounds, and the best settings. A `given` knob takes only its values."""
     engines = sorted({"threads", AioHandle(block_size=4 * KIB).engine})
     first = measure(plan, grid({**_FIRST, "engine": engines, **given}))
     leader = best(first)
     open_knobs = {**_SECOND, **(_NATIVE_ONLY if leader["engine"] == "native" else {})}
     choices = {knob: [value] for knob, value in leader.items()}
     choices.update({knob: list(v) for knob, v in open_knobs.items() if knob not in given})
-    # The leader runs again among its neighbours, since only times taken together compare.
+    # The best so far runs again, since only timings from one round are comparable.
     second = measure(plan, grid(choices))
     return first + second, best(second)
 

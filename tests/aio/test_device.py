@@ -37,7 +37,7 @@ def test_a_copy_never_broadcasts():
 
 def test_memory_that_the_cpu_cannot_address_goes_through_the_bounce_buffer(tmp_path, monkeypatch):
     """The path of GPU tensors, with a CPU tensor standing in for one."""
-    monkeypatch.setattr(tensors, "tensor_memory", lambda value, **_: tensors.DeviceMemory(value))
+    monkeypatch.setattr(tensors, "tensor_bytes", lambda value, **_: tensors.DeviceMemory(value))
     source = torch.randint(256, (3 * BLOCK + 5,), dtype=torch.uint8)
     target = torch.zeros_like(source)
     with AioHandle(BLOCK) as handle:

@@ -33,7 +33,7 @@ def fresh(request, monkeypatch):
     monkeypatch.setattr(pins, "_PAUSES", (0.0,))
     monkeypatch.setattr(numbering, "_LONGEST_PAUSE", 0.0)
     # These tests lose no power, and they make thousands of saves.
-    monkeypatch.setattr("ckptmgr.storage.backends.posix.sync", lambda descriptor: None)
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
     make = backend_maker(request.param, request)
 
     def with_checkpoints(count):

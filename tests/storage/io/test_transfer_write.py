@@ -363,7 +363,7 @@ transfer, files = make_transfer(sys.argv[1] + "/cache"), {f"f{i}": blocks(3, i) 
 def round_trip(name):
     for url in (sys.argv[1] + "/run", "memory://bucket/run"):
         saved = save(transfer, open_backend(url, config=transfer.config), name, files)
-        assert load(transfer, saved.stored)[0] == files
+        assert load(transfer, saved.replica)[0] == files
     print(name, flush=True)
 
 round_trip("parent")
