@@ -14,9 +14,9 @@ from ckptmgr.distributed.world import World
 
 T = TypeVar("T")
 
-# Verdicts on the call as a whole, which every rank raises as they are. Any other error of rank 0
-# is its own, and reaches the others as a CoordinationError.
-_VERDICTS = (
+# Errors about the call as a whole: if rank 0's decision raises one, every rank raises the same.
+# Any other error of rank 0 reaches the others as a CoordinationError.
+_SHARED_ERRORS = (
     errors.CheckpointNotFoundError,
     errors.ConfigError,
     errors.CoordinationError,
@@ -28,7 +28,7 @@ _VERDICTS = (
 
 class _Answer(msgspec.Struct, array_like=True):
     value: msgspec.Raw
-    verdict: int | None = None
+    failure: int | None = None
 
 
 class Collective:
@@ -124,7 +124,7 @@ class Collective:
         return list(zip(holders.values(), self.gather(message, kind, senders), strict=True))
 
     def decide(self, decision: Callable[[], T], kind: Any) -> T:
-        """Run `decision` on rank 0, and give every rank its result or its verdict."""
+        """Run `decision` on rank 0, and give every rank its result or its error."""
         if self._rendezvous is None:
             return decision()
         key = self._next_key()
@@ -132,9 +132,9 @@ class Collective:
             return self._receive(key, kind)  # type: ignore[no-any-return]
         try:
             value = decision()
-        except _VERDICTS as error:
-            verdict = next(i for i, known in enumerate(_VERDICTS) if isinstance(error, known))
-            self._send(key, str(error), verdict)
+        except _SHARED_ERRORS as error:
+            failure = next(i for i, known in enumerate(_SHARED_ERRORS) if isinstance(error, known))
+            self._send(key, str(error), failure)
             raise
         self._send(key, value)
         return value
@@ -152,8 +152,8 @@ class Collective:
         self._round += 1
         return str(self._round)
 
-    def _send(self, key: str, value: Any, verdict: int | None = None) -> None:
-        data = msgspec.msgpack.encode(_Answer(msgspec.Raw(msgspec.msgpack.encode(value)), verdict))
+    def _send(self, key: str, value: Any, failure: int | None = None) -> None:
+        data = msgspec.msgpack.encode(_Answer(msgspec.Raw(msgspec.msgpack.encode(value)), failure))
         if self._rendezvous is not None:
             self._rendezvous.kv_store.put(key, data)
             self._sent[key] = len(data)
@@ -163,8 +163,8 @@ class Collective:
             raise errors.CoordinationError("A world of one has no rank to receive from")
         self._rendezvous.wait({0: key})
         answer = msgspec.msgpack.decode(self._rendezvous.kv_store.get([key])[0], type=_Answer)
-        if answer.verdict is not None:
-            raise _VERDICTS[answer.verdict](msgspec.msgpack.decode(answer.value))
+        if answer.failure is not None:
+            raise _SHARED_ERRORS[answer.failure](msgspec.msgpack.decode(answer.value))
         return msgspec.msgpack.decode(answer.value, type=kind)
 
     def _same_call(self, calls: list[tuple[str, int, int | None]]) -> int:

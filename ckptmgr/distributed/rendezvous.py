@@ -1,7 +1,7 @@
-"""One rank's connection to one collective call: meeting, staying alive, waiting and leaving.
+"""One rank's part in one collective call: joining, heartbeats, waiting and leaving.
 
 Each call has a fresh id, which rank 0 announces. So neither the keys of a failed call nor those
-of an earlier launch, which a launcher's store keeps, are ever taken for this call's.
+of an earlier launch, which a launcher's store keeps, are ever mistaken for this call's.
 """
 
 import contextlib
@@ -15,6 +15,7 @@ from ckptmgr.errors import CoordinationError
 
 _WATCH_SECONDS = 0.1
 _LEAVE_SECONDS = 10.0
+_LONGEST_POLL_SECONDS = 0.25
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -24,19 +25,28 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 def polling() -> Iterator[float]:
-    """Yield the seconds waited so far, forever. Pauses grow, so that short waits stay short."""
-    start = time.monotonic()
+    """Yield the seconds waited so far, forever. Pauses grow, so that short waits stay short.
+
+    Time in which this process did not run hardly counts. What stopped it, such as a suspended job
+    or an overloaded machine, has probably stopped the ranks that it waits for too.
+    """
+    waited, now = 0.0, time.monotonic()
     while True:
-        waited = time.monotonic() - start
+        before, now = now, time.monotonic()
+        waited += min(now - before, _LONGEST_POLL_SECONDS)
         yield waited
         time.sleep(min(max(waited / 10, 1e-4), 0.05))
 
 
 class Rendezvous:
-    """A rank counts as dead once it has given no sign of life for `timeout` seconds."""
+    """A rank counts as dead once it has sent no heartbeat for `timeout` seconds.
 
-    def __init__(self, lobby: KVStore, rank: int, size: int, verb: str, timeout: float) -> None:
-        self._lobby, self._rank, self._size = lobby, rank, size
+    A thread of its own sends the heartbeats and watches for other ranks' failures, from `meet` to
+    `leave`. The methods are for one thread at a time; `check` is for any.
+    """
+
+    def __init__(self, root: KVStore, rank: int, size: int, verb: str, timeout: float) -> None:
+        self._root, self._rank, self._size = root, rank, size
         self._verb, self._timeout = verb, timeout
         self._beat_seconds = min(timeout / 8, 5.0)
         self._failure: str | None = None
@@ -44,7 +54,7 @@ class Rendezvous:
         self._watcher: threading.Thread | None = None
         self._dead: Sequence[int] = ()
         self.id = ""
-        self.kv_store = lobby
+        self.kv_store = root
 
     def meet(self) -> None:
         """Return when every rank has made the call."""
@@ -62,7 +72,7 @@ class Rendezvous:
             raise CoordinationError(self._failure)
 
     def wait(self, keys: dict[int, str]) -> None:
-        """Return when each rank has set its key. A slow rank may take as long as it lives."""
+        """Return when each rank has set its key. A slow rank is waited for while it is alive."""
         alive: dict[int, tuple[int, float]] = {}
         looked = 0.0
         for waited in polling():
@@ -80,7 +90,7 @@ class Rendezvous:
                 self._raise_if_dead(list(keys), alive, waited)
 
     def abort(self, error: BaseException) -> None:
-        """Tell the other ranks why this one stops, unless one of them has told first."""
+        """Tell the other ranks why this one stops, unless one of them has failed first."""
         cause = f"rank {self._rank} failed in {self._verb}: {type(error).__name__}: {error}"
         with contextlib.suppress(CoordinationError):
             if self.id and self.kv_store.add("aborts", 1) == 1:
@@ -88,9 +98,9 @@ class Rendezvous:
                 self.kv_store.put("abort", (str(error) if own else cause).encode(errors="replace"))
 
     def leave(self, failed: bool) -> bool:
-        """End the call. Rank 0 stays until the others have left, and says whether all did.
+        """End the call. Rank 0 waits until the others have left, and returns whether all did.
 
-        It may host the store, and after a failure it must not clean up under a rank that writes.
+        It may host the store, and after a failure it must not delete what a rank still writes.
         """
         self._ended.set()
         if self._watcher is None:
@@ -100,10 +110,10 @@ class Rendezvous:
             self.kv_store.delete(f"beat/{self._rank}")
             self.kv_store.add("left", 1)
             if self._rank == 0:
-                return self._see_off(failed)
+                return self._wait_for_others(failed)
         return False
 
-    def _see_off(self, failed: bool) -> bool:
+    def _wait_for_others(self, failed: bool) -> bool:
         living = self._size - len(self._dead)
         patience = min(self._timeout, _LEAVE_SECONDS)
         if not _until(lambda: self.kv_store.add("left", 0) >= living, patience) or self._dead:
@@ -117,7 +127,7 @@ class Rendezvous:
 
     def _host(self) -> None:
         self._enter(uuid.uuid4().hex)
-        self._lobby.put("open", self.id.encode())
+        self._root.put("open", self.id.encode())
         try:
             for waited in polling():
                 if self.kv_store.add("arrived", 0) == self._size - 1:
@@ -128,7 +138,7 @@ class Rendezvous:
                     ranks = range(1, self._size)
                     raise self._absent([r for r in ranks if not self.kv_store.has(f"joined/{r}")])
         finally:
-            self._lobby.put("open", b"")
+            self._root.put("open", b"")
         self.kv_store.put("go", b"")
 
     def _join(self) -> None:
@@ -142,10 +152,10 @@ class Rendezvous:
                     raise CoordinationError(aborted.decode())
                 if (latest := self.kv_store.add("beat/0", 0)) != beat:
                     beat, since = latest, waited
-            offered = (self._lobby.peek("open") or b"").decode()
+            offered = (self._root.peek("open") or b"").decode()
             if offered and offered != seen:
                 seen = offered
-                call = self._lobby.within(offered)
+                call = self._root.within(offered)
                 if not call.has("abort") and call.add(f"joined/{self._rank}", 1) == 1:
                     self._enter(offered)
                     call.add("arrived", 1)
@@ -153,7 +163,7 @@ class Rendezvous:
                 raise self._absent([0])
 
     def _enter(self, call_id: str) -> None:
-        self.id, self.kv_store = call_id, self._lobby.within(call_id)
+        self.id, self.kv_store = call_id, self._root.within(call_id)
 
     def _watch(self) -> None:
         beaten = time.monotonic()
@@ -181,7 +191,7 @@ class Rendezvous:
         self._dead = [rank for rank in ranks if now - alive[rank][1] > self._timeout]
         if self._dead:
             raise CoordinationError(
-                f"{name_ranks(self._dead)} gave no sign of life for {self._timeout:g} s during "
+                f"{name_ranks(self._dead)} sent no heartbeat for {self._timeout:g} s during "
                 f"{self._verb}, and probably died. Restart the job, or raise coordination_timeout. "
                 "Code that saves on one rank alone needs process_group=False."
             )

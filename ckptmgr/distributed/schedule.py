@@ -1,4 +1,4 @@
-"""Decides when to save: by steps, by time, and once more when the machine is being taken away."""
+"""Decides when to save: by steps, by time, and once more when the job is preempted."""
 
 import operator
 import signal

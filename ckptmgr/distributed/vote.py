@@ -1,8 +1,8 @@
-"""Lets any one rank call for a save, and has all ranks pick the same turn for it.
+"""Lets any one rank ask for a save, and has all ranks pick the same step for it.
 
-A turn normally costs no request. When a rank calls a vote, a thread on each rank reports how many
-turns that rank has taken, and holds back its next. The save falls on the first turn that no rank
-has taken yet. The threads answer even while the training waits in a collective.
+A turn is one step's call of `SaveSchedule.due`, and normally costs no request. When a rank calls a
+vote, a thread on each rank reports that rank's count of turns, and blocks its next. The save is at
+the first turn that no rank has taken yet. The threads answer even while training is blocked.
 """
 
 import atexit
@@ -18,7 +18,10 @@ _POLL_SECONDS = 0.1
 
 
 class Vote(ForkSafe):
-    """`kv_store` is None in a world of one."""
+    """`turn` runs on the training thread and `_listen` on its own; a lock guards their counts.
+
+    `kv_store` is None in a world of one.
+    """
 
     def __init__(self, kv_store: KVStore | None, rank: int, size: int, timeout: float) -> None:
         self._kv_store, self._rank, self._size, self._timeout = kv_store, rank, size, timeout
@@ -48,7 +51,7 @@ class Vote(ForkSafe):
             return preempted is not None, bool(preempted)
 
     def close(self) -> None:
-        """This rank takes no more turns, so no later vote can be won."""
+        """This rank takes no more turns, so later votes end without a save."""
         if self._kv_store is None or self._closed.is_set() or self.inherited:
             return
         self._closed.set()

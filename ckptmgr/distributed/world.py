@@ -53,12 +53,12 @@ def find_world(process_group: Any) -> World:
     store = dist.distributed_c10d._get_default_store()
     if store in _inherited:
         raise ConfigError(
-            f"This process is a forked child of rank {dist.get_rank()}, and cannot stand in for "
+            f"This process is a forked child of rank {dist.get_rank()}, and cannot act for "
             "it. Pass process_group=False to act alone."
         )
     worlds = _worlds.setdefault(store, {})
     if name not in worlds:
-        # A connection of our own: the training's may be held by a call that waits.
+        # A connection of our own, because a blocking call of the training may hold its one.
         kv_store = KVStore(store.clone() if hasattr(store, "clone") else store, f"ckptmgr/{name}/")
         rank, size = dist.get_rank(group), dist.get_world_size(group)
         worlds[name] = World(rank, size, kv_store, store=weakref.ref(store))
