@@ -1,5 +1,6 @@
 """Fixtures for every test: stores, the servers behind them, and a private cache."""
 
+import gc
 import os
 from contextlib import ExitStack
 
@@ -9,6 +10,12 @@ from tests.support import outside, servers
 from tests.support.stores import CLOUDS, KINDS, Store, fresh_name
 
 servers.isolate_environment()
+
+
+def pytest_collection_finish():
+    # A full collection of all that the tests import would stop every thread for up to seconds, and
+    # so trip the short timeouts of some tests.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -275,7 +275,8 @@ def test_a_step_back_to_another_world_size_keeps_no_values_of_the_damaged_one(tm
         return {"a": PerRank(torch.full((4,), value), on_resize="keep"), "b": torch.ones(4)}
 
     run_threads(2, lambda rank: CheckpointManager(tmp_path).save(objs(1)))
-    manager = CheckpointManager(tmp_path)
+    # One read at a time, so that "a" is filled before the damage in "b" ends the reads.
+    manager = CheckpointManager(tmp_path, config={"aio": {"queue_depth": 1}})
     manager.save(objs(2))
     flip_bit(tmp_path / "checkpoint.1/b.00000.safetensors")
     with pytest.raises(StateMismatchError, match="number=0"):

@@ -85,15 +85,15 @@ def test_run_all_nests_on_a_pool_that_is_full():
 
 
 def test_after_a_failure_running_jobs_finish_and_no_new_one_starts(pool):
-    started, events = threading.Event(), []
+    both, events = threading.Barrier(2, timeout=30), []
 
     def slow():
-        started.set()
+        both.wait()
         time.sleep(0.2)
         events.append("slow")
 
     def failing():
-        started.wait(30)
+        both.wait()
         raise KeyError("first")
 
     with pytest.raises(KeyError, match="first"):

@@ -67,8 +67,10 @@ def test_when_a_rank_raises_the_others_name_it_and_the_next_save_works(store):
 def _dies(rank, store, victim):
     if rank == victim:
         Transfer.write = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    manager = CheckpointManager(store.url, **store.kwargs, config=IMPATIENT)
+    manager.list()  # The driver's slow start must not count against the short timeout.
     dist.barrier()
-    return outcome(CheckpointManager(store.url, **store.kwargs, config=IMPATIENT).save, own(rank))
+    return outcome(manager.save, own(rank))
 
 
 @pytest.mark.parametrize("victim", [0, 2])

@@ -2,7 +2,10 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -74,12 +77,20 @@ def test_another_thread_cannot_ask_for_signals():
         run_threads(1, lambda rank: SaveSchedule())
 
 
+def _set_clock(hours):
+    """For the rest of this rank's process, schedules tell the time by calling `hours`."""
+    clock = SimpleNamespace(monotonic=lambda: hours() * 3600)
+    mock.patch("ckptmgr.distributed.schedule.time", clock).start()
+
+
 def _loop(rank):
-    due = []
-    with SaveSchedule(every=timedelta(seconds=0.3) if rank == 1 else HOUR) as schedule:
+    due, hours = [], 0
+    _set_clock(lambda: hours)
+    with SaveSchedule(every=HOUR) as schedule:
         for step in range(100_000):
             dist.all_reduce(torch.ones(1))
             time.sleep(0.002 * rank)
+            hours += rank == 1 and step in (10, 20)
             if schedule.due(step):
                 due.append((step, schedule.preempted))
                 dist.barrier()
@@ -115,13 +126,15 @@ def test_a_step_at_which_nothing_is_due_asks_nobody(monkeypatch):
 
 
 def _outlive(rank, closes):
-    every, timeout = timedelta(seconds=0.5), timedelta(seconds=2)
+    _set_clock(lambda: 0)
     dist.barrier()
-    schedule = SaveSchedule(every=every, timeout=timeout)
+    schedule = SaveSchedule(every=HOUR, timeout=timedelta(seconds=2))
     schedule.due(0)
     if rank == 1:
         return schedule.close() if closes else os._exit(0)
-    time.sleep(1)
+    with suppress(RuntimeError):
+        dist.barrier()  # It fails once the other process has ended.
+    _set_clock(lambda: 1)
     try:
         return schedule.due(1)
     except CoordinationError as error:

@@ -1,5 +1,6 @@
 """Real processes for tests, forked from one that has imported torch so that each starts at once."""
 
+import gc
 import io
 import multiprocessing
 import os
@@ -87,6 +88,9 @@ def _outcome(process, connection):
 
 
 def _main(connection, environment, function, args):
+    # A full collection of all that torch imported holds the GIL for seconds on a busy machine, and
+    # so stops the heartbeats.
+    gc.freeze()
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
@@ -103,4 +107,7 @@ def _as_rank(rank, size, port, rank_0_hosts, function, args):
     store = dist.TCPStore("127.0.0.1", port, size, rank_0_hosts and rank == 0)
     timeout = timedelta(seconds=90)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    # A rank that closed its connections at once would fail one that gloo is still connecting.
+    store.set(f"connected/{rank}", "")
+    store.wait([f"connected/{other}" for other in range(size)])
     return function(rank, *args)

@@ -1,6 +1,6 @@
 import os
 import signal
-import time
+from multiprocessing.connection import Connection
 
 import psutil
 import pytest
@@ -46,18 +46,17 @@ def test_one_process_without_torch_writes_every_shard(request, kind, monkeypatch
     assert not process.is_running()
 
 
-def test_if_the_process_dies_the_save_raises_and_the_next_one_works(tmp_path):
+def test_if_the_process_dies_the_save_raises_and_the_next_one_works(tmp_path, monkeypatch):
     with CheckpointManager(tmp_path, config=DECOUPLED) as manager:
         first = manager.save_async({"x": torch.zeros(9)}).result()
         process = writer_process()
         process.suspend()
-        future = manager.save_async({"x": torch.ones(9)})
-        while not list(tmp_path.glob("checkpoint.1.tmp/*/")):
-            time.sleep(0.01)
-        time.sleep(0.3)
-        process.kill()
-        with pytest.raises(StorageError, match="writer process died"):
-            future.result()
+        # It dies once it has the job. One that dies while idle is only started again.
+        send = Connection.send
+        with monkeypatch.context() as patch:
+            patch.setattr(Connection, "send", lambda *args: (send(*args), process.kill()))
+            with pytest.raises(StorageError, match="writer process died"):
+                manager.save_async({"x": torch.ones(9)}).result()
         assert manager.list() == [first]
         assert manager.save_async({"x": torch.ones(9)}).result() == manager.verify()
 

@@ -26,12 +26,12 @@ def with_signature(store, permission):
 
 
 @pytest.fixture
-def copying(azure_store, opened):
+def copying(request, azure_store, opened):
     """A backend whose next copy is answered as pending, and its proxy."""
     with azure_store.behind_proxy() as (store, proxy):
         opened(azure_store).write("file", b"content")
         proxy.inject(copy_state("pending", 202), method="PUT")
-        yield opened(store, request_timeout=1), proxy
+        yield opened(store, request_timeout=getattr(request, "param", 30)), proxy
 
 
 def test_a_copy_is_waited_for(copying):
@@ -49,6 +49,7 @@ def test_a_copy_that_fails_on_the_server_raises(copying):
         backend.copy("file", "twin")
 
 
+@pytest.mark.parametrize("copying", [1], indirect=True, ids=["impatient"])
 def test_a_copy_that_stands_still_is_aborted(copying):
     backend, proxy = copying
     proxy.inject(copy_state("pending"), times=None, method="HEAD")
