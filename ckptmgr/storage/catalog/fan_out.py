@@ -50,9 +50,7 @@ class FanOut:
         #: Whether the mirrors were ever asked for a listing.
         self.has_listed = False
         self._pools: dict[Catalog, Pool] = {}
-        self._open: dict[Catalog, set[futures.Future[Any]]] = {
-            catalog: set() for catalog in catalogs
-        }
+        self._open: dict[Catalog, set[futures.Future[Any]]] = {c: set() for c in catalogs}
         self._down: set[Catalog] = set()
 
     def ask(
@@ -67,9 +65,7 @@ class FanOut:
             return Answers({primary: query(primary)}, {})
         catalogs = self.catalogs if among is None else among
         began = time.monotonic()
-        pending = {
-            catalog: self._submit(catalog, query) for catalog in catalogs if catalog is not primary
-        }
+        pending = {c: self._submit(c, query) for c in catalogs if c is not primary}
         answers = Answers[T]({}, {})
         if primary in catalogs:
             try:
@@ -81,13 +77,10 @@ class FanOut:
             limits = {catalog: began + self._patience(catalog, hurry) for catalog in pending}
             timeout = max(0.0, min(limits.values()) - time.monotonic())
             futures.wait(pending.values(), timeout, futures.FIRST_COMPLETED)
-            for catalog in [
-                r for r in pending if pending[r].done() or limits[r] <= time.monotonic()
-            ]:
+            now = time.monotonic()
+            for catalog in [c for c in pending if pending[c].done() or limits[c] <= now]:
                 self._take(catalog, pending.pop(catalog), answers, limits[catalog] - began)
-        answers.values = {
-            catalog: answers.values[catalog] for catalog in catalogs if catalog in answers.values
-        }
+        answers.values = {c: answers.values[c] for c in catalogs if c in answers.values}
         return answers
 
     def prefetch(self, query: Callable[[Catalog], object], seconds: float) -> None:

@@ -52,13 +52,13 @@ def copy_checkpoints(
     """
     config = read_config(config)
     with (
-        open_run(source, prefix, source_options, source_backend, config) as origin,
+        open_run(source, prefix, source_options, source_backend, config) as source_run,
         open_run(target, prefix, target_options, target_backend, config) as run,
         closing(Transfer(config)) as transfer,
     ):
-        copier, selection = Copier(run, transfer), origin.select(number, or_folder=True)
+        copier, selection = Copier(run, transfer), source_run.select(number, or_folder=True)
         if selection.falls_back:
-            return _copy_run(origin, copier, progress)
+            return _copy_run(source_run, copier, progress)
         entry = selection.choose().best
         if number is None and number_in_name(entry.path) is None:
             return _copy_unnumbered(entry, copier, progress)
@@ -150,14 +150,14 @@ def complete(source: CatalogEntry, there: CatalogEntry, target: Run) -> None:
             remove_tmp(target.catalog, there.number, {CLAIM, ALIVE})
 
 
-def _copy_run(origin: Run, copier: Copier, progress: bool) -> list[Checkpoint]:
+def _copy_run(source_run: Run, copier: Copier, progress: bool) -> list[Checkpoint]:
     # A live run may prune all that was listed. Then what has replaced it is copied.
-    while entries := [entry for entry in origin.survey() if entry.exists]:
+    while entries := [entry for entry in source_run.survey() if entry.exists]:
         try:
             return _copy_all(entries, copier, progress, may_vanish=True)
         except CheckpointNotFoundError:
             continue
-    raise origin.select().empty_error()
+    raise source_run.select().empty_error()
 
 
 def _copy_unnumbered(entry: CatalogEntry, copier: Copier, progress: bool) -> list[Checkpoint]:

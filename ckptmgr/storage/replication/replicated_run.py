@@ -184,10 +184,10 @@ class ReplicatedRun:
                 raise
             self._pin_in_mirrors(number)
             return
-        for mirror in self._mirrors:
-            mirror.compare_again(as_number(number))
         if self._mirrored is None:
             return
+        for mirror in self._mirrors:
+            mirror.compare_again(as_number(number))
         # Every rank may pin, but only the one that commits may start the mirrors' copies.
         if self._mirrored.has_committed:
             for mirror in self._mirrors:
