@@ -3,10 +3,11 @@
 import gc
 import os
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
-from tests.support import outside, servers
+from tests.support import outside, release, servers
 from tests.support.stores import CLOUDS, KINDS, Store, fresh_name
 
 servers.isolate_environment()
@@ -23,6 +24,14 @@ def _private_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "caches" / fresh_name()
     folder.mkdir(parents=True)
     monkeypatch.setenv("CKPTMGR_CACHE_DIR", str(folder))
+
+
+@pytest.fixture(scope="session")
+def on_release(tmp_path_factory):
+    """`on_release(snippet, *argv)` runs code on the first release, and gives what it prints."""
+    folder = tmp_path_factory.mktemp("release")
+    release.unpack(folder)
+    return partial(release.run, folder)
 
 
 @pytest.fixture(params=KINDS)

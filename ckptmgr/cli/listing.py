@@ -13,6 +13,7 @@ from ckptmgr.errors import (
     CheckpointNotFoundError,
     ConfigError,
     CorruptCheckpointError,
+    UnsupportedFormatError,
 )
 
 if TYPE_CHECKING:
@@ -166,6 +167,8 @@ def _verified(run: "Run", entry: "CatalogEntry") -> "CatalogEntry":
             reader.verify()
     except CorruptCheckpointError as error:
         return replace(entry, status="damaged", reason=str(error))
+    except UnsupportedFormatError as error:
+        return replace(entry, status="newer format", reason=str(error))
     return entry
 
 

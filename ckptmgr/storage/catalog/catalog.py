@@ -109,6 +109,8 @@ class Catalog:
         self.last: Names | None = None
         self.known: dict[int, CatalogEntry] = {}
         self.damage = Damage()
+        #: By id, whether this version knows all of an index's tags and dtypes, if it has seen them.
+        self.supported: dict[str, bool] = {}
         self._pool: Pool | None = None
 
     def names(self, *, run_only: bool = True) -> Names:
@@ -182,6 +184,7 @@ class Catalog:
     def note_commit(self, number: int, replica: Replica, pinned: bool) -> None:
         self.known[number] = self.entry_of(number, replica, pinned)
         self.damage.forget(number, replica.folder)
+        self.supported[replica.manifest.id] = True
 
     def is_link(self, number: int) -> bool:
         """Whether the folder is a symbolic link, which may lead to another run."""

@@ -8,7 +8,7 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 
-from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
 from ckptmgr.format.index import INDEX
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
@@ -145,7 +145,7 @@ def _owned(catalog: Catalog, slot: CatalogEntry, files: list[str]) -> list[str]:
     recorded = set()
     if slot.replica is not None and not all(map(is_ours, files)):
         with (
-            suppress(CorruptCheckpointError, CheckpointNotFoundError),
+            suppress(CorruptCheckpointError, CheckpointNotFoundError, UnsupportedFormatError),
             reading(slot.replica, catalog.config) as reader,
         ):
             recorded = {record.name for record in reader.files()}

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
 from ckptmgr.config import MIB
 from ckptmgr.errors import CheckpointError, CorruptCheckpointError, StorageError
+from ckptmgr.format import tree
 from ckptmgr.format.files import FileRecord, name_problem
 from ckptmgr.format.index import Index, Section, decode_index, decode_section
 from ckptmgr.format.manifest import MANIFEST
@@ -88,11 +89,17 @@ class Reader:
         return {rank: self._sections[rank] for rank in entries}
 
     def files(self) -> list[FileRecord]:
-        """Every file that the manifest leads to, index files included."""
+        """Every file that the manifest leads to, index files included.
+
+        An unknown tag raises `UnsupportedFormatError`, as it does in a load.
+        """
         index = self.index()
         records = [self.manifest.index, *(entry.file for entry in index.ranks if entry.file)]
         for section in (index.shared, *self.sections(range(len(index.ranks))).values()):
             records += section.files
+            for name, root in section.objects.items():
+                with suppress(CorruptCheckpointError):  # The other objects can still be loaded.
+                    tree.check(root, f"{name[:300]!r} in {self.url}")
         return _distinct(records, self.url)
 
     def read(self, wanted: ReadRequests, sink: Sink) -> None:

@@ -195,7 +195,7 @@ def _copy_all(
                 else:
                     logger.warning("Cannot copy checkpoint %d: %s", entry.number, entry.error())
                     failure = failure or entry.error()
-            except CorruptCheckpointError as error:
+            except (CorruptCheckpointError, UnsupportedFormatError) as error:
                 logger.warning("Cannot copy checkpoint %d: %s", entry.number, error)
                 failure = failure or error
             except CheckpointNotFoundError:

@@ -8,7 +8,12 @@ import logging
 from collections.abc import Collection, Iterable
 from datetime import datetime, timezone
 
-from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ckptmgr.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    UnsupportedFormatError,
+)
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import Rule, kept_by, kept_by_number
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
@@ -111,7 +116,7 @@ class Pruning:
 
     def _counts(self, number: int) -> bool:
         entry = self._entry(number)
-        if number in self._catalog.damage.numbers:
+        if number in self._catalog.damage.numbers or (entry and self._is_newer(entry)):
             return False
         return entry is None or (entry.status == "ok" and not entry.condemned)
 
@@ -121,13 +126,31 @@ class Pruning:
     def _can_go(self, entry: CatalogEntry) -> bool:
         # Without an atomic rename, removing it before its writer confirms would fail that save.
         unconfirmed = entry.claimed and not self._catalog.backend.renames
-        if entry.checkpoint is None or entry.pinned or unconfirmed:
+        if entry.checkpoint is None or entry.pinned or unconfirmed or self._is_newer(entry):
             return False
         return not self._catalog.is_link(entry.number)
 
     def _removable(self, unwanted: list[int]) -> list[CatalogEntry]:
         entries = [self._fresh[number] for number in reversed(unwanted) if number in self._fresh]
-        return [entry for entry in entries if self._can_go(entry)]
+        self._catalog.each(self._check_format, list(filter(self._can_go, entries)))
+        return list(filter(self._can_go, entries))
+
+    def _is_newer(self, entry: CatalogEntry) -> bool:
+        return bool(entry.checkpoint and self._catalog.supported.get(entry.checkpoint.id) is False)
+
+    def _check_format(self, entry: CatalogEntry) -> None:
+        """Another writer's index may hold a tag or dtype that its manifest does not announce."""
+        replica, supported = entry.replica, self._catalog.supported
+        if replica is None or replica.manifest.id in supported:
+            return
+        try:
+            with reading(replica, self._catalog.config) as reader:
+                reader.files()
+        except UnsupportedFormatError as error:
+            logger.warning("A checkpoint in a newer format is not pruned: %s", error)
+            supported[replica.manifest.id] = False
+        except CheckpointError as error:
+            logger.debug("The index of %s is unreadable: %s", entry.path, error)
 
     def _longest_unseen(self, numbers: set[int], count: int) -> list[int]:
         return [number for number in self._cached if number in numbers][:count]
@@ -150,6 +173,8 @@ class Pruning:
         except CorruptCheckpointError as error:
             logger.warning("A damaged checkpoint does not count towards the rule: %s", error)
             self._catalog.damage.add(entry.number)
+        except UnsupportedFormatError:
+            self._catalog.supported[entry.replica.manifest.id] = False
         except CheckpointNotFoundError:
             self._fresh[entry.number] = CatalogEntry(
                 number=entry.number, path=entry.path, status="absent"
