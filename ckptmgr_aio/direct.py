@@ -5,7 +5,7 @@ import logging
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from time import perf_counter
 
 from ckptmgr_aio import system
@@ -104,35 +104,24 @@ class DirectFile:
         start = round_up(offset, self.alignment) - offset
         stop = round_down(offset + len(view), self.alignment) - offset
         with naming(self.path):
-            if (
-                self.direct
-                and start < stop
-                and self.lines_up(view, offset)
-                and self._transfer_direct(view[start:stop], offset + start, write)
-            ):
-                self._transfer_cached(view[:start], offset, write)
-                self._transfer_cached(view[stop:], offset + stop, write)
-            else:
-                self._transfer_cached(view, offset, write)
+            if self.direct and start < stop and self.lines_up(view, offset):
+                try:
+                    self._move(view[start:stop], offset + start, write, direct=True)
+                except OSError as error:
+                    if error.errno not in _REFUSED:
+                        raise
+                    self._give_up_direct(error)
+                else:
+                    self._move(view[:start], offset, write)
+                    view, offset = view[stop:], offset + stop
+            self._move(view, offset, write)
 
-    def _transfer_direct(self, view: memoryview, offset: int, write: bool) -> bool:
-        began = perf_counter()
-        try:
-            self._engine.transfer(self._direct_fd, view, offset, write=write)
-        except OSError as error:
-            if error.errno not in _REFUSED:
-                raise
-            self._give_up_direct(error)
-            return False
-        kind = "direct_writes" if write else "direct_reads"
-        self.tally.add(kind, len(view), perf_counter() - began)
-        return True
-
-    def _transfer_cached(self, view: memoryview, offset: int, write: bool) -> None:
+    def _move(self, view: memoryview, offset: int, write: bool, *, direct: bool = False) -> None:
         if view:
             began = perf_counter()
-            self._cached_engine.transfer(self._fd, view, offset, write=write)
-            kind = "slow_writes" if write else "slow_reads"
+            engine = self._engine if direct else self._cached_engine
+            engine.transfer(self._direct_fd if direct else self._fd, view, offset, write=write)
+            kind = ("direct_" if direct else "slow_") + ("writes" if write else "reads")
             self.tally.add(kind, len(view), perf_counter() - began)
 
     def read(self, buffer: memoryview, start: int, stop: int) -> memoryview:
@@ -192,11 +181,8 @@ class DirectFile:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+        with suppress(OSError) if kind else nullcontext():  # An earlier error is the cause.
             self.close()
-        else:
-            with suppress(OSError):  # Keep the first error, which is the cause.
-                self.close()
 
 
 def write_private(path: system.StrPath, offset: int, view: memoryview, *, direct: bool) -> None:

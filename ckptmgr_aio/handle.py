@@ -7,7 +7,6 @@ import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from ckptmgr_aio.buffers import MIB, PAGE
@@ -104,7 +103,7 @@ class AioHandle(ForkSafe):
         Raises EOFError, with `buffer` unchanged, if the file is too short. With `validate`, the
         range is read a second time and compared.
         """
-        return self._reading(buffer, path, offset, validate)()
+        return self._request(buffer, path, offset, validate, False, write=False)()
 
     def pwrite(
         self,
@@ -120,13 +119,13 @@ class AioHandle(ForkSafe):
         The rest of the file stays. With `validate`, the range is read back and compared. With
         `durable`, the file and its name are synced.
         """
-        return self._writing(buffer, path, offset, validate, durable)()
+        return self._request(buffer, path, offset, validate, durable, write=True)()
 
     def async_pread(
         self, buffer: Any, path: StrPath, offset: int = 0, *, validate: bool = False
     ) -> "Future[int]":
         """Start a `pread`. Leave `buffer` alone until `wait` returns or the future is done."""
-        return self._start(self._reading(buffer, path, offset, validate))
+        return self._start(self._request(buffer, path, offset, validate, False, write=False))
 
     def async_pwrite(
         self,
@@ -138,7 +137,7 @@ class AioHandle(ForkSafe):
         durable: bool = False,
     ) -> "Future[int]":
         """Start a `pwrite`. Leave `buffer` alone until `wait` returns or the future is done."""
-        return self._start(self._writing(buffer, path, offset, validate, durable))
+        return self._start(self._request(buffer, path, offset, validate, durable, write=True))
 
     def wait(self) -> int:
         """Wait for the requests started since the last `wait`, and return how many there were.
@@ -209,44 +208,37 @@ class AioHandle(ForkSafe):
         self._pending[future] = None
         return future
 
-    def _reading(self, buffer: Any, path: StrPath, offset: int, check: bool) -> Callable[[], int]:
-        check_int("offset", offset, minimum=0)
-        return partial(self._read, memory_of(buffer, writable=True), _full(path), offset, check)
-
-    def _writing(
-        self, buffer: Any, path: StrPath, offset: int, check: bool, durable: bool
+    def _request(
+        self, data: Any, path: StrPath, offset: int, check: bool, sync: bool, *, write: bool
     ) -> Callable[[], int]:
+        """Check the arguments on the caller's thread, and return the call that does the I/O."""
         check_int("offset", offset, minimum=0)
-        return partial(self._write, memory_of(buffer), _full(path), offset, check, durable)
+        memory, name = memory_of(data, writable=not write), _full(path)
+        flags = os.O_CREAT | (os.O_RDWR if check else os.O_WRONLY) if write else os.O_RDONLY
+        size = memory.nbytes
 
-    def _read(self, memory: Memory, path: str, offset: int, validate: bool) -> int:
-        with self._open(path, os.O_RDONLY) as file:
-            if offset + memory.nbytes > file.size:
-                raise EOFError(
-                    f"{path} has {file.size} bytes, too few to read {memory.nbytes} at {offset}"
-                )
-            if memory.view is not None and file.lines_up(memory.view, offset):
-                file.transfer(memory.view, offset, write=False)
-            else:
-                self._bounce.read(file, offset, memory.nbytes, memory.copy_from)
-            if validate:
-                self._compare(file, memory, offset)
-        return memory.nbytes
+        def run() -> int:
+            with self._open(name, flags) as file:
+                if offset + size > file.size:
+                    if not write:
+                        raise EOFError(
+                            f"{name} has {file.size} bytes, too few to read {size} at {offset}"
+                        )
+                    file.reserve(offset, size)
+                if memory.view is not None and file.lines_up(memory.view, offset):
+                    file.transfer(memory.view, offset, write=write)
+                elif write:
+                    self._bounce.write(file, offset, size, memory.copy_to)
+                else:
+                    self._bounce.read(file, offset, size, memory.copy_from)
+                if sync:
+                    file.sync()
+                    sync_folder(os.path.dirname(name))
+                if check:
+                    self._compare(file, memory, offset)
+            return size
 
-    def _write(self, memory: Memory, path: str, offset: int, validate: bool, durable: bool) -> int:
-        with self._open(path, os.O_CREAT | (os.O_RDWR if validate else os.O_WRONLY)) as file:
-            if offset + memory.nbytes > file.size:
-                file.reserve(offset, memory.nbytes)
-            if memory.view is not None and file.lines_up(memory.view, offset):
-                file.transfer(memory.view, offset, write=True)
-            else:
-                self._bounce.write(file, offset, memory.nbytes, memory.copy_to)
-            if durable:
-                file.sync()
-                sync_folder(os.path.dirname(path))
-            if validate:
-                self._compare(file, memory, offset)
-        return memory.nbytes
+        return run
 
     def _compare(self, file: DirectFile, memory: Memory, offset: int) -> None:
         def compare(found: memoryview, start: int) -> None:

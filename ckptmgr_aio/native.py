@@ -10,7 +10,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 from ckptmgr_aio.buffers import address_of, round_up
 from ckptmgr_aio.engines import EngineName, Knobs, ThreadEngine, stalled
@@ -20,15 +19,8 @@ from ckptmgr_aio.system import last_error, libc
 
 logger = logging.getLogger(__name__)
 
-
-class _Numbers(NamedTuple):
-    setup: int
-    destroy: int
-    submit: int
-    getevents: int
-
-
-_NUMBERS = {"x86_64": _Numbers(206, 207, 209, 208), "aarch64": _Numbers(0, 1, 2, 4)}
+# The system calls io_setup, io_destroy, io_submit and io_getevents.
+_NUMBERS = {"x86_64": (206, 207, 209, 208), "aarch64": (0, 1, 2, 4)}
 # struct iocb: data, key and flags (unused), opcode, priority, fd, buffer, length, offset, unused.
 _IOCB = struct.Struct("=Q8xH2xIQQq16x")
 # struct io_event: data, the iocb (unused), result, unused.
@@ -50,9 +42,9 @@ class Context:
         numbers = _NUMBERS.get(platform.machine())
         if sys.platform != "linux" or numbers is None or sys.maxsize < 1 << 32:
             raise OSError(errno.ENOSYS, "It needs 64-bit Linux on x86-64 or aarch64")
-        self._numbers = numbers
+        setup, self._destroy, self._submit, self._getevents = numbers
         identity = ctypes.c_long()
-        _syscall(numbers.setup, depth, ctypes.addressof(identity))
+        _syscall(setup, depth, ctypes.addressof(identity))
         self._id = identity.value
         self._iocbs = ctypes.create_string_buffer(depth * _IOCB.size)
         self._events = ctypes.create_string_buffer(depth * _EVENT.size)
@@ -66,20 +58,20 @@ class Context:
                 self._iocbs, slot * _IOCB.size, offset, write, fd, address, length, offset
             )
         pointers = ctypes.addressof(self._pointers)
-        return _syscall(self._numbers.submit, self._id, len(requests), pointers)
+        return _syscall(self._submit, self._id, len(requests), pointers)
 
     def reap(self, at_least: int, at_most: int) -> list[tuple[int, int]]:
         """Wait for (offset, result) of finished requests. A signal may cut the wait short."""
         events = ctypes.addressof(self._events)
         try:
-            count = _syscall(self._numbers.getevents, self._id, at_least, at_most, events, 0)
+            count = _syscall(self._getevents, self._id, at_least, at_most, events, 0)
         except InterruptedError:
             return []
         return [_EVENT.unpack_from(self._events, i * _EVENT.size) for i in range(count)]
 
     def destroy(self) -> None:
         """End the queue. The kernel returns once no request is in flight, whatever signals come."""
-        libc.syscall(ctypes.c_long(self._numbers.destroy), ctypes.c_long(self._id))
+        libc.syscall(ctypes.c_long(self._destroy), ctypes.c_long(self._id))
 
 
 class _Contexts(ForkSafe):

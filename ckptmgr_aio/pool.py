@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -164,31 +164,6 @@ def abandon(futures: Collection["Future[Any]"]) -> None:
     settle(futures)
 
 
-class _Batch:
-    """Jobs that several threads take in order, until none is left or one has failed."""
-
-    def __init__(self, jobs: Iterable[Callable[[], Any]]) -> None:
-        self.todo = deque(enumerate(jobs))
-        self.results: list[Any] = [None] * len(self.todo)
-        self.errors: list[BaseException] = []
-
-    def work(self) -> None:
-        while True:
-            try:
-                index, job = self.todo.popleft()
-            except IndexError:
-                return
-            try:
-                self.results[index] = job()
-            except BaseException as error:
-                self.todo.clear()
-                self.errors.append(error)
-
-    def help(self, busy: threading.RLock) -> None:
-        with busy:
-            self.work()
-
-
 def run_all(pool: Pool, jobs: Iterable[Callable[[], T]], *, limit: int) -> list[T]:
     """Run `jobs`, at most `limit` at once, and return their results in order.
 
@@ -198,27 +173,43 @@ def run_all(pool: Pool, jobs: Iterable[Callable[[], T]], *, limit: int) -> list[
 
     The jobs run in a scope within the caller's, which a failure or a Ctrl-C cancels.
     """
-    batch = _Batch(jobs)
-    scope = CancelScope(lambda: batch.errors)
-    helpers = [threading.RLock() for _ in range(min(limit, len(batch.todo)) - 1)]
+    todo = deque(enumerate(jobs))
+    results: list[Any] = [None] * len(todo)
+    errors: list[BaseException] = []
+
+    def work(busy: AbstractContextManager[object]) -> None:
+        with busy:
+            while True:
+                try:
+                    index, job = todo.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[index] = job()
+                except BaseException as error:
+                    todo.clear()
+                    errors.append(error)
+
+    scope = CancelScope(lambda: errors)
+    helpers = [threading.RLock() for _ in range(min(limit, len(todo)) - 1)]
     try:
         for busy in helpers:
-            pool.submit(scope.run, batch.help, busy)
-        scope.run(batch.work)
+            pool.submit(scope.run, work, busy)
+        scope.run(work, nullcontext())
     except BaseException as error:
-        batch.errors.append(error)
+        errors.append(error)
     # A helper that has yet to start will find nothing to do, so only the busy ones are awaited.
     while helpers:
         try:
-            batch.todo.clear()
+            todo.clear()
             with ReleaseOnError(helpers[-1]), helpers[-1]:
                 helpers.pop()
         except BaseException as error:
-            batch.errors.append(error)
-    if not batch.errors:
-        return batch.results
+            errors.append(error)
+    if not errors:
+        return results
     try:
         # Ctrl-C takes priority over an earlier failure, which the caller might catch and retry.
-        raise min(batch.errors, key=lambda error: isinstance(error, Exception))
+        raise min(errors, key=lambda error: isinstance(error, Exception))
     finally:
-        batch.errors.clear()
+        errors.clear()

@@ -176,16 +176,12 @@ def _prepare(plan: Plan, handle: AioHandle, operation: str, buffer: Any, path: s
 
 
 def _time(handle: AioHandle, operation: str, buffer: Any, path: str) -> _Timing:
-    before = handle.stats
+    kind = f"direct_{operation}s"
+    before = getattr(handle.stats, kind)
     start = time.monotonic()  # This clock is the same in all processes.
     if operation == "write":
         handle.pwrite(buffer, path, durable=True)
     else:
         handle.pread(buffer, path)
     end = time.monotonic()
-    after = handle.stats
-    direct = (after.direct_reads, after.direct_writes) != (
-        before.direct_reads,
-        before.direct_writes,
-    )
-    return _Timing(start, end, handle.engine, direct)
+    return _Timing(start, end, handle.engine, getattr(handle.stats, kind) != before)

@@ -95,9 +95,8 @@ class CachedFiles:
         """
         from filelock import FileLock, Timeout
 
-        path = (
-            self._cache.run_folder / folders.LOCKS / xxh3_64_hexdigest(f"{self._id}/{key}".encode())
-        )
+        name = xxh3_64_hexdigest(f"{self._id}/{key}".encode())
+        path = self._cache.run_folder / folders.LOCKS / name
         with ExitStack() as held:
             busy = False
             try:
