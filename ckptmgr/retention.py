@@ -47,7 +47,7 @@ def keep_best(metric: str, n: int = 1, mode: Mode = "min") -> Rule:
 def keep_every(steps: int | None = None, *, interval: timedelta | None = None) -> Rule:
     """Keep one checkpoint for each multiple of `steps`, or one for each `interval` of time.
 
-    Where no save was made at a multiple, the first one past it stands in.
+    Where no save was made at a multiple, the first one after it is kept.
     """
     if (steps is None) == (interval is None):
         raise ConfigError("keep_every takes exactly one of steps=1000 and interval=timedelta(...)")
@@ -92,7 +92,7 @@ def kept_by(rule: Rule, checkpoints: Sequence[Checkpoint], now: datetime) -> set
 
 
 def kept_by_number(rule: Rule, numbers: Sequence[int]) -> set[int] | None:
-    """The same from the numbers alone, which saves reading manifests. None if it cannot."""
+    """`kept_by` from the numbers alone, which saves reading manifests. None if it needs more."""
     kept: set[int] = set()
     for part in _parts(rule):
         if not isinstance(part, _ByNumber):
@@ -150,7 +150,9 @@ def _span(value: object, what: str) -> timedelta:
 def _parts(keep: Rule | int) -> tuple[Rule, ...]:
     rule = as_rule(keep)
     if rule is None:
-        raise ConfigError("None keeps all and joins no rule. Pass keep=None by itself")
+        raise ConfigError(
+            "None keeps all, and cannot be combined with a rule. Pass keep=None by itself"
+        )
     return rule.rules if isinstance(rule, _Union) else (rule,)
 
 
@@ -231,7 +233,7 @@ class _EveryInterval(Rule):
     def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
         kept: list[Checkpoint] = []
         for checkpoint in checkpoints:
-            # abs: one save from a clock far ahead must not silence the rule for good.
+            # abs: one save from a clock far ahead must not stop the rule from keeping any more.
             if not kept or abs(checkpoint.created - kept[-1].created) >= self.interval:
                 kept.append(checkpoint)
         return {c.number for c in kept}

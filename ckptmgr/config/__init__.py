@@ -1,4 +1,9 @@
-"""The settings of a manager. However they are built, they are checked and put in one form."""
+"""The settings of a manager. They are checked and normalized however they are built.
+
+- This file: `CheckpointConfig`, its blocks, and `read_config`.
+- `values`: the parsers of sizes, times, counts, flags and choices.
+- `deepspeed`: reading JSON files, and finding these settings in a DeepSpeed config.
+"""
 
 import os
 from collections.abc import Mapping
@@ -53,9 +58,9 @@ class _Block:
         if not isinstance(value, Mapping):
             raise ValueError(f"must be a block with any of the keys {', '.join(keys)}")
         for key in value:
-            if key not in keys and not deepspeed.passes_over(cls._NAME, key, value[key]):
-                homes = [block for block in _BLOCKS if key in block._keys()]
-                guess = homes[0]._path(key) if homes else cls._path(nearest(key, keys))
+            if key not in keys and not deepspeed.is_ignored(cls._NAME, key, value[key]):
+                owners = [block for block in _BLOCKS if key in block._keys()]
+                guess = owners[0]._path(key) if owners else cls._path(nearest(key, keys))
                 raise ConfigError(
                     f"unknown key {cls._path(key)!r}; did you mean {guess!r}? "
                     f"Valid there: {', '.join(keys)}"
@@ -108,7 +113,7 @@ class CheckpointConfig(_Block):
     )
     # Hard-link or copy server-side the shards that equal the previous checkpoint's.
     incremental: bool = _setting(True, flag)
-    # Tensor bytes in one shard. None: 256 MiB if all places are local, else 32 MiB at most.
+    # Tensor bytes in one shard. None: 256 MiB if every location is local, else 32 MiB at most.
     shard_size: int | None = _setting(None, size(1))
     # Working memory of one save or load, beyond the snapshot of an async save.
     memory_budget: int = _setting(GIB, size(1))

@@ -12,14 +12,14 @@ from ckptmgr.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# What DeepSpeed has in the blocks that we read, and we have no use for, by our name of the block.
+# DeepSpeed's keys that ckptmgr accepts and ignores, by block.
 _UNUSED = {
     "": {"load_universal", "use_node_local_storage", "parallel_write"},
     # Older releases had this in place of intra_op_parallelism, and Lightning still writes it.
     "aio": {"thread_count"},
 }
-# Any of these at the top shows that the rest is DeepSpeed's too.
-_SIGNS = {
+# Any of these keys at the top level marks the file as a whole DeepSpeed config.
+_DEEPSPEED_KEYS = {
     "checkpoint",
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
@@ -33,7 +33,7 @@ _SIGNS = {
     "fp16",
     "bf16",
 }
-# How much like one of our keys a foreign one must be to count as misspelt.
+# An unknown key that is this similar to one of ours counts as a misspelling of it.
 _MISSPELT = 0.8
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _COMMENT = re.compile(_STRING + r"|(?://|#)[^\r\n]*|/\*[\s\S]*?\*/")
@@ -43,7 +43,7 @@ _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
 def read_json(path: str | os.PathLike[str]) -> Any:
     """The content of a JSON file in UTF-8, UTF-16 or UTF-32, with or without a BOM.
 
-    Comments and trailing commas pass, because DeepSpeed lets them pass.
+    Comments and trailing commas are allowed, as in DeepSpeed.
     """
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -76,7 +76,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def our_part(config: Mapping[Any, Any], keys: Collection[str]) -> dict[Any, Any]:
-    """The "checkpoint" block, joined with whatever at the top level is, or is like, one of `keys`.
+    """The "checkpoint" block, merged with the top-level keys that are in `keys` or resemble one.
 
     A key that is neither ours nor recognizably DeepSpeed's stays in, for the caller to refuse.
     """
@@ -84,7 +84,7 @@ def our_part(config: Mapping[Any, Any], keys: Collection[str]) -> dict[Any, Any]
     if not isinstance(block, Mapping | None):
         raise ConfigError(f"checkpoint is {block!r}, but must be a block of settings")
     ours = dict(block or {})
-    whole = not _SIGNS.isdisjoint(config)
+    whole = not _DEEPSPEED_KEYS.isdisjoint(config)
     for key, value in config.items():
         if key == "checkpoint" or (value is None and key in keys):
             continue
@@ -100,8 +100,8 @@ def our_part(config: Mapping[Any, Any], keys: Collection[str]) -> dict[Any, Any]
     return ours
 
 
-def passes_over(block: str, key: Any, value: Any) -> bool:
-    """Whether `key` is one that DeepSpeed has in `block`, and that is safe to go without."""
+def is_ignored(block: str, key: Any, value: Any) -> bool:
+    """Whether `key` is a DeepSpeed setting in `block` that is safe to ignore."""
     if (block, key) == ("aio", "use_gds"):
         try:
             wanted = value is not None and flag(value)
@@ -112,5 +112,5 @@ def passes_over(block: str, key: Any, value: Any) -> bool:
         return True
     if key not in _UNUSED.get(block, ()):
         return False
-    logger.info("Passing over %s.%s, which only DeepSpeed uses", block or "checkpoint", key)
+    logger.info("Ignoring %s.%s, which only DeepSpeed uses", block or "checkpoint", key)
     return True

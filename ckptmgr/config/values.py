@@ -8,7 +8,7 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any
 
-# Returns the value in its one true form, or raises ValueError with the rest of a sentence that
+# Returns the value in its normalized form, or raises ValueError with the rest of a sentence that
 # begins "<key> is <value>, but".
 Parser = Callable[[Any], Any]
 

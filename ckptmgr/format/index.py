@@ -1,6 +1,6 @@
-"""index.json: the typed trees, and where the bytes of each tensor lie.
+"""index.json: the typed trees, and where the bytes of each tensor are.
 
-What every rank needs stands in the shared section. What only some ranks need stands in the section
+What every rank needs is in the shared section. What only some ranks need is in the section
 of the rank that wrote it, so that a resume opens few sections however many ranks there are.
 """
 
@@ -66,7 +66,7 @@ class Section(msgspec.Struct, omit_defaults=True):
 
 
 class RankEntry(msgspec.Struct, omit_defaults=True):
-    """A rank's section: in place, in a file of its own, or neither if it is empty."""
+    """A rank's section: inline, in a file of its own, or neither if it is empty."""
 
     section: Section | None = None
     file: FileRecord | None = None
@@ -122,7 +122,7 @@ def decode_section(data: bytes, index: Index, path: str) -> Section:
 
 
 def _check_name(record: FileRecord, path: str) -> None:
-    # A copy would store such a file, and so publish, pin or remove the checkpoint.
+    # Copying a file with such a name would publish, pin or remove the checkpoint.
     if record.name.partition("/")[0] in (MANIFEST, INDEX, "pinned", "remove", "claim.json"):
         raise _bad(path, f"it lists a file under the reserved name {record.name!r}")
 

@@ -22,7 +22,7 @@ class _Entry(msgspec.Struct, gc=False):
 def shard_name(owner: str, rank: int, number: int) -> str:
     """The name of a rank's shard of the object `owner`.
 
-    A name that some store would alter, or not tell from another, gets a hash to keep it apart.
+    A name that some store would alter, or confuse with another, gets a hash as a suffix.
     """
     if not _PLAIN_NAME.fullmatch(owner):
         digest = xxh3_64_hexdigest(owner.encode(errors="surrogatepass"))
