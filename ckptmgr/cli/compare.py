@@ -106,7 +106,7 @@ class Comparison:
         if array_dtype and b.nbytes % TORCH_DTYPES[array_dtype].itemsize:
             array_dtype = None
         pair = Pair(a, b, array_dtype, differs)
-        is_tensor = item.kind in ("tensor", "sparse")
+        is_tensor = item.kind in tree.TENSORS
         if self._measure and (array_dtype or (is_tensor and _has_values(a) and _has_values(b))):
             pair.numbers = Numbers()
         return self._pairs.setdefault((a, b), pair)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from ckptmgr.cli.output import short
+from ckptmgr.format.tree import TENSORS
 
 if TYPE_CHECKING:
     from ckptmgr.convert.contents import SavedLeaf
@@ -17,8 +18,8 @@ def in_words(item: "SavedLeaf") -> str:
         return f"ndarray {short(item.value[0], 30)} {_shape(item.value[1])}"
     if item.kind == "pickle" and item.tensor:
         return f"pickle {short(item.value[0], 50)}"
-    if item.kind in ("tensor", "sparse") and item.tensor:
-        of = f" of sparse {_shape(item.value[1])}" if item.kind == "sparse" else ""
+    if item.kind in TENSORS and item.tensor:
+        of = f" of {item.kind} {_shape(item.value[1])}" if item.kind != "tensor" else ""
         return f"{item.tensor.dtype} {_shape(item.tensor.shape)}{of}"
     if item.tensor or item.file:
         return item.kind
@@ -35,7 +36,7 @@ def as_record(item: "SavedLeaf") -> dict[str, Any]:
     record: dict[str, Any] = {"kind": item.kind}
     if item.kind == "ndarray" and item.tensor:
         record |= {"dtype": item.value[0], "shape": item.value[1]}
-    elif item.kind in ("tensor", "sparse") and item.tensor:
+    elif item.kind in TENSORS and item.tensor:
         record |= {"dtype": item.tensor.dtype, "shape": item.tensor.shape}
     if item.tensor or item.file:
         return record | {"nbytes": item.nbytes}

@@ -11,6 +11,7 @@ from typer import Option
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
 from ckptmgr.cli.describe import as_record, in_words
+from ckptmgr.format.tree import TENSORS
 
 if TYPE_CHECKING:
     from ckptmgr.convert.contents import KeyPath, SavedLeaf, SavedTensor
@@ -147,7 +148,7 @@ def _is_plain_list(group: Sequence["SavedLeaf"], level: int) -> bool:
 
 def _totals(group: Sequence["SavedLeaf"]) -> dict[str, int]:
     """Tied tensors take their bytes once."""
-    tensors = sum(item.kind in ("tensor", "sparse") for item in group)
+    tensors = sum(item.kind in TENSORS for item in group)
     files = sum(item.file is not None for item in group)
     return {
         "tensors": tensors,

@@ -19,9 +19,6 @@ from ckptmgr.storage.io.transfer import Transfer
 
 KeyPath = tuple[str, ...]
 
-# Large values of these kinds keep their bytes in a tensor of uint8.
-_DATA = ("bytes", "bytearray", "ndarray", "numpy_scalar", "pickle")
-
 
 @dataclass(frozen=True)
 class SavedTensor:
@@ -150,9 +147,9 @@ def _holders(top: Node) -> dict[str, tuple[str, Any]]:
     """For each tensor that only holds the bytes of another value, the kind of that value."""
     holders: dict[str, tuple[str, Any]] = {}
     for node in tree.nodes(top):
-        if node[0] in _DATA and type(node[-1]) is list:
+        if node[0] in tree.BINARY and type(node[-1]) is list:
             holders[node[-1][1]] = node[0], node[1:-1]
-        elif node[0] == "sparse":
+        elif node[0] != "tensor" and node[0] in tree.TENSORS:
             parts = [part for part in node[3].values() if tree.tag_of(part) == "tensor"]
-            holders.update((part[1], ("sparse", node[1:3])) for part in parts)
+            holders.update((part[1], (node[0], node[1:3])) for part in parts)
     return holders

@@ -25,7 +25,7 @@ from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.load.resume import load_objects
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.state.handlers.containers import as_mapping, as_sequence
+from ckptmgr.state.objects import as_mapping, as_sequence
 from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.catalog.selection import Selection
@@ -172,12 +172,12 @@ def _tensors(saved: SavedCheckpoint, path: KeyPath) -> Tensors:
         raise contents.nothing_under(saved, path)
     tensors: Tensors = {}
     for item in items:
-        if item.tensor is None or item.kind not in ("tensor", "sparse"):
+        if item.tensor is None or item.kind not in tree.TENSORS:
             continue
         key = ".".join(item.path[len(path) :] or path[-1:])
         problem = None
-        if item.kind == "sparse":
-            problem = "belongs to a sparse tensor"
+        if item.kind != "tensor":
+            problem = f"belongs to a {item.kind} tensor"
         elif item.tensor.dtype not in CODES:
             problem = f"is {item.tensor.dtype}"
         elif key in tensors or key == METADATA or not tree.is_text(key):

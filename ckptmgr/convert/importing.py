@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
+from ckptmgr._compat import torch as compat
 from ckptmgr.config import read_config
 from ckptmgr.convert.arguments import check_flags, has_file, split
 from ckptmgr.convert.foreign import read_file, read_folder
@@ -23,7 +24,7 @@ from ckptmgr.storage.io.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_WRAPPER_PREFIXES = ("module.", f"{compat.COMPILED_ATTRIBUTE}.")
 _STEP_KEYS = ("step", "global_step")
 
 
@@ -103,8 +104,8 @@ def _objects(value: Any, name: str | None) -> dict[str, Any]:
 def _is_state_dict(value: Any) -> bool:
     if not isinstance(value, Mapping) or not value or not all(type(key) is str for key in value):
         return False
-    return hasattr(value, "_metadata") or all(
-        isinstance(item, torch.Tensor) or key.endswith("_extra_state")
+    return hasattr(value, compat.METADATA) or all(
+        isinstance(item, torch.Tensor) or key.endswith(compat.EXTRA_STATE)
         for key, item in value.items()
     )
 

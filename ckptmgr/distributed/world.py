@@ -12,6 +12,7 @@ from typing import Any
 
 import xxhash
 
+from ckptmgr._compat.torch import store_getter
 from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.errors import ConfigError
 from ckptmgr_aio.forks import ForkSafe
@@ -50,7 +51,7 @@ def find_world(process_group: Any) -> World:
     if dist.get_world_size(group) == 1:
         return World()
     name = xxhash.xxh3_64_hexdigest(repr(dist.get_process_group_ranks(group)).encode())
-    store = dist.distributed_c10d._get_default_store()
+    store = store_getter(dist)()
     if store in _inherited:
         raise ConfigError(
             f"This process is a forked child of rank {dist.get_rank()}, and cannot act for "
@@ -92,10 +93,10 @@ def _distributed() -> Any:
 
 class _ForkWatcher(ForkSafe):
     def _reset(self) -> None:
-        # AttributeError: another thread of the parent was still importing the module.
-        with suppress(AttributeError):
+        # Another thread of the parent may still have been importing the module.
+        with suppress(AttributeError, ConfigError):
             if self.inherited and (dist := _distributed()) is not None:
-                _inherited.add(dist.distributed_c10d._get_default_store())
+                _inherited.add(store_getter(dist)())
 
 
 _fork_watcher = _ForkWatcher()

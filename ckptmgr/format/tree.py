@@ -7,8 +7,9 @@ in words. Nothing here builds an object, so nothing here needs torch.
 import base64
 import re
 import struct
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_hexdigest
@@ -31,7 +32,6 @@ MAPPINGS = frozenset(
     """dict ordered_dict default_dict counter user_dict namespace simple_namespace
     module""".split()  # noqa: SIM905
 )
-TENSOR_ROLES = ("grad", "parameter", "frozen_parameter")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SPECIAL = re.compile("[%/\ud800-\udfff]")
@@ -108,56 +108,81 @@ def same(a: Node, b: Node) -> bool:
     return msgspec.json.encode(a) == msgspec.json.encode(b)
 
 
-def _is_str(arg: Any) -> bool:
-    return type(arg) is str
+# The kinds of argument, as types that msgspec checks. docs/format-tree.md describes them.
+_SIZE: Any = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
+_SHAPE: Any = Annotated[list[_SIZE], msgspec.Meta(max_length=MAX_DIMS)]
+_TEXT: Any = str | tuple[Literal["str"], str]
+_DATA: Any = str | tuple[Literal["tensor"], str]
+_PARAMETERS: Any = dict[str, tuple[str, _SHAPE | None, _TEXT | None]]
+# These hold other nodes. Key paths lead only through the first such argument of a node.
+_NODE: Any = Annotated[Any, "node"]
+_ITEMS: Any = Annotated[list, "items"]
+_ENTRIES: Any = Annotated[dict | list, "entries"]
+_FIELDS: Any = Annotated[dict, "fields"]
+#: The fields of a tensor that is saved as several dense ones. Its row is (str, _SHAPE, _PARTS).
+_PARTS: Any = Annotated[dict, "parts"]
+
+#: The arguments of each tag. All that the tools without torch know of a tag follows from its row.
+GRAMMAR: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(TEXTS, (_TEXT,)),
+    **dict.fromkeys(SEQUENCES, (_ITEMS,)),
+    **dict.fromkeys(MAPPINGS, (_ENTRIES,)),
+    "str": (str,),
+    "bytes": (_DATA,),
+    "bytearray": (_DATA,),
+    "ndarray": (str, _SHAPE, _DATA),
+    "numpy_scalar": (str, _DATA),
+    "tensor": (str, Literal["grad", "parameter", "frozen_parameter"]),  # the role is optional
+    "sparse": (str, _SHAPE, _PARTS),
+    "deque": (_ITEMS, _SIZE | None),
+    "object_array": (_ITEMS, _SHAPE),
+    "ordered_dict": (_ENTRIES, _NODE),
+    "default_dict": (_ENTRIES, str | None),
+    "module": (_ENTRIES, _NODE),
+    "custom": (str, _NODE),
+    "pickle": (str, _DATA),
+    "state": (_NODE,),
+    "loader": (_NODE, bool, _FIELDS),
+    "optimizer": (list[tuple[_PARAMETERS, dict[str, Any]]], _FIELDS, _FIELDS),
+    "generator": (str, _NODE),
+    "rng": (_FIELDS,),
+    "files": (str, list[str]),
+    "per_rank": (str,),
+}
+TAGS = GRAMMAR.keys()
+#: The tags of tensors, and of the values whose last argument is their bytes.
+TENSORS = frozenset({"tensor", *(tag for tag, row in GRAMMAR.items() if _PARTS in row)})
+BINARY = frozenset(tag for tag, row in GRAMMAR.items() if row[-1] is _DATA)
+# For each tag, the position and the kind of each argument that holds nodes.
+_NESTED = {
+    tag: [(at, a) for at, a in enumerate(row, 1) if a in (_NODE, _ITEMS, _ENTRIES, _FIELDS, _PARTS)]
+    for tag, row in GRAMMAR.items()
+}
 
 
-def _is_text(arg: Any) -> bool:
-    return type(arg) is str or _is_pair(arg, "str")
+@cache
+def _arguments_type(tag: str) -> type:
+    """A struct, because msgspec would analyse a tuple type again at each call."""
+    fields = [(f"argument{at}", kind) for at, kind in enumerate(GRAMMAR[tag])]
+    return msgspec.defstruct(tag, fields, array_like=True)
 
 
-def _is_data(arg: Any) -> bool:
-    return type(arg) is str or _is_pair(arg, "tensor")
-
-
-def _is_pair(arg: Any, tag: str) -> bool:
-    return type(arg) is list and len(arg) == 2 and arg[0] == tag and type(arg[1]) is str
-
-
-def _is_flat_dict(arg: Any) -> bool:
-    return type(arg) is list and len(arg) == 2 and arg[0] == "dict" and type(arg[1]) is dict
-
-
-def _is_list(arg: Any) -> bool:
-    return type(arg) is list
-
-
-def _is_dict(arg: Any) -> bool:
-    return type(arg) is dict
-
-
-def _is_entries(arg: Any) -> bool:
-    return type(arg) is dict or (type(arg) is list and len(arg) % 2 == 0)
-
-
-def _is_size(arg: Any) -> bool:
-    return type(arg) is int and 0 <= arg < 1 << 63
-
-
-def _is_shape(arg: Any) -> bool:
-    return type(arg) is list and len(arg) <= MAX_DIMS and all(map(_is_size, arg))
-
-
-def _is_name(arg: Any) -> bool:
-    return type(arg) is str and name_problem(arg) is None
-
-
-def _is_prefix(arg: Any) -> bool:
-    return type(arg) is str and arg.startswith("files/") and arg[-1] == "/" and _is_name(arg[:-1])
-
-
-def _is_group(arg: Any) -> bool:
-    return _fits(arg, (_is_dict, _is_dict)) and all(map(_is_parameter, arg[0].values()))
+def _fits(node: Node) -> bool:
+    tag = node[0]
+    try:
+        msgspec.convert(node[1:], _arguments_type(tag))
+    except msgspec.ValidationError:
+        return False
+    if len(node) != len(GRAMMAR[tag]) + 1:
+        return False
+    if tag == "files":
+        is_prefix = node[1].startswith("files/") and node[1][-1] == "/"
+        return is_prefix and not any(map(name_problem, [node[1][:-1], *node[2]]))
+    return all(
+        type(node[at]) is dict or len(node[at]) % 2 == 0
+        for at, kind in _NESTED[tag]
+        if kind is _ENTRIES
+    )
 
 
 def _names_agree(groups: list[Any], state: dict[str, Node]) -> bool:
@@ -165,72 +190,13 @@ def _names_agree(groups: list[Any], state: dict[str, Node]) -> bool:
     return len(set(names)) == len(names) and state.keys() <= set(names)
 
 
-def _is_parameter(arg: Any) -> bool:
-    return (
-        type(arg) is list
-        and len(arg) == 3
-        and type(arg[0]) is str
-        and (arg[1] is None or _is_shape(arg[1]))
-        and (arg[2] is None or _is_text(arg[2]))
-    )
-
-
-def _is_node(arg: Any) -> bool:
-    return True  # `check` comes to it through `_below`
-
-
-def _fits(args: Any, tests: Sequence[Callable[[Any], bool]]) -> bool:
-    return (
-        type(args) is list
-        and len(args) == len(tests)
-        and all(test(arg) for test, arg in zip(tests, args, strict=True))
-    )
-
-
-_ARGUMENTS: dict[str, tuple[Callable[[Any], bool], ...]] = {
-    **dict.fromkeys(TEXTS, (_is_text,)),
-    **dict.fromkeys(SEQUENCES, (_is_list,)),
-    **dict.fromkeys(MAPPINGS, (_is_entries,)),
-    "str": (_is_str,),
-    "bytes": (_is_data,),
-    "bytearray": (_is_data,),
-    "ndarray": (_is_str, _is_shape, _is_data),
-    "numpy_scalar": (_is_str, _is_data),
-    "tensor": (_is_str, TENSOR_ROLES.__contains__),
-    "sparse": (_is_str, _is_shape, _is_dict),
-    "deque": (_is_list, lambda limit: limit is None or _is_size(limit)),
-    "object_array": (_is_list, _is_shape),
-    "ordered_dict": (_is_entries, _is_node),
-    "default_dict": (_is_entries, lambda factory: factory is None or _is_str(factory)),
-    "module": (_is_entries, _is_node),
-    "custom": (_is_str, _is_node),
-    "pickle": (_is_str, _is_data),
-    "state": (_is_node,),
-    "loader": (_is_node, lambda started: type(started) is bool, _is_dict),
-    "optimizer": (lambda groups: _is_list(groups) and all(map(_is_group, groups)), *[_is_dict] * 2),
-    "generator": (_is_str, _is_node),
-    "rng": (_is_dict,),
-    "files": (_is_prefix, lambda folders: _is_list(folders) and all(map(_is_name, folders))),
-    "per_rank": (_is_str,),
-}
-TAGS = _ARGUMENTS.keys()
-
-
-def _below(node: Node) -> Sequence[Node] | None:
-    """Every node directly within `node`, keys included. None for a leaf."""
-    tag = node[0]
-    if tag in SEQUENCES:
-        return list(node[1])
-    if tag in MAPPINGS:
-        return [*(node[1].values() if type(node[1]) is dict else node[1]), *node[2:]]
-    if tag == "optimizer":
-        options = [value for _, group in node[1] for value in group.values()]
-        return [*options, *node[2].values(), *node[3].values()]
-    if tag == "loader":
-        return [node[1], *node[3].values()]
-    if tag in ("sparse", "rng"):
-        return list(node[-1].values())
-    return [node[-1]] if tag in ("custom", "state", "generator") else None
+def _below(node: Node) -> list[Node]:
+    """Every node directly within `node`, keys included."""
+    found = [v for _, group in node[1] for v in group.values()] if node[0] == "optimizer" else []
+    for at, kind in _NESTED[node[0]]:
+        arg = node[at]
+        found += [arg] if kind is _NODE else arg.values() if type(arg) is dict else arg
+    return found
 
 
 def malformed(where: str, problem: str) -> CorruptCheckpointError:
@@ -247,23 +213,26 @@ def check(tree: Node, where: str) -> None:
     for depth in range(MAX_DEPTH + 1):
         deeper: list[Node] = []
         for node in level:
-            if _is_pair(node, "tensor") or type(node) in SCALARS:
+            if type(node) in SCALARS:
                 continue
-            if _is_flat_dict(node) and depth < MAX_DEPTH:  # one for each module and parameter
-                deeper += node[1].values()
-                continue
+            # Fast paths for what a tree has once for each tensor, module and parameter.
+            if type(node) is list and len(node) == 2:
+                if node[0] == "tensor" and type(node[1]) is str:
+                    continue
+                if node[0] == "dict" and type(node[1]) is dict and depth < MAX_DEPTH:
+                    deeper += node[1].values()
+                    continue
             if type(node) is not list or not node or type(node[0]) is not str:
                 raise malformed(where, "a node is neither a scalar nor a tagged array")
-            if node[0] not in _ARGUMENTS:
+            if node[0] not in GRAMMAR:
                 raise unsupported(where, f"has the tag {node[0][:50]!r}")
-            if not _fits(node[1:], _ARGUMENTS[node[0]]):
+            if not _fits(node):
                 raise malformed(where, f"a {node[0]!r} node has the wrong arguments")
             if node[0] == "optimizer" and not _names_agree(node[1], node[2]):
                 raise malformed(where, "an optimizer has a parameter in no group, or in two")
-            below = _below(node)
-            if below is not None and depth == MAX_DEPTH:
+            if _NESTED[node[0]] and depth == MAX_DEPTH:
                 raise malformed(where, f"it is nested more than {MAX_DEPTH} deep")
-            deeper += below or ()
+            deeper += _below(node)
         if not deeper:
             return
         level = deeper
@@ -276,8 +245,8 @@ def nodes(tree: Node) -> Iterator[Node]:
         node = stack.pop()
         if type(node) is list:
             yield node
-            is_data = node[0] in ("bytes", "bytearray", "ndarray", "numpy_scalar", "pickle")
-            stack += node[-1:] if is_data else _below(node) or ()
+            if node[0] != "tensor":
+                stack += node[-1:] if node[0] in BINARY else _below(node)
 
 
 class Leaf(NamedTuple):
@@ -298,8 +267,8 @@ def walk(tree: Node, where: str = "the tree") -> Iterator[Leaf]:
     stack: list[tuple[tuple[str, ...], Node]] = [((), tree)]
     while stack:
         path, node = stack.pop()
-        while tag_of(node) in ("state", "loader", "custom", "generator"):
-            node = node[1 if node[0] == "loader" else -1]
+        while type(node) is list and (nested := _NESTED[node[0]]) and nested[0][1] is _NODE:
+            node = node[nested[0][0]]
         children = _children(node)
         if children:
             stack += [((*path, *keys), child) for keys, child in reversed(children)]
@@ -308,13 +277,12 @@ def walk(tree: Node, where: str = "the tree") -> Iterator[Leaf]:
 
 
 def _children(node: Node) -> list[tuple[tuple[str, ...], Node]]:
-    tag = tag_of(node)
-    if tag in SEQUENCES:
-        return [((str(at),), child) for at, child in enumerate(node[1])]
-    if tag in MAPPINGS or tag in ("rng", "sparse"):
-        return [((label(key),), child) for key, child in pairs(node[3 if tag == "sparse" else 1])]
-    if tag != "optimizer":
+    if type(node) is not list or not _NESTED[node[0]]:
         return []
+    if node[0] != "optimizer":
+        at, kind = _NESTED[node[0]][0]
+        items = enumerate(node[at]) if kind is _ITEMS else pairs(node[at])
+        return [((label(key),), child) for key, child in items]
     found: list[tuple[tuple[str, ...], Node]] = [(("state", k), v) for k, v in node[2].items()]
     for at, (_, options) in enumerate(node[1]):
         found += [(("param_groups", str(at), key), child) for key, child in options.items()]
@@ -325,11 +293,11 @@ def _summary(node: Node, where: str) -> tuple[str, Any]:
     if type(node) is not list:
         return ("none" if node is None else type(node).__name__), node
     tag, last = node[0], node[-1]
-    if _below(node) is not None:
+    if _NESTED[tag]:
         return tag, "empty"
     if tag in TEXTS:
         return tag, node[1] if type(last) is str else last[1]
-    if tag in ("str", "tensor", "files", "per_rank"):
+    if tag not in BINARY:
         return tag, node[1]
     if type(last) is list:
         return "tensor", last[1]
@@ -345,7 +313,7 @@ _NUMBERS = {"<f8": "<d", "<f4": "<f", "<f2": "<e", "<i8": "<q", "<i4": "<i", "|b
 
 
 def inline_bytes(text: str, where: str) -> bytes:
-    """The bytes that stand in a tree as base64."""
+    """Decode bytes that a tree holds as base64."""
     try:
         return base64.b64decode(text, validate=True)
     except ValueError:

@@ -1,25 +1,27 @@
 """The caller's `objs`: its names, and the modules and parameters within it."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from argparse import Namespace
+from collections import ChainMap, UserList, deque
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.index import MAX_DEPTH
 from ckptmgr.format.tree import SCALARS, escape, is_text
-from ckptmgr.state.handlers.containers import as_mapping, as_sequence
-from ckptmgr.state.handlers.modules import ModuleView
-from ckptmgr.state.kinds import REGISTERED, Kind, kind_of, type_name
+from ckptmgr.state.handler import handler_of, type_name
+from ckptmgr.state.module_view import ModuleView
 from ckptmgr.state.tensors import PLAIN
 
 _LEAVES = SCALARS | PLAIN
 
 
 class Objects:
-    """`values` by name, where the names of a list's items are their positions."""
+    """The `objs` of one save or resume. `values` has them by name, or for a list by position."""
 
     def __init__(self, objs: Any) -> None:
         self.is_list = isinstance(objs, list | tuple)
@@ -38,7 +40,7 @@ class Objects:
         self._views: dict[int, tuple[nn.Module, ModuleView]] = {}
 
     def view(self, module: nn.Module) -> ModuleView:
-        """The one view of that module in this save or resume."""
+        """A module's view. It is cached, so `state_dict` is called once for each save or resume."""
         if id(module) not in self._views:
             self._views[id(module)] = module, ModuleView(module)
         return self._views[id(module)][1]
@@ -65,21 +67,34 @@ class Objects:
 
 
 def live_objects(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """What within `value` is neither a plain value nor a tensor, with its key path."""
-    kind = kind_of(value)
-    if kind is Kind.TENSOR or id(value) in above or len(above) > MAX_DEPTH:
+    """The stateful objects within `value`, at any depth, each with its key path."""
+    handler = handler_of(value)
+    if handler.family == "tensor" or id(value) in above or len(above) > MAX_DEPTH:
         return
-    above = (*above, id(value))
-    if kind is Kind.PER_RANK:
-        yield from live_objects(value.value, path, above)
-    elif kind is not Kind.PLAIN:
+    above, contents = (*above, id(value)), handler.contents(value)
+    if contents is None and handler.family == "object":
         yield path, value
-    elif type(value) in REGISTERED and is_dataclass(value):
-        found = {field.name: getattr(value, field.name, None) for field in fields(value)}
-        yield from live_objects(found, path, above)
-    elif type(value) in REGISTERED and hasattr(value, "_asdict"):
-        yield from live_objects(value._asdict(), path, above)
+    elif contents is not value:
+        yield from live_objects(contents, path, above)
     else:
         for key, item in as_mapping(value).items() or enumerate(as_sequence(value)):
             if type(item) not in _LEAVES:
                 yield from live_objects(item, f"{path}/{escape(str(key))}", above)
+
+
+def as_mapping(value: Any) -> Mapping[Any, Any]:
+    """The entries of a mapping or a namespace; empty for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    return vars(value) if type(value) in (Namespace, SimpleNamespace) else {}
+
+
+def as_sequence(value: Any) -> Sequence[Any]:
+    """The items of a sequence, in order; empty for a set or anything else."""
+    if type(value) is ChainMap:
+        return value.maps
+    if type(value) is slice:
+        return value.start, value.stop, value.step
+    if type(value) is np.ndarray and value.dtype == object:
+        return list(value.flat)
+    return list(value) if isinstance(value, list | tuple | deque | UserList) else ()

@@ -1,4 +1,4 @@
-"""What the state package and the pipeline hand each other."""
+"""The data that the state package and the pipeline exchange."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,10 +26,10 @@ class LocalTensor:
     dtype: str
     shape: Shape
     blocks: list[Block]
-    #: The object that the caller's code changes, whose version counter shows it.
+    #: The caller's own tensor. Its version counter shows whether it was changed.
     live: torch.Tensor
     per_rank: bool = False
-    #: A module's buffer: where ranks differ, the lowest rank's wins.
+    #: A module's buffer: if ranks differ, the lowest rank's values are saved.
     is_buffer: bool = False
     #: A parameter that needs no gradient.
     frozen: bool = False
@@ -46,7 +46,7 @@ class LocalFile:
 
 @dataclass
 class Captured:
-    """This rank's objects: trees that no later change reaches, and views of their tensors.
+    """This rank's state: trees, which are copies, and tensors, which are views of live memory.
 
     `shared` has a node for every object, in the caller's order. For a per-rank object that node is
     a marker, and its tree is in `per_rank`.

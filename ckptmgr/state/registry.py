@@ -1,4 +1,4 @@
-"""Types that the caller has taught ckptmgr to save without pickle."""
+"""`register_type`, and the types registered with it. `handlers/custom.py` saves them."""
 
 import dataclasses
 import enum
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from ckptmgr.errors import ConfigError
-from ckptmgr.state.kinds import BUILT_IN, REGISTERED, type_name
+from ckptmgr.state.handler import BY_TYPE, type_name
 
 T = TypeVar("T")
 
@@ -21,6 +21,7 @@ class Codec(NamedTuple):
     decode: Callable[[Any], Any]
 
 
+REGISTERED: dict[type, Codec] = {}
 BY_NAME: dict[str, Codec] = {}
 
 
@@ -39,7 +40,7 @@ def register_type(
     """
     if not isinstance(cls, type):
         raise ConfigError(f"register_type takes a class, not {cls!r}.")
-    if cls in BUILT_IN:
+    if cls in BY_TYPE:
         raise ConfigError(f"{type_name(cls)} is saved as it is, and cannot be registered.")
     if name is not None and not (isinstance(name, str) and name and name.isprintable()):
         raise ConfigError(f"The name of a registered type must be printable text, not {name!r}.")
@@ -60,7 +61,8 @@ def _default_functions(cls: Any) -> tuple[Callable[[Any], Any], Callable[[Any], 
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return lambda value: value._asdict(), lambda saved: cls(**saved)
     raise ConfigError(
-        f"{type_name(cls)} is no dataclass, enum or named tuple. Pass encode and decode functions."
+        f"{type_name(cls)} is not a dataclass, an enum or a named tuple. "
+        "Pass encode and decode functions."
     )
 
 
@@ -88,6 +90,6 @@ def _decode_dataclass(cls: Any, saved: dict[str, Any]) -> Any:
             raise ValueError(f"the field {field.name!r} was not saved, and has no default")
     for name, item in saved.items():
         if name.startswith("__") and name.endswith("__"):
-            raise ValueError(f"{name!r} is no field")
+            raise ValueError(f"{name!r} is not a field")
         object.__setattr__(value, name, item)
     return value

@@ -78,4 +78,4 @@ def test_the_reader_of_the_docs_reads_them():
 
 def test_the_samples_have_every_tag_of_the_tree():
     text = "".join(path.read_text() for path in FOLDER.parent.glob("format*/*/*/index*.json"))
-    assert tree._ARGUMENTS.keys() - set(re.findall(r'\["(\w+)",', text)) == set()
+    assert tree.TAGS - set(re.findall(r'\["(\w+)",', text)) == set()

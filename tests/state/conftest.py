@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ckptmgr import CheckpointManager
-from ckptmgr.state import kinds, registry
+from ckptmgr.state import registry
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def manager(tmp_path):
 @pytest.fixture(autouse=True)
 def _own_registry_and_seed():
     torch.manual_seed(0)
-    before = [(table, dict(table)) for table in (kinds.REGISTERED, registry.BY_NAME)]
+    before = [(table, dict(table)) for table in (registry.REGISTERED, registry.BY_NAME)]
     yield
     for table, entries in before:
         table.clear()

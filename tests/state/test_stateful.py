@@ -7,10 +7,10 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from tests.state.test_optimizers import setup
 
 from ckptmgr import PerRank, RNGState, StateMismatchError, UnsupportedTypeError
 from tests.state.compare import assert_same
+from tests.state.handlers.test_optimizers import setup
 from tests.state.memory import Memory
 
 

@@ -18,6 +18,7 @@ from ckptmgr import (
     UnsupportedFormatError,
 )
 from ckptmgr.format import tree
+from ckptmgr.state.handler import BY_TAG, GIVEN
 from ckptmgr.state.handlers.containers import MAPPING_TAGS, SEQUENCE_TAGS
 from ckptmgr.state.handlers.scalars import TO_TEXT
 from tests.state.handlers.test_optimizers import setup
@@ -87,7 +88,7 @@ def test_a_tree_changed_anywhere_gives_values_or_one_of_our_errors():
     objs, rng, raised = everything(), random.Random(0), 0
     saved = Memory(objs)
     original = saved.trees[None]
-    junk = [None, -1, 2**63, 1.5, "", "x", [], {}, ["list", []], ["dict", {}], *tree._ARGUMENTS]
+    junk = [None, -1, 2**63, 1.5, "", "x", [], {}, ["list", []], ["dict", {}], *tree.TAGS]
     for _ in range(1500):
         name = rng.choice(list(objs))
         saved.trees[None] = changed = through_json({name: original[name]})
@@ -127,13 +128,12 @@ def test_the_walk_tells_small_arrays_apart():
 
 
 def test_the_grammar_the_codecs_and_the_docs_know_the_same_tags():
+    assert BY_TAG.keys() - {GIVEN} == tree.TAGS
     assert set(TO_TEXT) == tree.TEXTS
     assert {*MAPPING_TAGS.values(), "module"} == tree.MAPPINGS
     assert {*SEQUENCE_TAGS.values(), "object_array"} == tree.SEQUENCES
     page = (Path(__file__).parents[2] / "docs" / "format-tree.md").read_text()
-    assert [
-        tag for tag in tree._ARGUMENTS if f"`{tag}`" not in page and f'"{tag}"' not in page
-    ] == []
+    assert [tag for tag in tree.TAGS if f"`{tag}`" not in page and f'"{tag}"' not in page] == []
 
 
 def test_the_grammar_needs_no_torch_and_a_save_no_slow_part_of_it():

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ckptmgr._compat import torch as compat
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.state.records import LocalTensor
 
@@ -86,7 +87,7 @@ class StepGuard:
 
 def _version(tensor: LocalTensor) -> int:
     """A DTensor counts its changes apart from those made through its local part."""
-    version = tensor.live._version
+    version: int = compat.version(tensor.live)
     if tensor.blocks and (local := tensor.blocks[0][1]) is not tensor.live:
-        version += 0 if local.is_inference() else local._version
+        version += 0 if local.is_inference() else compat.version(local)
     return version

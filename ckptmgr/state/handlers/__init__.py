@@ -1,1 +1,23 @@
-"""One file for each kind of value."""
+"""One file for each kind of value, with its save and its load. All of them are imported here.
+
+- `scalars`: numbers, strings, paths, dates and dtypes.
+- `containers`: dicts, lists and the other standard containers.
+- `arrays`: bytes and NumPy arrays.
+- `custom`: types passed to `register_type`.
+- `pickles`: whatever no other handler can save.
+- `tensors`, `dtensors`, `sharded`, `sparse`: dense tensors, DTensors, `Sharded`, sparse tensors.
+- `state_dicts`: any object with a state dict. `modules`, `optimizers/` and `loaders` extend it.
+- `generators`: random generators and `RNGState`.
+- `user_files`: objects with `serialize` and `deserialize`.
+- `per_rank`: `PerRank` and its `on_resize`.
+
+To add a kind of value, add a file with a `@register` subclass of `Handler`. If it writes a new
+tag, also add that tag's row to `GRAMMAR` in `ckptmgr.format.tree`, from which the tools that run
+without torch check and list it, and name it in a feature in `ckptmgr.format.features`.
+"""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

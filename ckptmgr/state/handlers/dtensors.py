@@ -1,4 +1,4 @@
-"""Which boxes of the whole a DTensor's local tensor holds."""
+"""DTensors. Each rank saves and fills the boxes of the whole that its local tensor holds."""
 
 import itertools
 import sys
@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ckptmgr._compat import torch as compat
 from ckptmgr.format.boxes import Shape
-from ckptmgr.state.handlers.scalars import Unsupported
+from ckptmgr.state.handler import Unsupported, register
+from ckptmgr.state.handlers.tensors import TensorHandler
 from ckptmgr.state.records import Block
 
 Runs = list[range]
@@ -26,14 +28,8 @@ class Cut(NamedTuple):
 
 
 def is_dtensor(value: Any) -> bool:
-    """Never imports the package, which is slow: if nobody has, there is no DTensor."""
+    """Avoids the slow import: if the package is not imported, no DTensor exists."""
     return type(value) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-
-
-def local_tensor(dtensor: Any) -> Any:
-    """As `to_local`, but with no autograd node, and once a pending collective has ended."""
-    local = dtensor._local_tensor
-    return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local
 
 
 def replicated_like(dtensor: Any, local: torch.Tensor) -> Any:
@@ -43,32 +39,43 @@ def replicated_like(dtensor: Any, local: torch.Tensor) -> Any:
     return package.DTensor.from_local(local, mesh, [package.Replicate()] * mesh.ndim)
 
 
-def dtensor_blocks(dtensor: Any, local: torch.Tensor) -> list[Block]:
-    """Raises `Unsupported` for a placement that is no plain tiling."""
-    mesh, shape = dtensor.device_mesh, tuple(dtensor.shape)
-    coordinate = mesh.get_coordinate()
-    cuts = []
-    for axis, placement in enumerate(dtensor.placements):
-        kind = type(placement).__name__
-        if kind not in ("Replicate", "Shard", "_StridedShard"):
+@register
+class DTensorHandler(TensorHandler):
+    priority = 50
+
+    def claims(self, value: Any) -> bool:
+        return is_dtensor(value)
+
+    def local_part(self, value: Any) -> Any:
+        return compat.local_tensor(value)
+
+    def blocks(self, value: Any, local: Any) -> list[Block]:
+        mesh, shape = value.device_mesh, tuple(value.shape)
+        coordinate = mesh.get_coordinate()
+        cuts = []
+        for axis, placement in enumerate(value.placements):
+            kind = type(placement).__name__
+            if kind not in ("Replicate", "Shard", compat.STRIDED_SHARD):
+                raise Unsupported(
+                    f"it is a DTensor with the placement {placement!r}, which must be "
+                    "redistributed to Shard or Replicate first"
+                )
+            if kind != "Replicate" and coordinate is not None:
+                split = 1 if kind == "Shard" else int(placement.split_factor)
+                cuts.append(
+                    Cut(placement.dim % len(shape), split, mesh.size(axis), coordinate[axis])
+                )
+        if coordinate is None:
+            return []
+        boxes = local_boxes(shape, tuple(cuts), tuple(local.shape))
+        if boxes is None:
             raise Unsupported(
-                f"it is a DTensor with the placement {placement!r}, which must be redistributed to "
-                "Shard or Replicate first"
+                f"it is a DTensor of shape {shape} whose placements {value.placements} do not "
+                f"tell which part its local tensor of shape {tuple(local.shape)} is"
             )
-        if kind != "Replicate" and coordinate is not None:
-            split = 1 if kind == "Shard" else int(placement.split_factor)
-            cuts.append(Cut(placement.dim % len(shape), split, mesh.size(axis), coordinate[axis]))
-    if coordinate is None:
-        return []
-    boxes = local_boxes(shape, tuple(cuts), tuple(local.shape))
-    if boxes is None:
-        raise Unsupported(
-            f"it is a DTensor of shape {shape} whose placements {dtensor.placements} do not tell "
-            f"which part its local tensor of shape {tuple(local.shape)} is"
-        )
-    if len(boxes) == 1:
-        return [(boxes[0][0], local)]
-    return [(offset, local.detach()[index]) for offset, index in boxes]
+        if len(boxes) == 1:
+            return [(boxes[0][0], local)]
+        return [(offset, local.detach()[index]) for offset, index in boxes]
 
 
 @lru_cache(maxsize=4096)
@@ -80,10 +87,12 @@ def local_boxes(
         return None if prod(local_shape) else []
     per_dim = []
     for dim, size in enumerate(shape):
-        readings = [_runs(size, order) for order in _readings([c for c in cuts if c.dim == dim])]
-        if not prod(local_shape) and [] in readings:
+        candidates = [
+            _runs(size, order) for order in _cut_orders([c for c in cuts if c.dim == dim])
+        ]
+        if not prod(local_shape) and [] in candidates:
             return []  # torch gives empty shards various shapes
-        per_dim.append([runs for runs in readings if sum(map(len, runs)) == local_shape[dim]])
+        per_dim.append([runs for runs in candidates if sum(map(len, runs)) == local_shape[dim]])
     if not all(per_dim):
         return None
     return [
@@ -92,7 +101,7 @@ def local_boxes(
     ]
 
 
-def _readings(cuts: list[Cut]) -> list[list[Cut]]:
+def _cut_orders(cuts: list[Cut]) -> list[list[Cut]]:
     """The orders in which torch may have made these cuts of one dimension.
 
     `distribute_tensor` goes from left to right. FSDP2 cuts what tensor parallelism has cut before,

@@ -1,16 +1,101 @@
-"""Random generators: the states of single ones, and of the global ones."""
+"""Random generators, and the global ones that `RNGState` stands for."""
 
 import copy
 import logging
 import random
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from ckptmgr._compat import torch as compat
+from ckptmgr.format import tree
+from ckptmgr.format.index import Node
+from ckptmgr.state.handler import Handler, register
+from ckptmgr.state.load.decode import Decoder, needs_bytes
+from ckptmgr.state.load.plan import RestorePlan
+from ckptmgr.state.save.encode import Encoder
+from ckptmgr.state.wrappers import RNGState
+
 logger = logging.getLogger(__name__)
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_NUMPY = (np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_GENERATORS = (torch.Generator, random.Random, *_NUMPY)
+
+
+@register
+class GeneratorHandler(Handler):
+    family = "object"
+    description = "a random generator"
+    tags = ("generator",)
+    priority = 10
+
+    def claims(self, value: Any) -> bool:
+        return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+
+    def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
+        kind = generator_kind(value)
+        return ["generator", kind, encoder.key(pack(kind, get_state(value)), path)]
+
+    def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
+        state = _inline(decoder, node[2], path, partial(unpack, node[1]))
+        with decoder.parsing(path):
+            return new_generator(node[1], state) if isinstance(decoder, RestorePlan) else state
+
+    def restore(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
+        kind = generator_kind(live)
+        if tree.tag_of(node) != "generator" or node[1] != kind:
+            raise plan.mismatch(path, f"is not the state of a generator of the kind {kind!r}")
+        state = _inline(plan, node[2], path, partial(unpack, kind))
+        try:
+            set_state(spare(live), state)  # a trial, so that a misfit raises before any change
+        except Exception as error:
+            raise plan.mismatch(path, f"does not fit this generator ({error})") from None
+        self.assign(plan, state, path, live)
+
+    def assign(self, plan: RestorePlan, state: Any, path: str, live: Any) -> None:
+        plan.last_actions.append(partial(set_state, live, state))
+
+
+@register
+class RNGStateHandler(Handler):
+    family = "object"
+    description = "RNGState"
+    tags = ("rng",)
+    types = (RNGState,)
+    is_per_rank = True
+
+    def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
+        entries: dict[str, Node] = {}
+        encoder.last_actions.append(
+            lambda: entries.update(encoder.entries(global_states(), "RNGState"))
+        )
+        return ["rng", entries]
+
+    def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
+        if isinstance(decoder, RestorePlan):
+            return decoder.value(node, path, RNGState())
+        return _inline(decoder, ["dict", node[1]], path, unpack_globals)
+
+    def restore(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
+        if tree.tag_of(node) != "rng":
+            raise plan.mismatch(path, f"was not saved from {self.description}")
+        self.assign(plan, _inline(plan, ["dict", node[1]], path, unpack_globals), path, live)
+
+    def assign(self, plan: RestorePlan, state: Any, path: str, live: Any) -> None:
+        plan.last_actions.append(partial(set_global_states, state))
+
+
+def _inline(decoder: Decoder, node: Node, path: str, convert: Callable[[Any], Any]) -> Any:
+    """Decode and convert a packed state, which may not refer to a tensor."""
+    if needs_bytes(node):
+        raise tree.malformed(decoder.where(path), "a generator's state is not in the tree")
+    packed = decoder.value(node, path)
+    with decoder.parsing(path):
+        return convert(packed)
 
 
 def generator_kind(generator: Any) -> str:
@@ -60,7 +145,7 @@ def unpack(kind: str, packed: Any) -> Any:
         return torch.from_numpy(np.frombuffer(packed, np.uint8).copy())
     if kind not in ("numpy", "numpy_bits", "numpy_legacy"):
         raise ValueError("unknown kind of generator")
-    # NumPy takes these positions on trust, and reads memory by them.
+    # NumPy indexes memory with these positions, and does not check them.
     if not 0 <= packed["state"].get("pos", 0) <= 624 or not 0 <= packed.get("buffer_pos", 0) <= 4:
         raise ValueError("a generator's position lies outside its state")
     return packed
@@ -93,13 +178,13 @@ def new_generator(kind: str, state: Any) -> Any:
 
 
 def _accelerators() -> dict[str, Any]:
-    names = ("cuda", "xpu", "mps", torch._C._get_privateuse1_backend_name())
+    names = ("cuda", "xpu", "mps", compat.custom_backend_name())
     modules = {name: getattr(torch, name, None) for name in names}
     return {name: module for name, module in modules.items() if hasattr(module, "get_rng_state")}
 
 
 def global_states() -> dict[str, Any]:
-    """The packed states of the global generators. Wakes no accelerator that is not in use."""
+    """The packed states of the global generators. Initializes no accelerator."""
     states = {
         "python": pack("python", random.getstate()),
         "numpy": np.random.get_state(legacy=False),
@@ -116,7 +201,7 @@ def global_states() -> dict[str, Any]:
 
 
 def unpack_globals(packed: dict[str, Any]) -> dict[str, Any]:
-    """The states as their libraries take them, those of the CPU tried on spare generators."""
+    """Unpack the global states, and check those of the CPU on new generators."""
     kinds = {"python": "python", "numpy": "numpy_legacy", "torch": "torch:cpu"}
     states = {name: unpack(kind, packed[name]) for name, kind in kinds.items()}
     for name, kind in kinds.items():
@@ -142,7 +227,7 @@ def _set_accelerator(name: str, current: int, states: list[torch.Tensor]) -> Non
         logger.warning("RNGState was saved with %r, which is not here: that part is left out", name)
         return
     if hasattr(module, "init"):
-        module.init()  # else a seed that waits for the first use would come after this
+        module.init()  # else a pending lazy seed would overwrite this state
     by_device = dict(enumerate(states[: module.device_count()]))
     # The rank may have another device of the machine than it had.
     by_device[getattr(module, "current_device", int)()] = states[current]

@@ -1,26 +1,60 @@
-"""Stateful data loaders, whose `state_dict` and `load_state_dict` alone give no exact resume.
+"""Stateful data loaders.
 
-Both are tied to making an iterator, which draws from the loader's generator or the global one.
+Their `state_dict` and `load_state_dict` alone do not resume exactly: both make an iterator, which
+draws from a generator. So the node also has the loader's generators and epoch numbers.
 """
 
+from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from ckptmgr._compat import torchdata
+from ckptmgr.format import tree
+from ckptmgr.format.index import Node
+from ckptmgr.state.handler import register
+from ckptmgr.state.handlers.state_dicts import StateDictHandler
+from ckptmgr.state.load.plan import RestorePlan
+from ckptmgr.state.save.encode import Encoder
 
-class LoaderState(NamedTuple):
-    """`beside` has, by name, the generators and epoch numbers that `state` does not bring back."""
 
-    state: Any
-    started: bool
-    beside: dict[str, Any]
+@register
+class LoaderHandler(StateDictHandler):
+    """For torchdata's StatefulDataLoader, and loaders that work like it."""
 
+    tags = ("loader",)
+    priority = 25
 
-def is_loader(value: Any) -> bool:
-    """Whether this is torchdata's StatefulDataLoader, or works as it does."""
-    return isinstance(value, DataLoader) and hasattr(value, "next_iter_state")
+    def claims(self, value: Any) -> bool:
+        is_loader = isinstance(value, DataLoader) and hasattr(value, "next_iter_state")
+        return is_loader and super().claims(value)
+
+    def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
+        generators = _generators(value)
+        epochs = {name: int(part.epoch) for name, part in _epoch_keepers(value).items()}
+        started = torchdata.iterator(value) is not None or value.next_iter_state is not None
+        if started:
+            generators.pop("sampler", None)
+        state = value.state_dict() if started else _initial_state(value)
+        node = encoder.node(state, path)
+        return ["loader", node, started, encoder.entries(generators | epochs, path)]
+
+    def update(self, plan: RestorePlan, node: Node, path: str, live: Any, is_top: bool) -> Any:
+        return plan.replacement(node, path, live)
+
+    def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
+        tag = tree.tag_of(node)
+        if tag in ("module", "optimizer"):
+            super().plan_load(plan, node, path, live)
+            return
+        state, started, own = node[1:] if tag == "loader" else (node, True, {})
+        epochs = {name: epoch for name, epoch in own.items() if type(epoch) is int}
+        plan.after(plan.value(state, path), partial(_load, live, started, epochs))
+        for name, generator in _generators(live).items():
+            if name in own:
+                plan.value(own[name], f"{path}/{name}", generator)
 
 
 def _sampler(loader: Any) -> Any:
@@ -28,7 +62,7 @@ def _sampler(loader: Any) -> Any:
 
 
 def _epoch_keepers(loader: Any) -> dict[str, Any]:
-    """A script calls `set_epoch` after a resume, which is too late for the iterator made in it."""
+    """The parts that have `set_epoch`. The resume makes an iterator before the script calls it."""
     parts = {
         "sampler_epoch": _sampler(loader),
         "batch_sampler_epoch": loader.batch_sampler,
@@ -41,28 +75,24 @@ def _epoch_keepers(loader: Any) -> dict[str, Any]:
     }
 
 
-def generators_of(loader: Any) -> dict[str, torch.Generator]:
+def _generators(loader: Any) -> dict[str, torch.Generator]:
     """The generators that a loader draws from as an epoch starts, the global one aside."""
     found = {"loader": loader.generator, "sampler": getattr(_sampler(loader), "generator", None)}
     return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
 
 
-def read_loader(loader: Any) -> LoaderState:
-    """Take a loader's state, and leave the loader and the generators as they were."""
-    generators = generators_of(loader)
-    epochs = {name: int(part.epoch) for name, part in _epoch_keepers(loader).items()}
-    if loader._iterator is not None or loader.next_iter_state is not None:
-        generators.pop("sampler", None)
-        return LoaderState(loader.state_dict(), True, {**generators, **epochs})
-    before = [(each, each.get_state()) for each in (torch.default_generator, *generators.values())]
+def _initial_state(loader: Any) -> Any:
+    """The state of a loader that has no iterator. Leaves it and the generators as they were."""
+    generators = (torch.default_generator, *_generators(loader).values())
+    before = [(each, each.get_state()) for each in generators]
     state = loader.state_dict()
-    _drop_iterator(loader)
+    torchdata.drop_iterator(loader)
     for generator, generator_state in before:
         generator.set_state(generator_state)
-    return LoaderState(state, False, {**generators, **epochs})
+    return state
 
 
-def write_loader(loader: Any, started: bool, epochs: dict[str, int], state: Any) -> None:
+def _load(loader: Any, started: bool, epochs: dict[str, int], state: Any) -> None:
     """Make a loader apply its state at once. Its generators are to be set afterwards."""
     for name, part in _epoch_keepers(loader).items():
         if name in epochs:
@@ -71,7 +101,7 @@ def write_loader(loader: Any, started: bool, epochs: dict[str, int], state: Any)
     loader.state_dict()
     _settle_sampler(loader)
     if not started:
-        _drop_iterator(loader)
+        torchdata.drop_iterator(loader)
 
 
 def _settle_sampler(loader: Any) -> None:
@@ -80,11 +110,5 @@ def _settle_sampler(loader: Any) -> None:
     if getattr(sampler, "next_yielded", None) is None:
         return
     sampler.yielded = sampler.next_yielded  # else a save before the next batch would say 0
-    if loader._iterator._finished:
+    if torchdata.is_finished(loader):
         sampler.next_yielded = None  # else it would skip all of the next epoch
-
-
-def _drop_iterator(loader: Any) -> None:
-    """Undo the start of an epoch that `state_dict` made on its own."""
-    loader._iterator = None
-    loader._initial_iter_for_state_dict = False

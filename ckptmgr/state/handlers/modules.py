@@ -1,227 +1,203 @@
-"""A module's state under the keys that it would have with no wrapper around any part of it."""
+"""Modules. Keys are saved without the prefixes of wrappers, and tensors are filled in place."""
 
-import inspect
-import sys
+import logging
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 import torch
 from torch import nn
 
-from ckptmgr.state.tensors import PLAIN
+from ckptmgr._compat import torch as compat
+from ckptmgr.errors import UnsupportedTypeError
+from ckptmgr.format import tree
+from ckptmgr.format.index import Node
+from ckptmgr.state.handler import BY_TAG, is_tensor, register
+from ckptmgr.state.handlers.state_dicts import StateDictHandler
+from ckptmgr.state.load.decode import Decoder
+from ckptmgr.state.load.deferred import now
+from ckptmgr.state.load.plan import RestorePlan
+from ckptmgr.state.load.strict import listed
+from ckptmgr.state.module_view import ModuleView, accepts
+from ckptmgr.state.save.encode import Encoder, are_plain_keys
+from ckptmgr.state.save.merge import NodesByRank, argument, by_key, merge_entries
+from ckptmgr.state.tensors import local_part
+from ckptmgr.state.wrappers import Sharded
 
-_WRAPPERS = (
-    ("torch.nn.parallel", "DistributedDataParallel", "module"),
-    ("torch.nn.parallel", "DataParallel", "module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    (
-        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-        "ActivationWrapper",
-        "_checkpoint_wrapped_module",
-    ),
-    ("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
-)
-# These two take their attribute out of the state dict's keys, but not out of its `_metadata`.
-_SELF_HIDING = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_OVERRIDES = (
-    "state_dict",
-    "load_state_dict",
-    "_save_to_state_dict",
-    "_load_from_state_dict",
-    "get_extra_state",
-    "set_extra_state",
-)
+logger = logging.getLogger(__name__)
 
 
-class Part(msgspec.Struct):
-    """A sub-module, and its three prefixes, each empty or ending in a dot."""
+@register
+class ModuleHandler(StateDictHandler):
+    description = "a module"
+    tags = ("module",)
+    priority = 30
 
-    module: nn.Module
-    #: By attribute names, as `_metadata` has it.
-    path: str
-    #: As the keys of the state dict have it.
-    raw: str
-    #: Without wrappers, as a checkpoint has it.
-    clean: str
+    def claims(self, value: Any) -> bool:
+        return isinstance(value, nn.Module)
 
-
-class ModuleView:
-    """A module's state dict, taken once, and what the keys of a checkpoint mean for it."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._attributes: dict[type, str | None] = {}
-        self._outer = ""
-        while (attribute := self._wrapped(module)) and _only_wraps(module, attribute):
-            module = getattr(module, attribute)
-            self._outer += f"{attribute}." * (attribute not in _SELF_HIDING)
-        self.module = module
-        # Before the survey, because this makes FSDP2 put its sharded parameters back.
-        keep = {"keep_vars": True} if accepts(module.state_dict, "keep_vars") else {}
-        self.raw_state: Any = module.state_dict(**keep)  # type: ignore[call-overload]
-        if isinstance(self.raw_state, dict) and set(map(type, self.raw_state.values())) - PLAIN:
-            _detach_subclasses(self.raw_state)
-        self.parts = [Part(module, "", "", "")]
-        self.has_wrappers = False
-        self._survey(module, "", "", "")
-
-    def _wrapped(self, module: nn.Module) -> str | None:
-        """The attribute in which a wrapper keeps its module."""
-        cls = type(module)
-        if cls not in self._attributes:
-            found = (
-                attribute
-                for package, name, attribute in _WRAPPERS
-                if issubclass(cls, getattr(sys.modules.get(package), name, ()))
-            )
-            self._attributes[cls] = next(found, None)
-        return self._attributes[cls]
-
-    def _survey(self, module: nn.Module, path: str, raw: str, clean: str) -> None:
-        wrapped = self._wrapped(module)
-        for name, child in module._modules.items():
-            if child is None:
-                continue
-            if name == wrapped:
-                self.has_wrappers = True
-                shown = "" if name in _SELF_HIDING else f"{name}."
-                part = Part(child, f"{path}{name}.", raw + shown, clean)
-            elif self.has_wrappers:
-                part = Part(child, f"{path}{name}.", f"{raw}{name}.", f"{clean}{name}.")
+    def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
+        view = encoder.objects.view(value)
+        if not isinstance(view.raw_state, Mapping):
+            return ["state", encoder.node(view.raw_state, path)]
+        state, nodes = view.state, []
+        is_plain = are_plain_keys(state)
+        keys = state if is_plain else [encoder.key(key, path) for key in state]
+        for key, item in zip(keys, state.values(), strict=True):
+            at = f"{path}/{key if type(key) is str else tree.escape(tree.label(key))}"
+            if type(item) is torch.nn.Parameter:
+                nodes.append(encoder.tensor(item, at, False, not item.requires_grad))
+            elif is_tensor(item) and type(key) is str and not compat.is_extra_state(key):
+                frozen = key in view.parameters and not view.parameters[key].requires_grad
+                nodes.append(encoder.tensor(item, at, key in view.buffer_keys, frozen))
             else:
-                prefix = f"{path}{name}."
-                part = Part(child, prefix, prefix, prefix)
-            self.parts.append(part)
-            if child._modules:
-                self._survey(child, part.path, part.raw, part.clean)
+                nodes.append(encoder.node(item, at))
+        items = zip(keys, nodes, strict=True)
+        entries = dict(items) if is_plain else tree.entries_of(list(items))
+        return ["module", entries, _encode_metadata(encoder, view.clean_metadata(), path)]
 
-    @cached_property
-    def by_clean(self) -> dict[str, Part]:
-        """The innermost part under each prefix of a checkpoint's keys."""
-        return {part.clean: part for part in self.parts}
+    def merge(self, held: NodesByRank, path: str) -> Node:
+        entries = merge_entries(argument(held, 1), path, union=True)
+        return ["module", entries, _merge_metadata(argument(held, 2))]
 
-    @cached_property
-    def state(self) -> Mapping[Any, Any]:
-        """The state dict under clean keys."""
-        if not self.has_wrappers:
-            return self.raw_state  # type: ignore[no-any-return]
-        return dict(zip(self.raw_keys, self.raw_state.values(), strict=True))
+    def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
+        return BY_TAG["ordered_dict"].decode(decoder, node, path, live)
 
-    @cached_property
-    def raw_keys(self) -> dict[Any, Any]:
-        """For each clean key, the key of the state dict."""
-        prefixes = {part.raw: part.clean for part in self.parts}
-        return {_reprefix(key, prefixes): key for key in self.raw_state}
+    def update(self, plan: RestorePlan, node: Node, path: str, live: Any, is_top: bool) -> Any:
+        return BY_TAG["ordered_dict"].update(plan, node, path, live, is_top)
 
-    def without_wrappers(self, state: dict[Any, Any]) -> dict[Any, Any]:
-        """A state dict that the caller took from a module wrapped as this one, with clean keys."""
-        if not self.has_wrappers and not self._outer:
-            return state
-        clean = {f"{self._outer}{raw}": key for key, raw in self.raw_keys.items()}
-        return {key if key in self.state else clean.get(key, key): v for key, v in state.items()}
+    def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
+        view = plan.objects.view(live)
+        if isinstance(view.raw_state, Mapping):
+            _plan_module(plan, node[1] if tree.tag_of(node) == "state" else node, path, view)
+        else:
+            super().plan_load(plan, node, path, live)
 
-    def with_wrappers(self, state: Any) -> Any:
-        """A state dict with clean keys, as `self.module` takes it."""
-        if not self.has_wrappers:
-            return state
-        raw: Any = OrderedDict((self.raw_keys.get(key, key), value) for key, value in state.items())
-        raw._metadata = self.raw_metadata(getattr(state, "_metadata", None))
-        return raw
+    def assign(self, plan: RestorePlan, state: Any, path: str, live: Any) -> None:
+        view = ModuleView(live)
+        view.module.load_state_dict(view.with_wrappers(state))
 
-    def clean_metadata(self) -> Any:
-        """The state dict's `_metadata` under clean prefixes, without that of the wrappers."""
-        metadata = getattr(self.raw_state, "_metadata", None)
-        if not self.has_wrappers or metadata is None:
-            return metadata
-        parts = [part for part in self.by_clean.values() if part.path[:-1] in metadata]
-        return type(metadata)((part.clean[:-1], metadata[part.path[:-1]]) for part in parts)
 
-    def raw_metadata(self, metadata: Any) -> Any:
-        """The inverse of `clean_metadata`."""
-        if not self.has_wrappers or not isinstance(metadata, dict):
-            return metadata
-        parts = [part for part in self.by_clean.values() if part.clean[:-1] in metadata]
-        return {part.path[:-1]: metadata[part.clean[:-1]] for part in parts}
+def _encode_metadata(encoder: Encoder, metadata: Any, path: str) -> Node:
+    """With a fast path for the usual entry, a version, of which there is one for each module."""
+    if metadata is None or not are_plain_keys(metadata):
+        return encoder.node(metadata, f"{path}/_metadata")
+    entries = {
+        key: ["dict", {"version": value["version"]}]
+        if type(value) is dict and len(value) == 1 and _is_version(value.get("version"))
+        else encoder.node(value, f"{path}/_metadata/{key}")
+        for key, value in metadata.items()
+    }
+    return ["ordered_dict", entries, None]
 
-    @cached_property
-    def parameters(self) -> dict[str, torch.Tensor]:
-        """By clean key. A tied parameter has several."""
-        return {
-            part.clean + name: parameter
-            for part in self.parts
-            for name, parameter in part.module._parameters.items()
-            if parameter is not None
-        }
 
-    @cached_property
-    def buffer_keys(self) -> set[str]:
-        """The clean keys of the buffers."""
-        return {
-            part.clean + name for part in self.parts for name, _ in part.module._buffers.items()
-        }
+def _is_version(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 1 << 31
 
-    def is_passive(self) -> bool:
-        """Whether `load_state_dict` would only copy into the tensors of the state dict."""
-        modules = [part.module for part in self.parts]
-        if not vars(self.module).keys().isdisjoint(_OVERRIDES) or any(
-            getattr(cls, name) is not getattr(nn.Module, name)
-            for cls in set(map(type, modules))
-            for name in _OVERRIDES
-        ):
-            return False
-        return not any(
-            module._load_state_dict_pre_hooks
-            or module._load_state_dict_post_hooks
-            or module._state_dict_hooks
-            for module in modules
+
+def _merge_metadata(held: NodesByRank) -> Node:
+    """The highest version wins: other pipeline stages may have a placeholder for that module."""
+    held = [(ranks, node) for ranks, node in held if tree.tag_of(node) in tree.MAPPINGS]
+    found = by_key((ranks, tree.pairs(node[1])) for ranks, node in held)
+    items = [(key, max((node for _, node in nodes), key=_version)) for key, nodes in found]
+    return ["ordered_dict", tree.entries_of(items), None] if held else None
+
+
+def _version(node: Node) -> int:
+    fields = node[1] if tree.tag_of(node) == "dict" else None
+    version = fields.get("version") if type(fields) is dict else None
+    return version if type(version) is int else 0
+
+
+def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> None:
+    """`node` may also be any mapping, such as a state dict that was imported."""
+    if tree.tag_of(node) not in tree.MAPPINGS:
+        raise plan.mismatch(path, "is no state dict, but the target is a module")
+    if view.has_wrappers and any(compat.gathers_on_rank_0(part.module) for part in view.parts):
+        raise UnsupportedTypeError(
+            f"Cannot resume into {path!r}: its FullyShardedDataParallel (FSDP1) gives a state dict "
+            "on rank 0 only, so the others would load nothing. Resume with rank0_only=False."
         )
+    saved = node[1]
+    if type(saved) is not dict:
+        saved = {plan.key(key, path): item for key, item in tree.pairs(saved)}
+    if node[0] != "module":
+        saved = view.without_wrappers(saved)
+    live = view.state
+    values, fill = {}, plan.tensors.fill
+    for key, target in live.items():
+        if key not in saved:
+            continue
+        item = saved[key]
+        if type(target) is nn.Parameter and type(item) is list and item[0] == "tensor":
+            fill(item[1], target, f"{path}/{key}", must=True)
+            values[key] = target
+        else:
+            values[key] = _entry(plan, item, f"{path}/{key}", view, key)
+    missing = [key for key in live if key not in saved] if len(values) < len(live) else []
+    extra = [key for key in saved if key not in live] if len(values) < len(saved) else []
+    plan.matched(path, "keys", len(values), missing, extra)
+    if view.only_copies() and all(value is live[key] for key, value in values.items()):
+        return
+    if view.has_wrappers:
+        values = {view.raw_keys[key]: value for key, value in values.items()}
+    for key in extra:
+        # A module with its own loading may rename an old key. Other extra keys are never read.
+        prefix, dot, name = str(key).rpartition(".")
+        part = view.by_clean.get(prefix + dot)
+        if part is not None and compat.customizes_load(part.module):
+            values[part.raw + name] = plan.value(saved[key], f"{path}/{key}")
+    has_metadata = node[0] in ("module", "ordered_dict")
+    metadata = plan.value(node[2], f"{path}/_metadata") if has_metadata else None
+    if metadata is not None and not isinstance(metadata, dict):
+        raise plan.mismatch(path, "has a _metadata that is no dict")
+    plan.actions.append(lambda: _load(view, values, metadata, path))
 
 
-def is_extra_state(key: Any) -> bool:
-    """Whether a key holds what `get_extra_state` gave, which may be anything."""
-    return str(key).rpartition(".")[2] == "_extra_state"
+def _entry(plan: RestorePlan, node: Node, path: str, view: ModuleView, key: Any) -> Any:
+    target = view.state[key]
+    if not is_tensor(target) or compat.is_extra_state(key):
+        return plan.value(node, path, target)
+    if tree.tag_of(node) not in tree.TENSORS:
+        if tree.tag_of(node) == "pickle":
+            return plan.value(node, path)
+        raise plan.mismatch(path, "is no tensor, but the module has one there")
+    return BY_TAG[node[0]].fill(plan, node, path, target, not _resizes_itself(view, key, target))
 
 
-def loads_its_own_way(module: nn.Module) -> bool:
-    """Whether a module may rename or reshape what it is given for its own tensors."""
-    overrides = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
-    return overrides or bool(module._load_state_dict_pre_hooks)
-
-
-def accepts(method: Callable[..., Any], keyword: str) -> bool:
-    """Whether a module's method, which a subclass may have narrowed, takes that keyword."""
-    if getattr(method, "__func__", None) in (nn.Module.state_dict, nn.Module.load_state_dict):
-        return True
-    parameters = inspect.signature(method).parameters
-    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-
-def _detach_subclasses(state: dict[Any, Any]) -> None:
-    """A subclass of Parameter that only carries attributes is a plain tensor in a state dict."""
-    for key, value in state.items():
-        cls = type(value)
-        if cls not in PLAIN and issubclass(cls, nn.Parameter) and not nn.parameter.is_lazy(value):
-            state[key] = value.detach()
-
-
-def _only_wraps(wrapper: nn.Module, attribute: str) -> bool:
-    """False for a wrapper with state of its own, and for FSDP1, which gathers its state."""
-    own = vars(wrapper)
-    return (
-        attribute != "_fsdp_wrapped_module"
-        and list(own["_modules"]) == [attribute]
-        and not (own["_parameters"] or own["_buffers"])
+def _resizes_itself(view: ModuleView, key: Any, target: Any) -> bool:
+    """Whether a tensor takes its shape from what it loads, as in observers and in metrics."""
+    prefix, dot, name = str(key).rpartition(".")
+    part = view.by_clean.get(prefix + dot)
+    if part is None or torch.nn.parameter.is_lazy(target):
+        return False
+    module = part.module
+    if key not in view.buffer_keys:
+        # A plain attribute, which the module itself adds to its state dict and takes from it.
+        adds = compat.customizes_save(module)
+        return adds and name in vars(module) and compat.customizes_load(module)
+    return compat.customizes_load(module) and (
+        not local_part(target).numel()
+        or any(cls.__module__.startswith("torch.ao.") for cls in type(module).__mro__)
     )
 
 
-def _reprefix(key: Any, prefixes: dict[str, str]) -> Any:
-    if not isinstance(key, str):
-        return key
-    end = len(key)
-    while end > 0:
-        end = key.rfind(".", 0, end - 1) + 1
-        if key[:end] in prefixes:
-            return prefixes[key[:end]] + key[end:]
-    return key
+def _load(view: ModuleView, values: dict[Any, Any], metadata: Any, path: str) -> None:
+    module = view.module
+    is_torchs = type(module).load_state_dict is nn.Module.load_state_dict
+    state: Any = OrderedDict(
+        (key, value.tensor if is_torchs and type(value) is Sharded else now(value))
+        for key, value in values.items()
+    )
+    if metadata is not None:
+        compat.set_metadata(state, view.raw_metadata(metadata))
+    # The keys were already checked, over all ranks.
+    lenient = {"strict": False} if accepts(module.load_state_dict, "strict") else {}
+    is_inference = any(
+        type(value) in (torch.Tensor, nn.Parameter) and value.is_inference()
+        for value in state.values()
+    )
+    with torch.inference_mode(is_inference), torch.no_grad():
+        result = module.load_state_dict(state, **lenient)
+    if refused := [key for key in getattr(result, "unexpected_keys", ()) if key in view.raw_state]:
+        logger.warning("%r gives the keys %s, but does not load them", path, listed(refused))

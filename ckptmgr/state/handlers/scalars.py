@@ -1,4 +1,4 @@
-"""The values that a tree holds as a tag and one string."""
+"""JSON scalars, and the values that a tree holds as a tag and one string."""
 
 import ast
 import datetime as dt
@@ -17,18 +17,16 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype
 
-TORCH_DTYPES = {
-    str(value).removeprefix("torch."): value
-    for value in vars(torch).values()
-    if type(value) is torch.dtype
-}
+from ckptmgr.format import tree
+from ckptmgr.format.index import Node
+from ckptmgr.state.handler import Handler, Unsupported, register
+from ckptmgr.state.load.decode import Decoder
+from ckptmgr.state.save.encode import Encoder
+from ckptmgr.state.tensors import TORCH_DTYPES
+
 NUMPY_TYPES: dict[str, type] = {cls.__name__: cls for cls in np.sctypeDict.values()}
 # NumPy 1 and 2 spell this one differently.
 NUMPY_TYPES |= {"bool": np.bool_, "bool_": np.bool_}
-
-
-class Unsupported(Exception):
-    """A value that a tree cannot hold. The message says why; the encoder adds where."""
 
 
 def dtype_text(dtype: "np.dtype[Any]") -> str:
@@ -152,10 +150,29 @@ TO_TEXT = {tag: to_text for tag, _, to_text, _ in _CODECS}
 FROM_TEXT = {tag: from_text for tag, _, _, from_text in _CODECS}
 
 
-def text_tag(value: Any) -> str | None:
+def _text_tag(value: Any) -> str | None:
     """The tag of a value that is held as text."""
     if isinstance(value, np.dtype):
         return "numpy_dtype"
     if isinstance(value, type) and NUMPY_TYPES.get(value.__name__) is value:
         return "numpy_type"
     return TEXT_TAGS.get(type(value))
+
+
+@register
+class ScalarHandler(Handler):
+    tags = (*FROM_TEXT, "str")
+    types = (*TEXT_TAGS, *tree.SCALARS)
+
+    def claims(self, value: Any) -> bool:
+        return _text_tag(value) is not None
+
+    def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
+        tag = _text_tag(value)
+        return [tag, tree.text_node(TO_TEXT[tag](value))] if tag else tree.text_node(value)
+
+    def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
+        if node[0] == "str":
+            return tree.text_of(node)
+        with decoder.parsing(path):
+            return FROM_TEXT[node[0]](tree.text_of(node[1]))

@@ -3,18 +3,72 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
+from ckptmgr.format import tree
 from ckptmgr.format.files import name_problem
-from ckptmgr.state.records import LocalFile
+from ckptmgr.format.index import Node
+from ckptmgr.state.handler import Handler, has_methods, register
+from ckptmgr.state.load.decode import Decoder
+from ckptmgr.state.load.deferred import Deferred
+from ckptmgr.state.load.plan import RestorePlan
+from ckptmgr.state.records import LocalFile, WantedFolder
+from ckptmgr.state.save.encode import Encoder
 
 
-def folder_prefix(path: str, rank: int | None) -> str:
+@register
+class FilesHandler(Handler):
+    family = "object"
+    description = "an object that serializes itself"
+    tags = ("files",)
+    priority = 15
+    levels = 0
+
+    def claims(self, value: Any) -> bool:
+        return has_methods(value, "serialize", "deserialize")
+
+    def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
+        per_rank, unique = encoder.tensors.per_rank, path
+        rank = encoder.rank if per_rank else None
+        while (prefix := _folder_prefix(unique, rank)) in encoder.file_prefixes:
+            unique += "%"
+        encoder.file_prefixes.add(prefix)
+        node = ["files", prefix, []]
+        encoder.actions.append(partial(_serialize, encoder, value, node, path, per_rank))
+        return node
+
+    def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
+        folder = _local_folder(decoder, node)
+        return Deferred(lambda: _read_folder(folder.get()))
+
+    def restore(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
+        if tree.tag_of(node) != "files":
+            raise plan.mismatch(path, f"was not saved from {self.description}")
+
+        def deserialize(folder: Path) -> None:
+            for name in ("", *node[2]):  # no store keeps empty folders
+                (folder / name).mkdir(parents=True, exist_ok=True)
+            live.deserialize(folder)
+
+        plan.after(_local_folder(plan, node), deserialize)
+
+    def assign(self, plan: RestorePlan, state: Any, path: str, live: Any) -> None:
+        with tempfile.TemporaryDirectory(prefix="ckptmgr-") as folder:
+            for name, data in state.items():
+                if problem := name_problem(name):
+                    raise StateMismatchError(f"{path!r} cannot have a file {name!r}: {problem}.")
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(data)
+            live.deserialize(Path(folder))
+
+
+def _folder_prefix(path: str, rank: int | None) -> str:
     """Where the files of the object at a key path go: a name that is safe on every store."""
     safe = re.sub(r"[^a-z0-9_-]", "_", path.lower())[:64]
     if safe != path or not safe:
@@ -22,12 +76,10 @@ def folder_prefix(path: str, rank: int | None) -> str:
     return f"files/{safe}/" if rank is None else f"files/{safe}.{rank:05d}/"
 
 
-def serialize(
-    value: Any, folder: Path, prefix: str, path: str, per_rank: bool
-) -> tuple[list[LocalFile], list[str]]:
-    """Let `value` write into `folder`. Returns its files, and its empty sub-folders."""
+def _serialize(encoder: Encoder, value: Any, node: Node, path: str, per_rank: bool) -> None:
+    """Let `value` write its files. They go into the result, and empty folders into `node`."""
+    folder, (_, prefix, empty) = encoder.scratch(), node
     value.serialize(folder)
-    files, empty = [], []
     for found in _leaves(folder):
         name = found.relative_to(folder).as_posix()
         problem = name_problem(prefix + name)
@@ -41,8 +93,7 @@ def serialize(
         if found.is_dir():
             empty.append(name)
         else:
-            files.append(LocalFile(prefix + name, found, per_rank))
-    return files, empty
+            encoder.result.files.append(LocalFile(prefix + name, found, per_rank))
 
 
 def _leaves(folder: Path) -> Iterator[Path]:
@@ -56,7 +107,7 @@ def _leaves(folder: Path) -> Iterator[Path]:
 
 
 def _copy_over_link(link: Path) -> None:
-    """What a link leads to could change before a background save has read it."""
+    """Replace a link by a copy: its target could change before a background save reads it."""
     target = link.resolve()
     if target in link.parent.resolve().joinpath(link.name).parents:
         raise UnsupportedTypeError(f"Cannot save {link}: it is a link to a folder that holds it.")
@@ -65,25 +116,15 @@ def _copy_over_link(link: Path) -> None:
         (shutil.copytree if target.is_dir() else shutil.copyfile)(target, link)
 
 
-def deserialize(value: Any, folder: Path, empty: list[str]) -> None:
-    """Hand `value` its verified files, and the empty folders that no store keeps."""
-    for name in ("", *empty):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-    value.deserialize(folder)
+def _local_folder(decoder: Decoder, node: Node) -> Deferred:
+    """The local folder with the verified files of a files node."""
+    wanted = WantedFolder(node[1], decoder.tensors.rank)
+    if wanted not in decoder.folders:
+        decoder.folders.append(wanted)
+    return Deferred(lambda: decoder.local_folders[wanted])
 
 
-def read_folder(folder: Path) -> dict[str, bytes]:
+def _read_folder(folder: Path) -> dict[str, bytes]:
     """The files under `folder`, by relative name."""
     files = sorted(file for file in folder.rglob("*") if file.is_file())
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
-
-
-def deserialize_bytes(value: Any, files: Mapping[str, bytes], path: str) -> None:
-    """As `deserialize`, from what `read_folder` gives."""
-    with tempfile.TemporaryDirectory(prefix="ckptmgr-") as folder:
-        for name, data in files.items():
-            if problem := name_problem(name):
-                raise StateMismatchError(f"{path!r} cannot have a file {name!r}: {problem}.")
-            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, name).write_bytes(data)
-        value.deserialize(Path(folder))

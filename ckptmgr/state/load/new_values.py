@@ -1,4 +1,4 @@
-"""A checkpoint's objects as new values, with no model to put them in."""
+"""Builds a checkpoint's objects as new values, for `load`."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path

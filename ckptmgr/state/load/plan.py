@@ -1,6 +1,8 @@
-"""A resume under way: new values that reuse live tensors, and the changes still to come."""
+"""The walk that matches saved trees with live objects, and plans the changes."""
 
+import logging
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,23 +10,24 @@ import torch
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
-from ckptmgr.state.handlers import generators, sparse
-from ckptmgr.state.handlers.scalars import TORCH_DTYPES
-from ckptmgr.state.kinds import Kind, kind_of
+from ckptmgr.state.handler import BY_TAG, GIVEN, handler_for, handler_of
 from ckptmgr.state.load.decode import Decoder
-from ckptmgr.state.load.deferred import now
+from ckptmgr.state.load.deferred import Deferred, now
 from ckptmgr.state.load.strict import Keys, Report
-from ckptmgr.state.objects import Objects
+from ckptmgr.state.objects import Objects, live_objects
 from ckptmgr.state.records import Saved
-from ckptmgr.state.tensors import PLAIN, local_part
+from ckptmgr.state.tensors import PLAIN, same_bits
+
+logger = logging.getLogger(__name__)
 
 Action = Callable[[], Any]
 
 
 class RestorePlan(Decoder):
-    """Its `value` is for the inside of a state dict, which `load_state_dict` will judge.
+    """The walk of one resume over trees and live objects together, on the caller's thread.
 
-    There a live tensor is only an offer of memory, which is taken if it fits.
+    The walk changes nothing. It collects the tensors to fill, a `report` for `strict`, and the
+    actions that hand objects their state. Those run only after every rank's checks have passed.
     """
 
     def __init__(
@@ -38,13 +41,16 @@ class RestorePlan(Decoder):
         self.owner = ""
         self.report = Report(owners=[], keys={}, problems=[])
         self.actions: list[Action] = []
-        #: These make a loader that is hidden in an object draw now, before generators are set.
+        #: These make a loader within another object start, and so draw, before generators are set.
         self.wake_ups: list[Action] = []
-        #: For generators, from which the other actions may draw.
+        #: These set the generators, from which the other actions may draw.
         self.last_actions: list[Action] = []
+        #: By the id of each container that will be refilled, the node that it gets.
+        self.refilled: dict[int, Node] = {}
+        self._has_unshared = False
 
     def take_actions(self) -> list[Action]:
-        """All actions in order. Kept here, they would hold the plan's memory in a cycle."""
+        """Remove and return all actions, in order. They refer to the plan, and so form a cycle."""
         wake_ups = self.wake_ups if self.last_actions else []
         actions = [*self.tensors.finishers, *self.actions, *wake_ups, *self.last_actions]
         self.tensors.finishers, self.actions, self.wake_ups, self.last_actions = [], [], [], []
@@ -57,13 +63,13 @@ class RestorePlan(Decoder):
         )
 
     def problem(self, text: str) -> None:
-        """Note something that `strict` decides about."""
+        """Report a mismatch that raises or warns, depending on `strict`."""
         self.report["problems"].append([self.owner, text])
 
     def matched(
         self, path: str, noun: str, count: int, missing: Iterable[Any], extra: Iterable[Any]
     ) -> None:
-        """Note how keys matched. Those of a rank's own object are judged apart from the others'."""
+        """Report how keys matched. Those of a per-rank object are judged for each rank alone."""
         lists = [
             [tree.label(tree.text_node(str(key))) for key in keys] for keys in (missing, extra)
         ]
@@ -83,48 +89,75 @@ class RestorePlan(Decoder):
             extra=lists[1],
         )
 
-    def live_tensor(self, node: Node, path: str, live: Any, *, must: bool) -> Any:
-        """`live` if it will be filled, else a new tensor for its place."""
-        if node[0] == "sparse":
-            return self._live_sparse(node, path, live) if must else self._sparse(node, path, None)
-        if torch.nn.parameter.is_lazy(live):
-            return self.tensor(node, path)
-        if self.tensors.fill(node[1], live, path, must=must):
-            return live
-        return self.tensor(node, path, self.tensors.private(node[1], local_part(live).device))
-
-    def _live_sparse(self, node: Node, path: str, live: Any) -> Any:
-        if type(live) not in PLAIN or sparse.LAYOUT_NAMES.get(live.layout) != node[1]:
-            raise self.mismatch(path, f"is a sparse tensor ({node[1][:10]}), unlike the target")
-        with self.parsing(path):
-            dtype = TORCH_DTYPES[self.tensors.entry(node[3]["values"][1]).dtype]
-        self.tensors.check_fit(path, (tuple(node[2]), dtype), (tuple(live.shape), live.dtype))
-        saved = self._sparse(node, path, None)
-        self.actions.append(lambda: sparse.overwrite(live, saved.get()))
-        return live
-
-    def value(self, node: Node, path: str, live: Any = None) -> Any:
-        if tree.tag_of(node) in ("tensor", "sparse") and kind_of(live) is Kind.TENSOR:
-            return self.live_tensor(node, path, live, must=False)
-        return super().value(node, path, live)
-
-    def _generator(self, node: Node, path: str, live: Any) -> Any:
-        state = self.generator_state(node, path)
-        with self.parsing(path):
-            return generators.new_generator(node[1], state)
-
-    def set_generator(self, node: Node, path: str, live: Any) -> None:
-        """Plan to set a live generator, after a trial on a spare one."""
-        kind = generators.generator_kind(live)
-        if tree.tag_of(node) != "generator" or node[1] != kind:
-            raise self.mismatch(path, f"is not the state of a generator of the kind {kind!r}")
-        state = self.generator_state(node, path)
-        try:
-            generators.set_state(generators.spare(live), state)
-        except Exception as error:
-            raise self.mismatch(path, f"does not fit this generator ({error})") from None
-        self.last_actions.append(lambda: generators.set_state(live, state))
-
     def after(self, value: Any, use: Callable[[Any], Any]) -> None:
         """Plan to hand `use` a value, once the bytes are in."""
         self.actions.append(lambda: use(now(value)))
+
+    def warn(self, message: str) -> None:
+        """Plan to log a warning, which a resume that fails its checks never shows."""
+        self.actions.append(partial(logger.warning, "%s", message))
+
+    def absent(self, path: str) -> None:
+        """Report an object that the checkpoint lacks."""
+        self.problem(f"the checkpoint has no object {path!r}")
+
+    def owned(self, node: Node, path: str, live: Any = None, is_top: bool = False) -> Any:
+        """Plan to restore a value of the caller's. Returns `live`, or what replaces it.
+
+        With `is_top`, `live` is an item of `objs` or the value of a `PerRank`. There the caller
+        may never see a replacement, as in `resume({"weight": weight})`.
+        """
+        tag = node[0] if type(node) is list else None
+        if tag == "tensor" and type(live) in PLAIN:
+            is_loose = not is_top and type(live) is torch.Tensor
+            if self.tensors.fill(node[1], live, path, must=True, if_free=is_loose):
+                return live
+            return self._unshare(node, path, live)
+        handler = handler_of(live)
+        if handler.family == "plain" or tag == "per_rank":
+            return handler_for(node).update(self, node, path, live, is_top)
+        if tag == GIVEN:
+            handler.assign(self, node[1], path, live)
+            return live
+        if handler.family == "tensor" and tag in tree.TENSORS:
+            return BY_TAG[node[0]].fill(self, node, path, live, True)
+        if handler.family == "tensor" and is_top and tag != "pickle":
+            raise self.mismatch(path, "is no tensor, but the target is one")
+        return self.value(node, path, live)
+
+    def value(self, node: Node, path: str, live: Any = None) -> Any:
+        """As `owned`, within a state dict: no container is refilled, and no tensor has to fit."""
+        tag = node[0] if type(node) is list else None
+        if live is not None and tag != "per_rank":
+            handler = handler_of(live)
+            if handler.family == "object":
+                handler.restore(self, node, path, live)
+                return live
+            if handler.family == "tensor" and tag in tree.TENSORS:
+                return BY_TAG[node[0]].fill(self, node, path, live, False)
+        return node if tag is None else BY_TAG[tag].decode(self, node, path, live)
+
+    def replacement(self, node: Node, path: str, live: Any) -> Any:
+        """A new value for the place of `live`, unless that would drop a stateful object."""
+        if found := next(live_objects(live, path), None):
+            raise self.mismatch(path, f"is no container, but the target holds {found[0]!r}")
+        return self.value(node, path, live)
+
+    def _unshare(self, node: Node, path: str, live: torch.Tensor) -> Deferred:
+        """For an item that aliases another target, as after `best = model.state_dict()`."""
+        saved = self.tensors.private(node[1])
+
+        def choose() -> torch.Tensor:
+            own = saved.to(live.device, live.dtype)
+            if same_bits(live, own):
+                return live
+            if not self._has_unshared:
+                self._has_unshared = True
+                logger.warning(
+                    "%s differs from the tensor with which its target shares memory. It is "
+                    "replaced in its container and not filled, as is any other like it.",
+                    self.where(path),
+                )
+            return own.requires_grad_(live.requires_grad)
+
+        return Deferred(choose)

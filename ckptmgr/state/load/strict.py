@@ -1,4 +1,4 @@
-"""What did not match on each rank, and the verdict on the union."""
+"""Each rank's report of mismatches, and the check of all reports against `strict`."""
 
 import logging
 import operator
@@ -31,12 +31,12 @@ class Report(TypedDict):
 
     owners: list[str]
     keys: dict[str, Keys]
-    #: Pairs of an object, and something about it that no other rank can make up for.
+    #: Pairs of an object and a mismatch that counts whatever the other ranks report.
     problems: list[list[str]]
 
 
 def names_in(names: Any) -> list[str] | None:
-    """One name of an object or several, where positions may be integers. None if it is neither."""
+    """One object name or several, as a list. Integers are positions. None for other input."""
     try:
         several = [names] if isinstance(names, str) else list(names)
         if any(isinstance(name, bool) for name in several):
@@ -67,7 +67,7 @@ def listed(names: Sequence[Any], limit: int = 8) -> str:
 
 
 def judge(reports: Sequence[Report], *, strict: Strict, path: str) -> None:
-    """Raise `StateMismatchError` for what the ranks together do not match, or log what may pass."""
+    """Raise `StateMismatchError` for mismatches over all ranks, or warn where `strict` allows."""
     owners = {owner for report in reports for owner in report["owners"]}
     names = strict_names(strict)
     if unknown := [name for name in names or () if object_key(name) not in owners]:

@@ -10,13 +10,14 @@ import torch
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
 from ckptmgr.format.boxes import Shape
 from ckptmgr.format.index import TensorEntry
-from ckptmgr.state.handlers.scalars import TORCH_DTYPES, Unsupported
+from ckptmgr.state.handler import Unsupported
 from ckptmgr.state.records import Saved, Target
 from ckptmgr.state.tensors import (
     PLAIN,
-    held,
+    TORCH_DTYPES,
     is_on_meta,
     is_ordinary,
+    local_blocks,
     local_part,
     may_overlap_itself,
     same_bits,
@@ -55,14 +56,14 @@ class Targets:
         return TORCH_DTYPES[entry.dtype]
 
     def new(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
-        """A whole tensor that will hold the saved values. A tie gives the same one again."""
+        """A whole tensor that will hold the saved values. Tied names give the same one."""
         tensor = self._wholes.get((name, self.rank))
         if tensor is None or tensor.device != device:
             tensor = self._wholes[name, self.rank] = self.private(name, device)
         return tensor
 
     def private(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
-        """As `new`, but tied to nothing."""
+        """As `new`, but never shared with a tied name."""
         entry = self.saved.tensor(name, self.rank)
         dtype = TORCH_DTYPES.get(entry.dtype) or self.dtype(name, entry)
         tensor = torch.empty(entry.shape, dtype=dtype, device=device)
@@ -74,14 +75,14 @@ class Targets:
         """Fill a tensor of the saved shape that was made for this load, and may be sharded."""
         if type(value) is torch.Tensor and value.numel():
             self.all.append(Target(name, self.rank, [((0,) * value.dim(), value)], False))
-        elif blocks := held(value, per_rank=self.rank is not None).blocks:
+        elif blocks := local_blocks(value, per_rank=self.rank is not None).blocks:
             self.all.append(Target(name, self.rank, blocks, False))
 
     def fill(self, name: str, live: Any, path: str, *, must: bool, if_free: bool = False) -> bool:
-        """Plan to fill `live`, and say so.
+        """Plan to fill `live`. Returns False if it is skipped.
 
-        Without `must`, a whole tensor that cannot take exactly the saved values is passed over.
-        With `if_free`, so is one whose memory is to take other values already.
+        Without `must`, a whole tensor that cannot take exactly the saved values is skipped.
+        With `if_free`, so is one whose memory is already the target of other values.
         """
         entry = self.saved.tensor(name, self.rank)
         shape = entry.shape
@@ -113,13 +114,13 @@ class Targets:
             )
         must = must or local is not live
         try:
-            _, shape, blocks = held(live, per_rank=self.rank is not None)
+            _, shape, blocks = local_blocks(live, per_rank=self.rank is not None)
         except Unsupported as problem:
             if not must:
                 return False
             raise UnsupportedTypeError(f"Cannot resume into {path!r}: {problem}.") from None
         dtype = self.dtype(name, entry)
-        if not must and (shape != entry.shape or local.dtype != dtype or _is_awkward(local)):
+        if not must and (shape != entry.shape or local.dtype != dtype or _needs_copy(local)):
             return False
         self.check_fit(path, (entry.shape, dtype), (shape, local.dtype))
         for offset, block in blocks:
@@ -160,7 +161,7 @@ class Targets:
         target = Target(name, self.rank, [(offset, block)], True)
         if not tied:
             claims.append(target)
-        if tied or _is_awkward(block):
+        if tied or _needs_copy(block):
             spare = torch.empty(block.shape, dtype=block.dtype, device=_CPU)
             target = Target(name, self.rank, [(offset, spare)], False)
             self.finishers.append(partial(self._finish, block, spare, path, tied))
@@ -182,13 +183,13 @@ class Targets:
             )
 
     def log_casts(self) -> None:
-        """A cast is what `load_state_dict` does too, but the run will not go on exactly."""
+        """Warn of casts. `load_state_dict` casts too, but the run will not continue exactly."""
         if self.casts:
             more = f" and {len(self.casts) - 1} more tensors" * (len(self.casts) > 1)
             logger.warning("Casting %s%s from %s", self.casts[0], more, self.saved.path)
 
 
-def _is_awkward(tensor: torch.Tensor) -> bool:
+def _needs_copy(tensor: torch.Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg() or may_overlap_itself(tensor)
 
 

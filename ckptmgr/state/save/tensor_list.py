@@ -1,4 +1,4 @@
-"""The tensors of one save: each is named, and listed once however often it is met."""
+"""The tensors of one save: each gets a name, and tied ones are listed once."""
 
 from typing import Any
 
@@ -6,7 +6,14 @@ import torch
 
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.state.records import LocalTensor
-from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, held, is_on_meta, is_ordinary, view_key
+from ckptmgr.state.tensors import (
+    DTYPE_NAMES,
+    PLAIN,
+    is_on_meta,
+    is_ordinary,
+    local_blocks,
+    view_key,
+)
 from ckptmgr.state.wrappers import Sharded
 
 
@@ -16,7 +23,7 @@ class TensorList:
     def __init__(self, tensors: list[LocalTensor], names: set[str], *, per_rank: bool) -> None:
         self._tensors = tensors
         self._names = names
-        self._per_rank = per_rank
+        self.per_rank = per_rank
         self._by_address: dict[int, LocalTensor] = {}
         self._other_views: dict[int, list[LocalTensor]] = {}
         self._by_identity: dict[int, tuple[Any, LocalTensor]] = {}
@@ -31,14 +38,14 @@ class TensorList:
                     return self._again(tied, is_buffer, frozen)
                 blocks = [((0,) * len(shape), value)]
                 tensor = LocalTensor(
-                    path, owner, dtype, shape, blocks, value, self._per_rank, is_buffer, frozen
+                    path, owner, dtype, shape, blocks, value, self.per_rank, is_buffer, frozen
                 )
                 if first is None:
                     self._by_address[address] = tensor
                 else:
                     self._other_views.setdefault(address, []).append(tensor)
                 return self._list(tensor)
-        # Only identity ties these: an empty shard has no address, and ranks must agree on ties.
+        # These are tied by identity: an empty shard has no address, and ranks must agree on ties.
         if id(value) in self._by_identity:
             return self._again(self._by_identity[id(value)][1], is_buffer, frozen)
         tensor = self._describe(value, owner, path)
@@ -47,7 +54,7 @@ class TensorList:
         return self._list(tensor)
 
     def add_data(self, data: torch.Tensor, owner: str, path: str) -> str:
-        """As `add`, for the bytes of a value that is no tensor, and so is tied to none."""
+        """As `add`, for the bytes of an array or a pickle, which are never tied."""
         return self._list(self._describe(data, owner, path))
 
     def _describe(self, value: Any, owner: str, path: str) -> LocalTensor:
@@ -60,13 +67,13 @@ class TensorList:
                 f"Cannot save {path!r}: it is on the meta device, and has no values. "
                 "Materialize it, or leave it out."
             )
-        local, shape, blocks = held(value, per_rank=self._per_rank)
+        local, shape, blocks = local_blocks(value, per_rank=self.per_rank)
         if blocks and local.untyped_storage().nbytes() == 0:
             raise UnsupportedTypeError(f"Cannot save {path!r}: its storage has been freed.")
         blocks = [(offset, block.resolve_conj().resolve_neg()) for offset, block in blocks]
         live = local if type(value) is Sharded else value
         dtype = DTYPE_NAMES[local.dtype]
-        return LocalTensor(path, owner, dtype, shape, blocks, live, self._per_rank)
+        return LocalTensor(path, owner, dtype, shape, blocks, live, self.per_rank)
 
     def _tied(self, first: LocalTensor, value: torch.Tensor) -> LocalTensor | None:
         views = (first, *self._other_views.get(value.data_ptr(), ()))

@@ -15,7 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ckptmgr import PerRank, StateMismatchError, UnsupportedTypeError
 from ckptmgr.state.handlers.dtensors import Cut, local_boxes
-from ckptmgr.state.tensors import held
+from ckptmgr.state.tensors import local_blocks
 from tests.state.compare import assert_same
 from tests.state.memory import Memory, region
 
@@ -54,7 +54,7 @@ def test_the_blocks_of_all_ranks_are_where_torch_put_them():
                 whole = torch.arange(shape[0] * shape[1]).view(shape)
                 for at, placements in enumerate(PLACEMENTS):
                     dtensor = distribute_tensor(whole, mesh, placements, src_data_rank=None)
-                    for offset, block in held(dtensor, per_rank=False).blocks:
+                    for offset, block in local_blocks(dtensor, per_rank=False).blocks:
                         assert torch.equal(block, region(whole, offset, block))
                         seen.setdefault((shape, at), set()).update(block.flatten().tolist())
     assert len(seen) == len(SHAPES) * len(PLACEMENTS)

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from tests.state.test_dtensors import as_rank
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from ckptmgr import CheckpointManager
 from tests.state.compare import assert_same
+from tests.state.handlers.test_dtensors import as_rank
 from tests.state.memory import Memory
 from tests.support.processes import run_ranks
 

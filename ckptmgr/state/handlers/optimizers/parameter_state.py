@@ -1,13 +1,15 @@
-"""One parameter's optimizer state: what is there is filled, and the rest is laid out like it."""
+"""One parameter's optimizer state: live tensors are filled, new ones follow the parameter."""
 
 from typing import Any
 
 import torch
 
+from ckptmgr.format import tree
 from ckptmgr.format.index import Node, TensorEntry
+from ckptmgr.state.handler import is_tensor
+from ckptmgr.state.handlers import containers
 from ckptmgr.state.handlers.dtensors import is_dtensor, replicated_like
-from ckptmgr.state.kinds import Kind, kind_of
-from ckptmgr.state.load.deferred import Deferred
+from ckptmgr.state.load.deferred import Deferred, now
 from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, local_part
 
@@ -28,19 +30,17 @@ class ParameterState:
         plan, tag = self._plan, node[0] if type(node) is list else None
         if tag == "tensor":
             return self._tensor(node[1], path, live)
-        if tag == "dict":
-            return plan.mapping(node, path, live, self.value)
-        if tag in ("list", "tuple"):
-            return plan.sequence(node, path, live, self.value)
+        if tag in ("dict", "list", "tuple"):
+            return containers.decode_with(self.value, plan, node, path, live)
         value = plan.value(node, path, live)
-        return (
-            Deferred(lambda: value.get().to(self._parameter.device)) if tag == "sparse" else value
-        )
+        if tag in tree.TENSORS:
+            return Deferred(lambda: now(value).to(self._parameter.device))
+        return value
 
     def _tensor(self, name: str, path: str, live: Any) -> Any:
         tensors, parameter = self._plan.tensors, self._parameter
         is_step = path.endswith("/step")
-        if type(live) in PLAIN or (live is not None and kind_of(live) is Kind.TENSOR):
+        if type(live) in PLAIN or (live is not None and is_tensor(live)):
             must_move = (
                 is_step and self._steps_on_device and local_part(live).device != parameter.device
             )
@@ -56,7 +56,7 @@ class ParameterState:
         return tensor
 
     def _dtype(self, name: str, entry: TensorEntry, live: Any) -> torch.dtype:
-        """State of the parameter's dtype follows it into another. Any other dtype was a choice."""
+        """State that had its parameter's dtype takes the live one. Other state keeps its own."""
         dtype, parameter = self._plan.tensors.dtype(name, entry), self._parameter
         if self._saved_dtype == DTYPE_NAMES.get(parameter.dtype):
             return dtype

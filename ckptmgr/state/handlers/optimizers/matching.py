@@ -1,8 +1,8 @@
-"""Which saved parameter of an optimizer each live one is."""
+"""Pairs an optimizer's saved parameters with its live ones."""
 
 from collections.abc import Collection, Sequence
 
-from ckptmgr.state.handlers.optimizers import is_unnamed
+from ckptmgr.state.handlers.optimizers.nodes import is_unnamed
 
 
 def match_parameters(
@@ -14,7 +14,7 @@ def match_parameters(
 
     `live` has, for each group and each parameter, its names: several if tied, none if no module
     in `objs` has it. `modules` are the key paths of those modules. Position decides only among
-    parameters that have no name which the other side could know, and only if they count the same.
+    parameters that cannot be matched by name, and only if both sides have equally many of them.
     """
     every = [name for group in saved for name in group]
     known = set(every)

@@ -1,4 +1,4 @@
-"""Saved optimizer state into a live optimizer, parameter by parameter."""
+"""Loads saved state into a live optimizer, parameter by parameter."""
 
 import logging
 from collections import defaultdict
@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ckptmgr._compat import torch as compat
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
-from ckptmgr.state.handlers import zero
-from ckptmgr.state.handlers.optimizers import UNNAMED, is_standard, is_unnamed
+from ckptmgr.state.handlers.optimizers import zero
+from ckptmgr.state.handlers.optimizers.matching import match_parameters
+from ckptmgr.state.handlers.optimizers.nodes import UNNAMED, is_standard, is_unnamed
+from ckptmgr.state.handlers.optimizers.parameter_state import ParameterState
 from ckptmgr.state.load.deferred import now
-from ckptmgr.state.load.matching import match_parameters
-from ckptmgr.state.load.parameter_state import ParameterState
 from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.wrappers import Sharded
@@ -113,7 +114,7 @@ class OptimizerPlan:
         old = self._old["param_groups"][index]
         needed = getattr(self._optimizer, "defaults", {}).keys() - saved[0].keys()
         foreign = saved[0].keys() - old.keys() - _FROM_SCHEDULERS
-        # Another version of torch adds or lacks options, but only another optimizer does both.
+        # Another torch version may add or lack options. Both at once means another optimizer.
         if needed - {"differentiable"} and foreign:
             raise plan.mismatch(
                 path,
@@ -203,8 +204,5 @@ def _entries(state: dict[int, Any], test: Callable[[Any], bool]) -> Iterator[tup
 
 
 def _loads_as_torch_does(optimizer: Any) -> bool:
-    return (
-        getattr(optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
-        and not getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", True)
-        and not getattr(optimizer, "_optimizer_load_state_dict_post_hooks", True)
-    )
+    method = getattr(optimizer.load_state_dict, "__func__", None)
+    return method is Optimizer.load_state_dict and not compat.has_optimizer_load_hooks(optimizer)

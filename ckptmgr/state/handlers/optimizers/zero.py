@@ -1,12 +1,14 @@
-"""ZeroRedundancyOptimizer, whose ranks each keep the state of some parameters, as stages do.
+"""ZeroRedundancyOptimizer, in which each rank keeps the state of only some parameters.
 
-Its own `state_dict` raises, or gives what `consolidate_state_dict` gathered, however long ago.
+Its own `state_dict` raises, or returns what `consolidate_state_dict` last gathered: stale state.
 """
 
 import sys
 from typing import Any
 
 import torch
+
+from ckptmgr._compat import torch as compat
 
 
 def is_zero(value: Any) -> bool:
@@ -15,7 +17,7 @@ def is_zero(value: Any) -> bool:
     return (
         cls is not None
         and getattr(type(value), "state_dict", None) is cls.state_dict
-        and not value._overlap_with_ddp
+        and not compat.zero_overlaps_with_ddp(value)
     )
 
 
@@ -33,6 +35,6 @@ def own_state_dict(zero: Any) -> dict[str, Any]:
 
 
 def pass_options_on(zero: Any) -> None:
-    """Give the optimizer inside the options of the groups, as each step does."""
+    """Copy the groups' options to the inner optimizer, as each step does."""
     for outer, inner in zip(zero.param_groups, zero.optim.param_groups, strict=True):
         inner.update({key: value for key, value in outer.items() if key != "params"})

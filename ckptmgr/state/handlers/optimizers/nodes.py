@@ -1,13 +1,14 @@
-"""An optimizer's state dict by parameter name, where torch has it by position."""
+"""Converts between torch's state dict, keyed by position, and the node, keyed by name."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
-from ckptmgr.state.save.encode import Encoder, is_spelled_plainly
+from ckptmgr.state.save.encode import Encoder, are_plain_keys
+from ckptmgr.state.save.merge import NodesByRank, merge_entries, ranks_differ
 from ckptmgr.state.tensors import DTYPE_NAMES
 from ckptmgr.state.wrappers import Sharded
 
@@ -20,45 +21,16 @@ def is_unnamed(name: str) -> bool:
     return "/" not in name
 
 
-def stepper(value: Any) -> torch.optim.Optimizer | None:
-    """The optimizer that runs step hooks. Accelerate's and Lightning's wrappers keep it inside."""
-    for _ in range(8):
-        if not isinstance(value, torch.optim.Optimizer):
-            break
-        own = vars(value)
-        if "_optimizer_step_pre_hooks" in own:
-            return value
-        value = own.get("optimizer", own.get("_optimizer"))
-    return None
-
-
-def live_groups(optimizer: Any) -> list[list[torch.Tensor]] | None:
-    """The parameters of each group, for an optimizer or anything that wraps one as its own."""
-    groups = getattr(optimizer, "param_groups", None)
-    if not isinstance(groups, list) or not all(
-        isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups
-    ):
-        return None
-    parameters = [group["params"] for group in groups]
-    types = {type(parameter) for group in parameters for parameter in group}
-    return parameters if all(issubclass(cls, torch.Tensor) for cls in types) else None
-
-
-def is_flattened(parameters: list[list[torch.Tensor]]) -> bool:
-    """Whether FSDP1 has made any of these a rank's part, with no trace of the whole."""
-    return any(hasattr(p, "_fsdp_flattened") for group in parameters for p in group)
-
-
 def is_standard(state_dict: Any, parameters: list[list[torch.Tensor]]) -> bool:
     """Whether a state dict has torch's form, and numbers exactly these parameters."""
-    if type(state_dict) is not dict or not is_spelled_plainly(state_dict):
+    if type(state_dict) is not dict or not are_plain_keys(state_dict):
         return False
     groups = state_dict.get("param_groups")
     if not isinstance(state_dict.get("state"), dict) or type(groups) is not list:
         return False
     start = 0
     for group, live in zip(groups, parameters, strict=False):
-        if type(group) is not dict or not is_spelled_plainly(group):
+        if type(group) is not dict or not are_plain_keys(group):
             return False
         numbers = group.get("params")
         if type(numbers) is not list or set(map(type, numbers)) - {int}:
@@ -70,13 +42,10 @@ def is_standard(state_dict: Any, parameters: list[list[torch.Tensor]]) -> bool:
 
 
 def optimizer_node(
-    encoder: Encoder,
-    state_dict: dict[str, Any],
-    parameters: list[list[torch.Tensor]],
-    known: Mapping[int, list[str]],
-    path: str,
+    encoder: Encoder, state_dict: dict[str, Any], parameters: list[list[torch.Tensor]], path: str
 ) -> Node:
-    """The node of a standard state dict. `known` has the names of parameters, by their id."""
+    """The node of a state dict for which `is_standard` holds."""
+    known = encoder.objects.parameter_names
     flat = [parameter for group in parameters for parameter in group]
     names = [known[id(p)][0] if id(p) in known else f"{UNNAMED}{at}" for at, p in enumerate(flat)]
     state, others, by_hand = {}, {}, False
@@ -133,7 +102,7 @@ def positional_node(node: Node, where: str) -> Node:
         packed.append(["dict", group])
     others = rest.get("state", ["dict", []])
     if tree.tag_of(others) != "dict":
-        raise tree.malformed(where, "an optimizer's state is no dict")
+        raise tree.malformed(where, "an optimizer's state is not a dict")
     items = [(numbers[name], value) for name, value in state.items()]
     entries = {
         "state": ["dict", tree.entries_of([*items, *tree.pairs(others[1])])],
@@ -143,7 +112,7 @@ def positional_node(node: Node, where: str) -> Node:
 
 
 def named_node(node: Node) -> Node | None:
-    """The node of a state dict of torch's form as an optimizer node, with no names. Else None."""
+    """A plain dict of torch's form as an optimizer node with unnamed parameters, or else None."""
     top = _fields(node)
     if top is None or tree.tag_of(top.get("state")) not in tree.MAPPINGS:
         return None
@@ -168,3 +137,33 @@ def named_node(node: Node) -> Node | None:
 def _fields(node: Node) -> dict[str, Node] | None:
     is_mapping = tree.tag_of(node) in tree.MAPPINGS and type(node[1]) is dict
     return dict(node[1]) if is_mapping else None
+
+
+def merge_groups(held: NodesByRank, path: str) -> list[Any]:
+    """Groups join if they share a parameter, or have the same place and the same options."""
+    merged: list[Any] = []
+    makers: list[Sequence[int]] = []
+    homes: dict[str, int] = {}
+    for ranks, groups in held:
+        known = len(merged)
+        for index, (records, options) in enumerate(groups):
+            shared = sorted({homes[name] for name in records if name in homes})
+            for home in shared:
+                both = [(makers[home], merged[home][1]), (ranks, options)]
+                merge_entries(both, f"{path}/param_groups/{index}")
+            if shared or (index < known and tree.same(merged[index][1], options)):
+                home = shared[0] if shared else index
+            else:
+                home = len(merged)
+                merged.append([{}, options])
+                makers.append(ranks)
+            for name, record in records.items():
+                at = homes.setdefault(name, home)
+                first = merged[at][0].setdefault(name, record)
+                if first[:2] != record[:2]:
+                    what = [
+                        (makers[at], f"{first[0]} {first[1]}"),
+                        (ranks, f"{record[0]} {record[1]}"),
+                    ]
+                    raise ranks_differ(f"{path}/parameters/{name}", *what)
+    return merged

@@ -1,0 +1,64 @@
+"""Instances of the types passed to `register_type`, which are saved in their encoded form."""
+
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from ckptmgr.errors import StateMismatchError
+from ckptmgr.format.index import Node
+from ckptmgr.state.handler import Handler, register
+from ckptmgr.state.load.decode import Decoder
+from ckptmgr.state.load.deferred import Deferred, now
+from ckptmgr.state.load.plan import RestorePlan
+from ckptmgr.state.registry import BY_NAME, REGISTERED
+from ckptmgr.state.save.encode import Encoder
+from ckptmgr.state.save.merge import NodesByRank, merge_inner
+
+
+@register
+class CustomHandler(Handler):
+    tags = ("custom",)
+    priority = 100  # a registered type is saved as registered, whatever else it is
+
+    def claims(self, value: Any) -> bool:
+        return type(value) in REGISTERED
+
+    def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
+        codec = REGISTERED[type(value)]
+        inner = encoder.within(value, path, lambda: encoder.node(codec.encode(value), path))
+        return ["custom", codec.name, inner]
+
+    def contents(self, value: Any) -> Any:
+        if is_dataclass(value):
+            return {field.name: getattr(value, field.name, None) for field in fields(value)}
+        return value._asdict() if hasattr(value, "_asdict") else value
+
+    def merge(self, held: NodesByRank, path: str) -> Node:
+        return merge_inner(held, path)
+
+    def update(self, plan: RestorePlan, node: Node, path: str, live: Any, is_top: bool) -> Any:
+        return plan.value(node, path, live)  # `decode` restores the objects within `live`
+
+    def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
+        codec = BY_NAME.get(node[1])
+        if codec is None and decoder.needs_types:
+            raise decoder.unregistered(node[1], path)
+        if codec is None:
+            return decoder.value(node[2], path)
+        present = None
+        if type(live) is codec.cls:
+            with suppress(Exception):  # a fresh one may have nothing to encode yet
+                present = codec.encode(live)
+        encoded = decoder.value(node[2], path, present)
+
+        def build() -> Any:
+            plain = now(encoded)
+            try:
+                return codec.decode(plain)
+            except Exception as error:
+                raise StateMismatchError(
+                    f"{decoder.where(path)} does not fit the type {codec.name}: {error!r}. "
+                    "Register a decode function that takes the saved form."
+                ) from error
+
+        return Deferred(build) if type(encoded) is Deferred else decoder.once_read(node, build)
