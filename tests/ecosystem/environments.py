@@ -47,6 +47,7 @@ CORE = (
     "tests/distributed/test_lifetimes.py",
     "tests/format",
     "tests/pipeline/save/test_async.py",
+    "tests/samples",
     "tests/state",
     "tests/storage/backends/test_conformance.py",
     "tests/test_config.py",
