@@ -28,6 +28,7 @@ from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.sources import FileSource, MemorySource, Source
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
+from ckptmgr_aio.cancel import CancelScope
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,8 @@ class Committer:
             to = Destination(slot.folder, slot.id, self._previous(slot, collective.rank), progress)
         try:
             with progress.phase("write"):
-                contribution, records = self._write_all(save, to, write_shards)
+                scope = CancelScope(collective.check)
+                contribution, records = scope.run(self._write_all, save, to, write_shards)
             with progress.phase("commit"):
                 contributions = collective.gather(contribution, Contribution)
                 data, path = collective.decide(
@@ -190,7 +192,8 @@ class Committer:
         index = build_index(
             save.layout.plan, save.agreement.trees, save.captured.is_list, contributions
         )
-        record = self._write_index(INDEX, encode(index), to)
+        # Another rank's failure stops the writes, but never the publish that follows them.
+        record = CancelScope(save.collective.check).run(self._write_index, INDEX, encode(index), to)
         sizes = {name: size for part in contributions for name, size in part.sizes.items()}
         sizes[record.name] = record.size
         requires = features_of(index.shared).union(*(part.requires for part in contributions))
