@@ -40,7 +40,7 @@ def deep(levels):
         *([], {}, [1], [[]], ["list"], ["list", {}], ["dict", [1]], deep(101)),
         *(["dict", [["list", []], 1]], ["set", [["tensor", "t/"]]], ["tensor", "absent"]),
         *(["tensor", "t/", "parameter"], ["tensor", "t/", []], ["int", "x"], ["bytes", "!"]),
-        *(["default_dict", {}, "eval"], ["torch_dtype", "load"], ["numpy_type", "load"]),
+        ["default_dict", {}, "eval"],
         *(["numpy_dtype", "[__import__('os')]"], ["ndarray", "|O", [1], "AAAAAAAAAAA="]),
         *(["ndarray", "[('a', '|O')]", [1], "AAAAAAAAAAA="], ["ndarray", "<f8", [9], ""]),
         *(["files", "files/../../", []], ["files", "files/a/", ["../b"]], ["files", "", []]),
@@ -59,10 +59,11 @@ def test_a_malformed_tree_is_damage(node):
         saved.load()
 
 
-def test_an_unknown_tag_is_no_damage():
+@pytest.mark.parametrize("node", [["load", "1"], ["torch_dtype", "load"], ["numpy_type", "load"]])
+def test_an_unknown_tag_or_dtype_is_no_damage(node):
     saved = Memory({})
-    saved.trees[None] = {"x": ["list", [["eval", "1"]]]}
-    with pytest.raises(UnsupportedFormatError, match=r"tag 'eval'.*Upgrade"):
+    saved.trees[None] = {"x": ["list", [node]]}
+    with pytest.raises(UnsupportedFormatError, match=r"(tag|dtype) 'load'.*Upgrade"):
         saved.load()
 
 

@@ -9,6 +9,7 @@ from collections import UserString
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
+from functools import partial
 from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any
 from uuid import UUID
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype
 
+from ckptmgr.errors import UnsupportedFormatError
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
 from ckptmgr.state.handler import Handler, Unsupported, register
@@ -27,6 +29,15 @@ from ckptmgr.state.tensors import TORCH_DTYPES
 NUMPY_TYPES: dict[str, type] = {cls.__name__: cls for cls in np.sctypeDict.values()}
 # NumPy 1 and 2 spell this one differently.
 NUMPY_TYPES |= {"bool": np.bool_, "bool_": np.bool_}
+
+
+def _named_dtype(known: dict[str, Any], library: str, name: str) -> Any:
+    if name not in known:
+        raise UnsupportedFormatError(
+            f"The checkpoint names the dtype {name[:50]!r}, which this {library} does not have. "
+            f"Upgrade {library} to load it."
+        )
+    return known[name]
 
 
 def dtype_text(dtype: "np.dtype[Any]") -> str:
@@ -130,12 +141,12 @@ _CODECS: list[tuple[str, tuple[type, ...], Callable[[Any], str], Callable[[str],
     ("pure_posix_path", (PurePosixPath,), str, PurePosixPath),
     ("pure_windows_path", (PureWindowsPath,), str, PureWindowsPath),
     ("numpy_dtype", (), dtype_text, parse_dtype),
-    ("numpy_type", (), lambda cls: cls.__name__, NUMPY_TYPES.__getitem__),
+    ("numpy_type", (), lambda cls: cls.__name__, partial(_named_dtype, NUMPY_TYPES, "NumPy")),
     (
         "torch_dtype",
         (torch.dtype,),
         lambda value: str(value).removeprefix("torch."),
-        TORCH_DTYPES.__getitem__,
+        partial(_named_dtype, TORCH_DTYPES, "torch"),
     ),
     ("torch_device", (torch.device,), str, torch.device),
     (
