@@ -71,7 +71,7 @@ class Handler:
         return plan.replacement(node, path, live)
 
     def fill(self, plan: RestorePlan, node: Node, path: str, live: Any, must: bool) -> Any:
-        """By tag: plan to fill the tensor `live`, and return it. Without `must`, or a new one."""
+        """By tag: plan to fill `live`, and return it. Without `must`, it may give a new one."""
         raise NotImplementedError
 
     def restore(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:

@@ -15,7 +15,7 @@ from ckptmgr.state.tensors import PLAIN
 
 
 class Part(msgspec.Struct):
-    """A sub-module, and its three prefixes, each empty or ending in a dot."""
+    """A sub-module and three forms of its key prefix, each empty or ending in a dot."""
 
     module: nn.Module
     #: By attribute names, as `_metadata` has it.

@@ -22,9 +22,9 @@ from ckptmgr.state.handler import BY_TAG, GIVEN
 from ckptmgr.state.handlers.containers import MAPPING_TAGS, SEQUENCE_TAGS
 from ckptmgr.state.handlers.scalars import TO_TEXT
 from tests.state.handlers.test_optimizers import setup
+from tests.state.handlers.test_state_dicts import Files, Holder
+from tests.state.handlers.test_values import VALUES
 from tests.state.memory import Memory, through_json
-from tests.state.test_stateful import Files, Holder
-from tests.state.test_values import VALUES
 
 
 def deep(levels):

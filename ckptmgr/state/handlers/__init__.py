@@ -1,5 +1,6 @@
 """One file for each kind of value, with its save and its load. All of them are imported here.
 
+- `base`: the names that every handler imports.
 - `scalars`: numbers, strings, paths, dates and dtypes.
 - `containers`: dicts, lists and the other standard containers.
 - `arrays`: bytes and NumPy arrays.

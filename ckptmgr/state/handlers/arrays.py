@@ -9,11 +9,9 @@ import numpy as np
 import torch
 
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import BY_TAG, Handler, Unsupported, register
+from ckptmgr.state.handler import BY_TAG, Unsupported
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, register
 from ckptmgr.state.handlers.scalars import dtype_text, parse_dtype
-from ckptmgr.state.load.decode import Decoder
-from ckptmgr.state.save.encode import Encoder
 
 Array = np.ndarray[Any, Any]
 

@@ -12,14 +12,12 @@ import numpy as np
 
 from ckptmgr._compat import torch as compat
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import Handler, Unsupported, register
-from ckptmgr.state.load.decode import Decoder
+from ckptmgr.state.handler import Unsupported
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.deferred import combine
-from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.objects import as_mapping, as_sequence, live_objects
-from ckptmgr.state.save.encode import Encoder, is_json
+from ckptmgr.state.save.encode import is_json
 from ckptmgr.state.save.merge import NodesByRank, argument, merge_entries, merge_nodes, require_same
 from ckptmgr.state.wrappers import PerRank
 

@@ -5,13 +5,9 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from ckptmgr.errors import StateMismatchError
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import Handler, register
-from ckptmgr.state.load.decode import Decoder
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.deferred import Deferred, now
-from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.registry import BY_NAME, REGISTERED
-from ckptmgr.state.save.encode import Encoder
 from ckptmgr.state.save.merge import NodesByRank, merge_inner
 
 

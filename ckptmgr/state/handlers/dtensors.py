@@ -10,7 +10,8 @@ import torch
 
 from ckptmgr._compat import torch as compat
 from ckptmgr.format.boxes import Shape
-from ckptmgr.state.handler import Unsupported, register
+from ckptmgr.state.handler import Unsupported
+from ckptmgr.state.handlers.base import register
 from ckptmgr.state.handlers.tensors import TensorHandler
 from ckptmgr.state.records import Block
 

@@ -12,11 +12,8 @@ import torch
 
 from ckptmgr._compat import torch as compat
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import Handler, register
-from ckptmgr.state.load.decode import Decoder, needs_bytes
-from ckptmgr.state.load.plan import RestorePlan
-from ckptmgr.state.save.encode import Encoder
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
+from ckptmgr.state.load.decode import needs_bytes
 from ckptmgr.state.wrappers import RNGState
 
 logger = logging.getLogger(__name__)
@@ -170,9 +167,8 @@ def new_generator(kind: str, state: Any) -> Any:
     else:
         generator = getattr(np.random, state["bit_generator"])(0)
         if kind != "numpy_bits":
-            generator = (np.random.Generator if kind == "numpy" else np.random.RandomState)(
-                generator
-            )
+            cls = np.random.Generator if kind == "numpy" else np.random.RandomState
+            generator = cls(generator)
     set_state(generator, state)
     return generator
 
@@ -224,12 +220,12 @@ def set_global_states(states: dict[str, Any]) -> None:
 def _set_accelerator(name: str, current: int, states: list[torch.Tensor]) -> None:
     module = _accelerators().get(name)
     if module is None or not module.is_available():
-        logger.warning("RNGState was saved with %r, which is not here: that part is left out", name)
+        logger.warning("RNGState was saved with %r, which is not available: skipping it", name)
         return
     if hasattr(module, "init"):
         module.init()  # else a pending lazy seed would overwrite this state
     by_device = dict(enumerate(states[: module.device_count()]))
-    # The rank may have another device of the machine than it had.
+    # The rank may run on another device of the machine than at the save.
     by_device[getattr(module, "current_device", int)()] = states[current]
     for index, state in by_device.items():
         module.set_rng_state(state, torch.device(name, index))

@@ -13,11 +13,8 @@ from torch.utils.data import DataLoader
 
 from ckptmgr._compat import torchdata
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import register
+from ckptmgr.state.handlers.base import Encoder, Node, RestorePlan, register
 from ckptmgr.state.handlers.state_dicts import StateDictHandler
-from ckptmgr.state.load.plan import RestorePlan
-from ckptmgr.state.save.encode import Encoder
 
 
 @register
@@ -49,7 +46,8 @@ class LoaderHandler(StateDictHandler):
         if tag in ("module", "optimizer"):
             super().plan_load(plan, node, path, live)
             return
-        state, started, own = node[1:] if tag == "loader" else (node, True, {})
+        saved: Node = node if tag == "loader" else ["loader", node, True, {}]
+        _, state, started, own = saved
         epochs = {name: epoch for name, epoch in own.items() if type(epoch) is int}
         plan.after(plan.value(state, path), partial(_load, live, started, epochs))
         for name, generator in _generators(live).items():

@@ -11,15 +11,13 @@ from torch import nn
 from ckptmgr._compat import torch as compat
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import BY_TAG, is_tensor, register
+from ckptmgr.state.handler import BY_TAG, is_tensor
+from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, register
 from ckptmgr.state.handlers.state_dicts import StateDictHandler
-from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.load.deferred import now
-from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.module_view import ModuleView, accepts
-from ckptmgr.state.save.encode import Encoder, are_plain_keys
+from ckptmgr.state.save.encode import are_plain_keys
 from ckptmgr.state.save.merge import NodesByRank, argument, by_key, merge_entries
 from ckptmgr.state.tensors import local_part
 from ckptmgr.state.wrappers import Sharded
@@ -112,7 +110,7 @@ def _version(node: Node) -> int:
 def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> None:
     """`node` may also be any mapping, such as a state dict that was imported."""
     if tree.tag_of(node) not in tree.MAPPINGS:
-        raise plan.mismatch(path, "is no state dict, but the target is a module")
+        raise plan.mismatch(path, "is not a state dict, but the target is a module")
     if view.has_wrappers and any(compat.gathers_on_rank_0(part.module) for part in view.parts):
         raise UnsupportedTypeError(
             f"Cannot resume into {path!r}: its FullyShardedDataParallel (FSDP1) gives a state dict "
@@ -150,7 +148,7 @@ def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> 
     has_metadata = node[0] in ("module", "ordered_dict")
     metadata = plan.value(node[2], f"{path}/_metadata") if has_metadata else None
     if metadata is not None and not isinstance(metadata, dict):
-        raise plan.mismatch(path, "has a _metadata that is no dict")
+        raise plan.mismatch(path, "has a _metadata that is not a dict")
     plan.actions.append(lambda: _load(view, values, metadata, path))
 
 
@@ -161,7 +159,7 @@ def _entry(plan: RestorePlan, node: Node, path: str, view: ModuleView, key: Any)
     if tree.tag_of(node) not in tree.TENSORS:
         if tree.tag_of(node) == "pickle":
             return plan.value(node, path)
-        raise plan.mismatch(path, "is no tensor, but the module has one there")
+        raise plan.mismatch(path, "is not a tensor, but the module has one there")
     return BY_TAG[node[0]].fill(plan, node, path, target, not _resizes_itself(view, key, target))
 
 

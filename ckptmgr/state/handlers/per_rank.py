@@ -6,13 +6,11 @@ from typing import Any
 
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import GIVEN, Handler, register
+from ckptmgr.state.handler import GIVEN
 from ckptmgr.state.handlers import containers
-from ckptmgr.state.load.decode import Decoder, needs_bytes
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
+from ckptmgr.state.load.decode import needs_bytes
 from ckptmgr.state.load.deferred import Deferred, combine, now
-from ckptmgr.state.load.plan import RestorePlan
-from ckptmgr.state.save.encode import Encoder
 from ckptmgr.state.wrappers import PerRank, RNGState
 
 

@@ -7,11 +7,9 @@ import numpy as np
 
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import Handler, Unsupported, register, type_name
+from ckptmgr.state.handler import Unsupported, type_name
 from ckptmgr.state.handlers.arrays import decode_data, encode_data
-from ckptmgr.state.load.decode import Decoder
-from ckptmgr.state.save.encode import Encoder
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, register
 
 
 @register

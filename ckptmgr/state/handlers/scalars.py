@@ -20,10 +20,8 @@ from numpy.lib.format import descr_to_dtype
 
 from ckptmgr.errors import UnsupportedFormatError
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import Handler, Unsupported, register
-from ckptmgr.state.load.decode import Decoder
-from ckptmgr.state.save.encode import Encoder
+from ckptmgr.state.handler import Unsupported
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, register
 from ckptmgr.state.tensors import TORCH_DTYPES
 
 NUMPY_TYPES: dict[str, type] = {cls.__name__: cls for cls in np.sctypeDict.values()}

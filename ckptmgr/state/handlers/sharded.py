@@ -4,7 +4,7 @@ from math import prod
 from typing import Any
 
 from ckptmgr.format.boxes import flat_boxes
-from ckptmgr.state.handler import register
+from ckptmgr.state.handlers.base import register
 from ckptmgr.state.handlers.tensors import TensorHandler
 from ckptmgr.state.records import Block
 from ckptmgr.state.wrappers import Sharded

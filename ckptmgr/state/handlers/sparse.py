@@ -6,13 +6,10 @@ from typing import Any
 import torch
 
 from ckptmgr._compat import torch as compat
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import Unsupported, register
+from ckptmgr.state.handler import Unsupported
+from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, register
 from ckptmgr.state.handlers.tensors import TensorHandler
-from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.load.deferred import Deferred, now
-from ckptmgr.state.load.plan import RestorePlan
-from ckptmgr.state.save.encode import Encoder
 from ckptmgr.state.tensors import PLAIN, TORCH_DTYPES
 
 _LAYOUTS = {name: getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")}

@@ -8,11 +8,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import Handler, handler_for, has_methods, register
-from ckptmgr.state.load.decode import Decoder, needs_bytes
-from ckptmgr.state.load.plan import RestorePlan
-from ckptmgr.state.save.encode import Encoder
+from ckptmgr.state.handler import handler_for, has_methods
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
+from ckptmgr.state.load.decode import needs_bytes
 from ckptmgr.state.save.merge import NodesByRank, merge_inner
 
 logger = logging.getLogger(__name__)
@@ -54,7 +52,7 @@ class StateDictHandler(Handler):
         if tag == "optimizer" and isinstance(live, LRScheduler):
             raise plan.mismatch(path, "is an optimizer's state, but the target is a scheduler")
         if not _is_object(node) and tag not in (*tree.MAPPINGS, "custom", "pickle"):
-            raise plan.mismatch(path, f"is no state dict, but the target is {self.description}")
+            raise plan.mismatch(path, f"is not a state dict, but the target is {self.description}")
         inner = node[1] if tag in ("state", "loader") else node
         has_use = needs_bytes(inner) or any(map(_is_object, tree.nodes(inner)))
         present = self.present_state(live) if has_use else None

@@ -6,11 +6,8 @@ from typing import Any
 import torch
 
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import Handler, Unsupported, register
-from ckptmgr.state.load.decode import Decoder
-from ckptmgr.state.load.plan import RestorePlan
-from ckptmgr.state.save.encode import Encoder
+from ckptmgr.state.handler import Unsupported
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.tensors import PLAIN, local_part
 
 

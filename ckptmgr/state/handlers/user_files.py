@@ -13,13 +13,10 @@ from xxhash import xxh3_64_hexdigest
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.files import name_problem
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import Handler, has_methods, register
-from ckptmgr.state.load.decode import Decoder
+from ckptmgr.state.handler import has_methods
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.deferred import Deferred
-from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.records import LocalFile, WantedFolder
-from ckptmgr.state.save.encode import Encoder
 
 
 @register

@@ -70,23 +70,18 @@ class RestorePlan(Decoder):
         self, path: str, noun: str, count: int, missing: Iterable[Any], extra: Iterable[Any]
     ) -> None:
         """Report how keys matched. Those of a per-rank object are judged for each rank alone."""
-        lists = [
+        missing, extra = [
             [tree.label(tree.text_node(str(key))) for key in keys] for keys in (missing, extra)
         ]
         place = path = tree.label(tree.text_node(path))
         if self.tensors.rank is not None:
-            if not any(lists):
+            if not (missing or extra):
                 return
             place = f"{path}%rank {self.rank}"
         while place in self.report["keys"]:
             place += "%"
         self.report["keys"][place] = Keys(
-            owner=self.owner,
-            path=path,
-            noun=noun,
-            matched=count > 0,
-            missing=lists[0],
-            extra=lists[1],
+            owner=self.owner, path=path, noun=noun, matched=count > 0, missing=missing, extra=extra
         )
 
     def after(self, value: Any, use: Callable[[Any], Any]) -> None:
@@ -122,7 +117,7 @@ class RestorePlan(Decoder):
         if handler.family == "tensor" and tag in tree.TENSORS:
             return BY_TAG[node[0]].fill(self, node, path, live, True)
         if handler.family == "tensor" and is_top and tag != "pickle":
-            raise self.mismatch(path, "is no tensor, but the target is one")
+            raise self.mismatch(path, "is not a tensor, but the target is one")
         return self.value(node, path, live)
 
     def value(self, node: Node, path: str, live: Any = None) -> Any:
@@ -140,7 +135,7 @@ class RestorePlan(Decoder):
     def replacement(self, node: Node, path: str, live: Any) -> Any:
         """A new value for the place of `live`, unless that would drop a stateful object."""
         if found := next(live_objects(live, path), None):
-            raise self.mismatch(path, f"is no container, but the target holds {found[0]!r}")
+            raise self.mismatch(path, f"is not a container, but the target holds {found[0]!r}")
         return self.value(node, path, live)
 
     def _unshare(self, node: Node, path: str, live: torch.Tensor) -> Deferred:

@@ -14,14 +14,10 @@ import torch
 from ckptmgr._compat import torch as compat
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
-from ckptmgr.format.index import Node
-from ckptmgr.state.handler import register
+from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, register
 from ckptmgr.state.handlers.optimizers import nodes, zero
 from ckptmgr.state.handlers.optimizers.restore import OptimizerPlan
 from ckptmgr.state.handlers.state_dicts import StateDictHandler
-from ckptmgr.state.load.decode import Decoder
-from ckptmgr.state.load.plan import RestorePlan
-from ckptmgr.state.save.encode import Encoder
 from ckptmgr.state.save.merge import NodesByRank, argument, merge_entries
 
 
@@ -69,7 +65,7 @@ class OptimizerHandler(StateDictHandler):
         if groups is not None and named is not None:
             OptimizerPlan(plan, path, live, groups, self.present_state(live)).add(named)
         elif isinstance(live, torch.optim.Optimizer) and tag != "state":
-            raise plan.mismatch(path, "is no optimizer's state")
+            raise plan.mismatch(path, "is not an optimizer's state")
         else:
             super().plan_load(plan, node, path, live)
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from ckptmgr import ConfigError, PerRank, RNGState, Sharded, StateMismatchError
 from tests.state.compare import assert_same
+from tests.state.handlers.test_state_dicts import Files, Holder
 from tests.state.memory import Memory
-from tests.state.test_stateful import Files, Holder
 
 
 def own(rank, **options):
