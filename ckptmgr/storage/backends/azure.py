@@ -1,128 +1,45 @@
-"""Azure Blob Storage, through the authenticated pipeline of adlfs's client."""
+"""Azure Blob Storage, through Azure's SDK as adlfs configures it."""
 
 import base64
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import quote, unquote, urlencode
-from xml.etree import ElementTree
 
-import aiohttp
 from adlfs import AzureBlobFileSystem
-from adlfs.utils import close_credential
 from azure.core import exceptions as sdk
-from azure.core.pipeline.transport import HttpRequest
+from azure.storage.blob import BlobProperties
+from azure.storage.blob.aio import BlobClient
 
 from ckptmgr.errors import StorageError
+from ckptmgr.storage.backends.azure_client import Client
 from ckptmgr.storage.backends.base import Entry
-from ckptmgr.storage.backends.bucket import (
-    BucketDriver,
-    Page,
-    body_of,
-    range_header,
-    read_range,
-)
+from ckptmgr.storage.backends.bucket import BucketBackend, Page
 from ckptmgr.storage.backends.connection import detach_finalizers
-from ckptmgr.storage.backends.loop import Watch, close_on_loop, get_loop
-from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
+from ckptmgr.storage.backends.loop import Watch, get_loop
+from ckptmgr.storage.backends.retry import Failure, FailureKind
 
-_NO_BODY = memoryview(b"")
 # adlfs marks its files so, and older versions take an empty blob without it for a folder.
 _FILE = {"x-ms-meta-is_directory": "false"}
-_KINDS = {
-    "ContainerNotFound": FailureKind.NO_BUCKET,
-    "ContainerBeingDeleted": FailureKind.NO_BUCKET,
-    "BlobNotFound": FailureKind.ABSENT,
-    "BlobAlreadyExists": FailureKind.EXISTS,
-    "ConditionNotMet": FailureKind.EXISTS,
-    "DirectoryIsNotEmpty": FailureKind.EXISTS,
-    "PendingCopyOperation": FailureKind.TRANSIENT,
-    "InvalidAuthenticationInfo": FailureKind.EXPIRED,
-    "ExpiredAuthenticationToken": FailureKind.EXPIRED,
-}
 
 
-@dataclass(frozen=True)
-class _Answer:
-    headers: Mapping[str, str]
-    body: bytes
-
-
-class _Client:
-    """The SDK's own verbs would copy each body, split reads, and retry on their own."""
-
-    def __init__(self, fs: Any, container: str) -> None:
-        self._fs = fs
-        self._container = fs.service_client.get_container_client(container)
-
-    def url(self, key: str, **query: str) -> str:
-        base, _, signature = self._container.url.partition("?")
-        parameters = "&".join(filter(None, (urlencode(query, quote_via=quote), signature)))
-        return f"{base}{'/' if key else ''}{quote(key)}?{parameters}".removesuffix("?")
-
-    async def send(
-        self,
-        method: str,
-        url: str,
-        watch: Watch,
-        headers: Mapping[str, str] | None = None,
-        view: memoryview = _NO_BODY,
-        wanted: range | None = None,
-    ) -> _Answer:
-        """One request. `wanted` is the range to read, of a blob's content."""
-        all_headers = {"x-ms-version": self._container.api_version, **(headers or {})}
-        if method == "PUT":
-            all_headers["Content-Length"] = str(len(view))
-            all_headers["Content-Type"] = "application/octet-stream"
-        with body_of(view, watch) as body:
-            request = HttpRequest(method, url, headers=all_headers)
-            if view:
-                request.set_streamed_data_body(body)
-            # No timeouts of the SDK's: the watch does the timing.
-            result = await self._container._pipeline.run(
-                request, stream=True, retry_total=0, connection_timeout=None, read_timeout=None
-            )
-            async with result.http_response.internal_response as response:
-                chunks, status = response.content.iter_any(), response.status
-                if wanted is None or status >= 300:
-                    content = await watch.gather(chunks, None)
-                else:
-                    content = await read_range(
-                        watch, chunks, status, response.content_length, wanted
-                    )
-        if wanted is not None and status == 416:
-            return _Answer(response.headers, b"")
-        if status >= 300:
-            raise _failure(status, response.headers.get("x-ms-error-code"), content)
-        return _Answer(response.headers, content)
-
-    def close(self) -> None:
-        async def close() -> None:
-            await self._fs.service_client.close()
-            if self._fs.sync_credential is not None:  # Then adlfs made it, and not the user.
-                await close_credential(self._fs)
-
-        close_on_loop(close)
-
-
-class AzureDriver(BucketDriver[_Client]):
+class AzureBackend(BucketBackend[Client]):
     _mangled = "\\"
     _has_real_folders = False
 
     def _split(self, location: str) -> tuple[str, str]:
-        host, root = super()._split(location)
-        container, at, account = host.partition("@")
-        if at and ":" not in container:  # container@account.dfs.core.windows.net
-            self._options.setdefault("account_name", account.partition(".")[0])
-            return container, root
-        if host.endswith(".core.windows.net"):
-            self._options.setdefault("account_name", host.partition(".")[0])
-            return super()._split(root)
-        return host, root
+        first, root = super()._split(location)
+        container, at, host = first.partition("@")  # container@account.dfs.core.windows.net
+        if not at and "." in first:  # account.dfs.core.windows.net/container
+            host, (container, root) = first, super()._split(root)
+        elif not at or ":" in container:
+            return first, root
+        self._options.setdefault("account_name", host.partition(".")[0])
+        if "." in host and not host.endswith(".core.windows.net"):
+            # A sovereign cloud or OneLake, whose token must not go to the public cloud.
+            self._options.setdefault("account_host", host.replace(".dfs.", ".blob.", 1))
+        return container, root
 
     def _key(self, path: str) -> str:
         key = super()._key(path)
@@ -133,19 +50,12 @@ class AzureDriver(BucketDriver[_Client]):
             )
         return key
 
-    def _connect(self, timeout: float) -> _Client:
-        async def connect() -> _Client:
+    def _connect(self, timeout: float) -> Client:
+        async def connect() -> Client:
             ours = {"asynchronous": True, "loop": get_loop(), "skip_instance_cache": True}
             fs = AzureBlobFileSystem(**{**self._options, **ours})
             detach_finalizers(fs)
-            # As the SDK would open it, but without aiohttp's limit of 100 connections.
-            fs.service_client._config.transport.session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                auto_decompress=False,
-                trust_env=True,
-            )
-            return _Client(fs, self._bucket)
+            return Client(fs, self._bucket)
 
         return Watch(timeout).run(connect)
 
@@ -155,84 +65,73 @@ class AzureDriver(BucketDriver[_Client]):
             return Failure(
                 FailureKind.EXPIRED if self._answered else FailureKind.DENIED, failure.cause
             )
+        if isinstance(error, sdk.DecodeError | sdk.DeserializationError):
+            return Failure(FailureKind.TRANSIENT, failure.cause)
         if isinstance(error, sdk.AzureError) and isinstance(error.inner_exception, Exception):
             return Failure(super()._explain(error.inner_exception).kind, failure.cause)
         return failure
 
-    def _ask(
+    def _on_blob(
         self,
         verb: str,
-        method: str,
         path: str,
-        *expected: FailureKind,
-        headers: Mapping[str, str] | None = None,
-        view: memoryview = _NO_BODY,
-        wanted: range | None = None,
-        query: Mapping[str, str] | None = None,
-    ) -> _Answer:
+        call: Callable[[BlobClient], Awaitable[Any]],
+        *kinds: FailureKind,
+    ) -> Any:
         key = self._key(path)
-
-        async def send(client: _Client, watch: Watch) -> _Answer:
-            url = client.url(key, **(query or {}))
-            return await client.send(method, url, watch, headers, view, wanted)
-
-        return self._call(verb, path, send, *expected)
+        return self._call(verb, path, lambda c, _: call(c.container.get_blob_client(key)), *kinds)
 
     def _page(self, folder: str, prefix: str, recursive: bool, token: str | None) -> Page:
-        query = {"restype": "container", "comp": "list", "include": "metadata", "prefix": prefix}
-        query |= {"delimiter": "" if recursive else "/", "marker": token or ""}
-        query = {name: value for name, value in query.items() if value}
+        def inspect(response: Any) -> None:
+            body = response.http_response.body()
+            if response.http_response.status_code < 300 and b"<EnumerationResults" not in body:
+                raise Failure(FailureKind.TRANSIENT, "the answer is not a listing")
+            self._has_real_folders |= b"<ResourceType>" in body
 
-        def ask(client: _Client, timeout: float) -> ElementTree.Element:
-            watch = Watch(timeout)
-            answer = watch.run(lambda: client.send("GET", client.url("", **query), watch))
-            with suppress(ElementTree.ParseError):
-                if (root := ElementTree.fromstring(answer.body)).tag == "EnumerationResults":
-                    return root
-            raise Failure(FailureKind.TRANSIENT, "the answer is not a listing")
+        async def ask(client: Client, watch: Watch) -> Page:
+            call: Any = client.container.list_blobs if recursive else client.container.walk_blobs
+            pages = call(prefix or None, ["metadata"], raw_response_hook=inspect).by_page(token)
+            entries = [_entry(item) async for item in await anext(pages)]
+            return Page(entries, pages.continuation_token)
 
-        root = self._request("list", folder, ask)
-        if root.find("Blobs/*/Properties/ResourceType") is not None:
-            self._has_real_folders = True
-        return Page(
-            [_entry(item) for item in root.iterfind("Blobs/*")], root.findtext("NextMarker")
-        )
+        return self._call("list", folder, ask)
 
-    def read(self, path: str, start: int, stop: int) -> bytes:
-        headers = {"x-ms-range": range_header(start, stop)}
-        wanted = range(start, stop)
-        return self._ask(
-            "read", "GET", path, FailureKind.ABSENT, headers=headers, wanted=wanted
-        ).body
+    def _get(self, path: str, wanted: range) -> bytes:
+        key = self._key(path)
+        return self._call("read", path, lambda c, w: c.get(key, wanted, w), FailureKind.ABSENT)
 
     def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None:
-        headers = {"x-ms-blob-type": "BlockBlob", **_FILE}
+        key, headers = self._key(path), {"x-ms-blob-type": "BlockBlob", **_FILE}
         if only_if_absent:
             headers["If-None-Match"] = "*"
         expected = [FailureKind.EXISTS] if only_if_absent else []
-        self._ask("write", "PUT", path, *expected, headers=headers, view=view)
+        self._call("write", path, lambda c, watch: c.put(key, view, watch, headers), *expected)
 
     def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None:
+        key = self._key(path)
         blocks: list[str] = []
+
+        async def stage(client: Client, watch: Watch) -> None:
+            name = base64.b64encode(blocks[-1].encode()).decode()  # As the SDK encodes it.
+            await client.put(key, part, watch, {}, comp="block", blockid=name)
+
         with self._undone_on_failure(path, lambda: self._discard_blocks(path)):
-            for part in parts:
-                blocks.append(base64.b64encode(os.urandom(24)).decode())
-                query = {"comp": "block", "blockid": blocks[-1]}
-                self._ask("write", "PUT", path, view=part, query=query)
-            names = "".join(f"<Latest>{block}</Latest>" for block in blocks)
-            text = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{names}</BlockList>'
-            view = memoryview(text.encode())
-            self._ask("write", "PUT", path, headers=_FILE, view=view, query={"comp": "blocklist"})
+            for part in parts:  # noqa: B007
+                blocks.append(os.urandom(12).hex())
+                self._call("write", path, stage)
+            self._on_blob(
+                "write", path, lambda b: b.commit_block_list([*blocks], headers={**_FILE})
+            )
 
     def _discard_blocks(self, path: str) -> None:
-        """Azure has no abort. Beside an older blob the staged blocks stay, for a week."""
+        """Azure has no abort. If an older blob exists, the staged blocks expire after a week."""
         try:
-            self._ask("read", "HEAD", path, FailureKind.ABSENT)
+            self._on_blob("read", path, BlobClient.get_blob_properties, FailureKind.ABSENT)
         except FileNotFoundError:
             self._delete(path)
 
-    def _delete(self, path: str) -> None:
-        self._ask("delete", "DELETE", path, FailureKind.ABSENT)
+    def _delete(self, path: str, *expected: FailureKind) -> None:
+        self._on_blob("delete", path, BlobClient.delete_blob, FailureKind.ABSENT, *expected)
 
     def remove_folder(self, folder: str) -> None:
         """Only an account with a hierarchical namespace has folders."""
@@ -243,35 +142,42 @@ class AzureDriver(BucketDriver[_Client]):
                 self.remove_folder(f"{folder}/{entry.name}".lstrip("/"))
         if self._key(folder):
             with suppress(FileNotFoundError, FileExistsError):
-                self._ask("delete", "DELETE", folder, FailureKind.ABSENT, FailureKind.EXISTS)
+                self._delete(folder, FailureKind.EXISTS)
 
     def copy(self, source: str, target: str) -> bool:
         old, new = self._key(source), self._key(target)
 
-        async def start(client: _Client, watch: Watch) -> _Answer:
-            headers = {"x-ms-copy-source": client.url(old)}
-            return await client.send("PUT", client.url(new), watch, headers)
+        async def start(client: Client, watch: Watch) -> Any:
+            return await client.container.get_blob_client(new).start_copy_from_url(client.url(old))
 
-        state = self._call("copy", source, start).headers
-        if state.get("x-ms-copy-status") == "pending":
-            with self._undone_on_failure(target, lambda: self._abort_copy(target, state)):
-                state = self._wait_for_copy(target)
-        if (status := state.get("x-ms-copy-status")) != "success":
+        def abort(blob: BlobClient) -> Awaitable[None]:
+            return blob.abort_copy(started["copy_id"])
+
+        started = self._call("copy", source, start)
+        if (status := started["copy_status"]) == "pending":
+            # A pending copy would block the upload that takes its place.
+            with self._undone_on_failure(
+                target,
+                lambda: self._on_blob("abort the copy to", target, abort, FailureKind.ABSENT),
+            ):
+                status = self._wait_for_copy(target)
+        if status != "success":
             raise StorageError(
                 f"Cannot copy {self.url_of(source)}: Azure ended the copy as {status!r}. "
                 "Upload the file instead"
             )
         return True
 
-    def _wait_for_copy(self, path: str) -> Mapping[str, str]:
+    def _wait_for_copy(self, path: str) -> Any:
+        """The status that the copy ends with."""
         patience = self._config.request_timeout
         pause, progress, moved = 0.02, None, time.monotonic()
         while True:
-            state = self._ask("copy to", "HEAD", path).headers
-            if state.get("x-ms-copy-status") != "pending":
-                return state
-            if state.get("x-ms-copy-progress") != progress:
-                progress, moved = state.get("x-ms-copy-progress"), time.monotonic()
+            copy = self._on_blob("copy to", path, BlobClient.get_blob_properties).copy
+            if copy.status != "pending":
+                return copy.status
+            if copy.progress != progress:
+                progress, moved = copy.progress, time.monotonic()
             elif time.monotonic() - moved > patience:
                 raise StorageError(
                     f"Cannot copy to {self.url_of(path)}: the copy has not moved for "
@@ -280,38 +186,10 @@ class AzureDriver(BucketDriver[_Client]):
             time.sleep(pause)
             pause = min(2 * pause, 1.0)
 
-    def _abort_copy(self, path: str, state: Mapping[str, str]) -> None:
-        """A pending copy would refuse the upload that takes its place."""
-        query = {"comp": "copy", "copyid": state.get("x-ms-copy-id", "")}
-        headers = {"x-ms-copy-action": "abort"}
-        self._ask(
-            "abort the copy to", "PUT", path, FailureKind.ABSENT, headers=headers, query=query
-        )
 
-
-def _entry(item: ElementTree.Element) -> Entry:
-    name = item.findtext("Name", "")
-    if item.find("Name[@Encoded='true']") is not None:
-        name = unquote(name)
-    marks = {mark.tag.lower() for mark in item.iterfind("Metadata/*") if mark.text == "true"}
-    if item.tag == "BlobPrefix" or marks & {"hdi_isfolder", "is_directory"}:
-        return Entry(f"{name.removesuffix('/')}/")
-    size = int(item.findtext("Properties/Content-Length", "0"))
-    modified = parsedate_to_datetime(item.findtext("Properties/Last-Modified", ""))
-    return Entry(name, False, size, modified.timestamp())
-
-
-def _failure(status: int, code: str | None, body: bytes) -> Failure:
-    message = detail = ""
-    with suppress(ElementTree.ParseError):
-        root = ElementTree.fromstring(body)
-        code = code or root.findtext("Code")
-        message = root.findtext("Message", "").partition("\n")[0]
-        detail = root.findtext("AuthenticationErrorDetail", "")  # It may quote the signature.
-    # Only Azure's own codes say that a blob is absent or present.
-    kind = _KINDS.get(
-        code or "", FailureKind.FATAL if status in (404, 412) else kind_of_status(status)
-    )
-    if kind is FailureKind.DENIED and ("expir" in detail.lower() or "time frame" in detail):
-        kind = FailureKind.EXPIRED
-    return Failure(kind, f"HTTP {status} {code or ''}: {message}".removesuffix(": "))
+def _entry(item: Any) -> Entry:
+    if isinstance(item, BlobProperties):
+        marks = {name.lower() for name, value in (item.metadata or {}).items() if value == "true"}
+        if not marks & {"hdi_isfolder", "is_directory"}:
+            return Entry(item.name, False, item.size or 0, item.last_modified.timestamp())
+    return Entry(f"{item.name.removesuffix('/')}/")

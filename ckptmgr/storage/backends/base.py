@@ -1,7 +1,7 @@
 """What the commit and the transfers need from a store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -25,8 +25,13 @@ class Entry:
     modified: float | None = None
 
 
+def by_name(entries: Iterable[Entry]) -> tuple[Entry, ...]:
+    """A listing in the order of its names."""
+    return tuple(sorted(entries, key=lambda entry: entry.name))
+
+
 class Backend(ABC):
-    """A store, opened on one folder. Opening it touches nothing.
+    """A store, opened on one folder. Opening it makes no request and writes nothing.
 
     Paths are literal, relative to that folder and joined by "/"; "" is the folder itself.
     Every method is thread-safe, works after a fork, answers from the store and never from a cache,
@@ -41,17 +46,16 @@ class Backend(ABC):
     #: The folder as messages and records show it: absolute, without secrets or a trailing slash.
     url: str
 
-    _opened_with: tuple[tuple[Any, ...], dict[str, Any]]
+    _opened_with: Callable[[], object]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Self":
         backend = super().__new__(cls)
-        backend._opened_with = (args, kwargs)
+        backend._opened_with = partial(cls, *args, **kwargs)
         return backend
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as the call that opened it, since connections cannot travel."""
-        args, kwargs = self._opened_with
-        return partial(type(self), **kwargs), args
+        """Pickle as the call that opened it, since connections cannot be pickled."""
+        return self._opened_with, ()
 
     @abstractmethod
     def __init__(
@@ -80,13 +84,14 @@ class Backend(ABC):
     def write_parts(
         self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
     ) -> None:
-        """Like `write`, for a file too large for memory. Taking a part ends the last one."""
+        """Like `write`, for a file too large for memory. Each part is valid until the next."""
 
     @abstractmethod
     def create(self, path: str, data: bytes) -> None:
         """Store a small file durably, with its folders, only if it is absent.
 
-        Raises `FileExistsError`, also when an earlier try of this call succeeded unseen.
+        Raises `FileExistsError`, also when an earlier try of this call succeeded but its response
+        was lost.
         """
 
     @abstractmethod
@@ -104,9 +109,9 @@ class Backend(ABC):
         raise NotImplementedError
 
     def copy(self, source: str, target: str) -> bool:
-        """Link or copy a file within the store, to the end. False if the store has no such call.
+        """Link or copy a file within the store, and wait for it. False if the store cannot.
 
-        If `renames`, it makes no folder: one that is gone was taken from a save that has lost.
+        If `renames`, it makes no folder: if the folder is gone, the save has lost its claim.
         """
         return False
 

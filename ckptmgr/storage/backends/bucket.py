@@ -12,11 +12,12 @@ import aiohttp
 
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
-from ckptmgr.storage.backends.base import Entry
+from ckptmgr.storage.backends.base import Entry, by_name
 from ckptmgr.storage.backends.connection import C
 from ckptmgr.storage.backends.loop import Body, Watch, get_loop
+from ckptmgr.storage.backends.os_errors import restart_if_dropped
 from ckptmgr.storage.backends.paths import exactly, flat
-from ckptmgr.storage.backends.remote import RemoteDriver, check_url
+from ckptmgr.storage.backends.remote import RemoteBackend, check_url
 from ckptmgr.storage.backends.retry import Failure, FailureKind
 from ckptmgr_aio.cancel import CancelScope
 
@@ -39,10 +40,10 @@ class Page:
     next_token: str | None
 
 
-class BucketDriver(RemoteDriver[C]):
+class BucketBackend(RemoteBackend[C]):
     """fsspec's driver supplies credentials, endpoint and session; each call is one literal request.
 
-    Its own file methods are passed by: they read patterns into paths, cache listings, retry on
+    Its file methods are not used: they expand patterns in paths, cache listings, retry on
     their own, and give one error for a missing bucket and an empty prefix.
     """
 
@@ -72,6 +73,9 @@ class BucketDriver(RemoteDriver[C]):
     def _page(self, folder: str, prefix: str, recursive: bool, token: str | None) -> Page: ...
 
     @abstractmethod
+    def _get(self, path: str, wanted: range) -> bytes: ...
+
+    @abstractmethod
     def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None: ...
 
     @abstractmethod
@@ -90,7 +94,7 @@ class BucketDriver(RemoteDriver[C]):
             is_folder = name.endswith("/")
             if name.strip("/") and not (is_folder and recursive):
                 entries.add(Entry(name[:-1], True) if is_folder else replace(entry, name=name))
-        return tuple(entries)
+        return by_name(entries)
 
     def _keys(self, folder: str, prefix: str, recursive: bool) -> Iterator[Entry]:
         token = None
@@ -100,19 +104,23 @@ class BucketDriver(RemoteDriver[C]):
             if not (token := page.next_token):
                 return
 
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        if stop <= start:  # HTTP has no empty range, and an absent file must still raise.
+            return self._get(path, range(1))[:0]
+        return self._get(path, range(start, stop))
+
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
         view = flat(data)
         if len(view) > LARGEST_REQUEST:
-            self.write_parts(path, len(view), [view])
+            restart_if_dropped(lambda: self.write_parts(path, len(view), [view]))
         else:
             self._put(path, view, only_if_absent=False)
 
     def write_parts(
         self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
     ) -> None:
-        checked = exactly(size, parts, self.url_of(path))
         part_size = max(PART_SIZE, -(-size // (_MOST_PARTS * MIB)) * MIB)
-        even = _even_parts(checked, size, part_size)
+        even = _even_parts(exactly(size, parts, self.url_of(path)), size, part_size)
         if size <= part_size:
             self._put(path, next(even), only_if_absent=False)
         else:
@@ -181,8 +189,20 @@ def body_of(view: memoryview, watch: Watch) -> Iterator[Body]:
         body.let_go()
 
 
-def range_header(start: int, stop: int) -> str:
-    return f"bytes={start}-{min(stop, 1 << 62) - 1}"
+def range_header(wanted: range) -> str:
+    return f"bytes={wanted.start}-{min(wanted.stop, 1 << 62) - 1}"
+
+
+async def read_response(
+    response: aiohttp.ClientResponse, watch: Watch, wanted: range | None
+) -> bytes:
+    """The `wanted` bytes of a file, or the whole body of an error or of any other response."""
+    chunks, status = response.content.iter_any(), response.status
+    if wanted is None or status >= 300:
+        content = await watch.gather(chunks, None)
+        return b"" if status == 416 else content  # The range starts past the end of the file.
+    length = None if "Content-Encoding" in response.headers else response.content_length
+    return await read_range(watch, chunks, status, length, wanted)
 
 
 async def read_range(
@@ -196,7 +216,7 @@ async def read_range(
 
 
 def _even_parts(parts: Iterator[memoryview], size: int, part_size: int) -> Iterator[memoryview]:
-    """Parts of `part_size` bytes but the last, which comes only once `parts` has ended well."""
+    """Parts of `part_size` bytes but the last, which comes only after `parts` ended cleanly."""
     buffer = memoryview(b"")
     held = sent = 0
     for part in parts:

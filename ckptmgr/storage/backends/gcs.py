@@ -1,4 +1,4 @@
-"""Google Cloud Storage, through gcsfs's credentials and session."""
+"""Google Cloud Storage, with gcsfs's credentials. `gcs_client` says why the requests are ours."""
 
 import json
 from collections.abc import Iterator
@@ -11,13 +11,10 @@ from gcsfs.core import GCSFileSystem
 from gcsfs.retry import ChecksumError, HttpError, is_retriable
 from google.auth import exceptions as auth
 
+from ckptmgr._compat.gcsfs import open_session
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Entry
-from ckptmgr.storage.backends.bucket import (
-    BucketDriver,
-    Page,
-    range_header,
-)
+from ckptmgr.storage.backends.bucket import BucketBackend, Page, range_header
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.gcs_client import Answer, Checker, Client, Upload, quoted
 from ckptmgr.storage.backends.loop import Watch
@@ -26,30 +23,47 @@ from ckptmgr.storage.backends.retry import Failure, FailureKind
 _FIELDS = "kind,nextPageToken,prefixes,items(name,size,updated)"
 
 
-class GCSDriver(BucketDriver[Client]):
+class GCSBackend(BucketBackend[Client]):
     _is_checked = False
+    _had_credentials = False
 
     def _connect(self, timeout: float) -> Client:
-        # The plain class: the one that gcsfs registers would add gRPC, for zonal buckets.
-        fs = GCSFileSystem(**{**self._options, "asynchronous": True, "skip_instance_cache": True})
+        fs = self._authenticate()
 
-        async def open_session() -> None:
+        async def connect() -> aiohttp.ClientSession:
             if self._config.max_requests > 32:  # aiohttp's default is 100 connections.
-                fs.session_kwargs = {
-                    "connector": aiohttp.TCPConnector(limit=0),
-                    **fs.session_kwargs,
-                }
-            await fs._set_session()
+                unlimited = aiohttp.TCPConnector(limit=0)
+                fs.session_kwargs = {"connector": unlimited, **fs.session_kwargs}
+            return await open_session(fs)
 
-        Watch(timeout).run(open_session)
+        client = Client(fs, Watch(timeout).run(connect), self._bucket)
         detach_finalizers(fs)
-        client = Client(fs, self._bucket)
         try:
             self._refuse_zonal(client, timeout)
         except BaseException:
             client.close()
             raise
         return client
+
+    def _authenticate(self) -> Any:
+        """Credentials that were found once are waited for, where gcsfs would go on anonymously."""
+        ours = {"asynchronous": True, "skip_instance_cache": True}
+        try:
+            # The plain class: the one that gcsfs registers would add gRPC, for zonal buckets.
+            fs = GCSFileSystem(**{**self._options, **ours})
+        except Exception as error:
+            if not self._had_credentials:
+                raise
+            raise Failure(FailureKind.EXPIRED, self._explain(error).cause) from None
+        if self._had_credentials and fs.credentials.credentials is None:
+            raise Failure(FailureKind.EXPIRED, "the credentials can no longer be found")
+        self._had_credentials = fs.credentials.credentials is not None
+        return fs
+
+    def _spoils_client(self, failure: Failure) -> bool:
+        # An anonymous client that is denied may date from an outage, so the next call looks again.
+        is_anonymous = failure.kind is FailureKind.DENIED and not self._had_credentials
+        return is_anonymous or super()._spoils_client(failure)
 
     def _refuse_zonal(self, client: Client, timeout: float) -> None:
         if self._is_checked:
@@ -74,11 +88,8 @@ class GCSDriver(BucketDriver[Client]):
 
     def _explain(self, error: Exception) -> Failure:
         failure = super()._explain(error)
-        if isinstance(error, auth.RefreshError) or (
-            isinstance(error, HttpError) and error.code == 401
-        ):
-            return Failure(FailureKind.EXPIRED, failure.cause)
-        if isinstance(error.__cause__, auth.RefreshError):
+        is_unrefreshed = any(isinstance(e, auth.RefreshError) for e in (error, error.__cause__))
+        if is_unrefreshed or (isinstance(error, HttpError) and error.code == 401):
             return Failure(FailureKind.EXPIRED, failure.cause)
         if "Network error" in failure.cause:  # gcsfs could not ask when a raw token expires.
             return Failure(FailureKind.TRANSIENT, failure.cause)
@@ -100,19 +111,20 @@ class GCSDriver(BucketDriver[Client]):
 
         answer = self._request("list", folder, ask)
         entries = [Entry(name) for name in answer.get("prefixes", ())]
+        # A server may leave out a field that is zero, as protobuf's JSON does.
         entries += [
-            Entry(item["name"], False, int(item["size"]), _seconds(item["updated"]))
+            Entry(item["name"], False, int(item.get("size", 0)), _seconds(item["updated"]))
             for item in answer.get("items", ())
         ]
         return Page(entries, answer.get("nextPageToken"))
 
-    def read(self, path: str, start: int, stop: int) -> bytes:
+    def _get(self, path: str, wanted: range) -> bytes:
         tail = f"o/{quoted(self._key(path))}"
-        headers = {"Range": range_header(start, stop), "Accept-Encoding": "identity"}
+        headers = {"Range": range_header(wanted), "Accept-Encoding": "identity"}
 
         def get(client: Client, timeout: float) -> bytes:
             url = client.url(tail, "/download", alt="media")
-            return client.send("GET", url, timeout, headers=headers, wanted=range(start, stop)).body
+            return client.send("GET", url, timeout, headers=headers, wanted=wanted).body
 
         try:
             return self._request("read", path, get, FailureKind.ABSENT)

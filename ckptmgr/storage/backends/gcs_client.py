@@ -1,5 +1,12 @@
-"""Single requests to the JSON API of Google Cloud Storage, on gcsfs's session."""
+"""Single requests to the JSON API of Google Cloud Storage, with gcsfs's credentials and session.
 
+They are our own because every call of gcsfs, `call` included, makes up to six tries with pauses
+that cannot be set or cancelled, and logs the error unredacted. It also holds a second copy of each
+body, and reports no progress within a request. The retry policy, the memory budget and stall
+detection each rule that out.
+"""
+
+import errno
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,12 +19,13 @@ from gcsfs.checkers import get_consistency_checker
 from yarl import URL
 
 from ckptmgr.config import MIB
-from ckptmgr.storage.backends.bucket import body_of, read_range
+from ckptmgr.storage.backends.bucket import body_of, read_response
 from ckptmgr.storage.backends.loop import Watch, close_on_loop
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 _NO_BODY = memoryview(b"")
 _INCOMPLETE = 308
+_NOT_ERRORS = ((_INCOMPLETE, "PUT"), (416, "GET"))
 
 
 @dataclass(frozen=True)
@@ -34,13 +42,17 @@ class Answer:
 
 
 class Client:
-    def __init__(self, fs: Any, bucket: str) -> None:
+    def __init__(self, fs: Any, session: aiohttp.ClientSession, bucket: str) -> None:
         self.fs = fs
+        self._session = session
         self._bucket = bucket
 
     def url(self, tail: str, api: str = "", **query: str | None) -> str:
-        parameters = urlencode(self.fs._get_params(query), quote_via=quote)
-        base = f"{self.fs._location.rstrip('/')}{api}/storage/v1/b/{quoted(self._bucket)}"
+        if payer := self.fs.requester_pays:
+            query["userProject"] = payer if isinstance(payer, str) else self.fs.project
+        parameters = urlencode({n: v for n, v in query.items() if v is not None}, quote_via=quote)
+        endpoint = self.fs.base.removesuffix("/storage/v1/").rstrip("/")
+        base = f"{endpoint}{api}/storage/v1/b/{quoted(self._bucket)}"
         return f"{base}/{tail}?{parameters}".removesuffix("?")
 
     def send(
@@ -53,17 +65,15 @@ class Client:
         wanted: range | None = None,
     ) -> Answer:
         """One request. `wanted` is the range to read, of an object's content."""
-        # Here and not on the loop, since it may block to refresh the token.
-        signed = self.fs._get_headers(
-            {"Content-Type": "application/octet-stream", **(headers or {})}
-        )
+        signed = {"Content-Type": "application/octet-stream", **(headers or {})}
+        self.fs.credentials.apply(signed)  # Not on the loop: it may block to refresh the token.
         if view:
             signed["Content-Length"] = str(len(view))
         watch = Watch(timeout)
 
         async def exchange() -> Answer:
             with body_of(view, watch) as body:
-                async with self.fs.session.request(
+                async with self._session.request(
                     method,
                     URL(url, encoded=True),
                     headers=signed,
@@ -71,24 +81,16 @@ class Client:
                     timeout=aiohttp.ClientTimeout(),
                     allow_redirects=method == "GET",
                 ) as response:
-                    chunks, status = response.content.iter_any(), response.status
-                    if wanted is None or status >= 300:
-                        content = await watch.gather(chunks, None)
-                    else:
-                        encoded = "Content-Encoding" in response.headers
-                        length = None if encoded else response.content_length
-                        content = await read_range(watch, chunks, status, length, wanted)
-                    return Answer(status, response.headers, content)
+                    content = await read_response(response, watch, wanted)
+                    return Answer(response.status, response.headers, content)
 
         answer = watch.run(exchange)
-        if wanted is not None and answer.status == 416:
-            return Answer(416, answer.headers, b"")
-        if answer.status >= 300 and (answer.status, method) != (_INCOMPLETE, "PUT"):
-            raise _failure(answer, "authorization" in map(str.lower, signed))
+        if answer.status >= 300 and (answer.status, method) not in _NOT_ERRORS:
+            raise _failure(answer, method, "authorization" in map(str.lower, signed))
         return answer
 
     def close(self) -> None:
-        close_on_loop(self.fs.session.close)
+        close_on_loop(self._session.close)
 
 
 class Checker:
@@ -151,16 +153,18 @@ class Upload:
         )
 
 
-def _failure(answer: Answer, has_token: bool) -> Failure:
+def _failure(answer: Answer, method: str, has_token: bool) -> Failure:
     message = answer.body.decode(errors="replace")
     with suppress(ValueError, KeyError, TypeError):
         message = str(json.loads(message)["error"]["message"])
-    kind = kind_of_status(answer.status)
+    kind, cause = kind_of_status(answer.status), f"HTTP {answer.status}: {message}"
+    if method == "PUT" and answer.status in (404, 410):  # Only resumable uploads use PUT.
+        return Failure(FailureKind.FATAL, f"the server dropped the upload ({cause})", errno.ESTALE)
     if answer.status == 401 and (has_token or "Invalid Credentials" in message):
         kind = FailureKind.EXPIRED
     elif answer.status == 404 and "bucket does not exist" in message:
         kind = FailureKind.NO_BUCKET
-    return Failure(kind, f"HTTP {answer.status}: {message}".removesuffix(": "))
+    return Failure(kind, cause.removesuffix(": "))
 
 
 def quoted(name: str) -> str:

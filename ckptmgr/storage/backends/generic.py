@@ -8,11 +8,12 @@ from typing import Any
 
 import fsspec
 
+from ckptmgr._compat.fsspec import options_in_url
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError
-from ckptmgr.storage.backends.base import Entry
+from ckptmgr.storage.backends.base import Entry, by_name
 from ckptmgr.storage.backends.paths import exactly, scratch_name
-from ckptmgr.storage.backends.remote import RemoteDriver, check_url, without_password
+from ckptmgr.storage.backends.remote import RemoteBackend, check_url, without_password
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "modified", "timeModified")
@@ -26,7 +27,7 @@ class _Client:
         """fsspec has no call for it: a file system closes when its last reference goes."""
 
 
-class GenericDriver(RemoteDriver[_Client]):
+class GenericBackend(RemoteBackend[_Client]):
     """`create` is only as atomic as the driver makes it, and timeouts are the driver's own."""
 
     # Drivers parse these as a URL's, or expand them as a pattern.
@@ -43,17 +44,13 @@ class GenericDriver(RemoteDriver[_Client]):
             raise ConfigError(
                 f"There is no driver for {scheme}:// URLs: {error}. Check the URL, or install one"
             ) from error
-        try:
-            login = self._class._get_kwargs_from_urls(url)
-        except ValueError:
-            login = None
-        if login is None:  # Outside the handler, whose error would quote a part of the password.
+        if (login := options_in_url(self._class, url)) is None:
             raise ConfigError(
                 f"The host or port of the {scheme}:// URL cannot be read. "
                 "Check them, and pass any password in storage_options"
             )
         super().__init__(url, {**login, **storage_options}, config)
-        self._root = self._class._strip_protocol(url)
+        self._root = fsspec.core.strip_protocol(url)
         self.url = without_password(url)
         # fsspec's own `mv` copies and then deletes.
         self.renames = self._class.mv is not fsspec.AbstractFileSystem.mv
@@ -79,7 +76,7 @@ class GenericDriver(RemoteDriver[_Client]):
 
     def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
         full = self._key(folder)
-        return self._request("list", folder, lambda c, _: tuple(_scan(c.fs, full, "", recursive)))
+        return self._request("list", folder, lambda c, _: by_name(_scan(c.fs, full, "", recursive)))
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         full = self._key(path)
@@ -96,7 +93,7 @@ class GenericDriver(RemoteDriver[_Client]):
         return self._request("read", path, read, FailureKind.ABSENT)
 
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
-        full = self._key(path)
+        full, parents = self._key(path), parents or not self.renames
 
         def write(client: _Client, timeout: float) -> None:
             self._prepare(client.fs, full, parents)
@@ -107,7 +104,7 @@ class GenericDriver(RemoteDriver[_Client]):
     def write_parts(
         self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
     ) -> None:
-        full = self._key(path)
+        full, parents = self._key(path), parents or not self.renames
         # A driver's open file cannot be retried, and commits when dropped. A local copy can be.
         with self.temporary_folder() as folder:
             local = folder / scratch_name()
@@ -168,7 +165,7 @@ class GenericDriver(RemoteDriver[_Client]):
             fs = client.fs
             if not _exists(fs, old):
                 raise FileNotFoundError(source)
-            # Many a `mv` moves into a folder that exists.
+            # If the target exists, many drivers' `mv` would move the source into it.
             if _exists(fs, new) and not _remove_empty(fs, new):
                 raise FileExistsError(target)
             self._prepare(fs, new, True)

@@ -9,11 +9,11 @@ from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import StorageError
-from ckptmgr.storage.backends.base import Backend, Entry
+from ckptmgr.storage.backends.base import Backend, Entry, by_name
 from ckptmgr.storage.backends.paths import check_inside, exactly, join
 
 
-class MemoryDriver(Backend):
+class MemoryBackend(Backend):
     """Each step is one operation on a dict, so it is atomic with no lock that a fork could hold."""
 
     def __init__(
@@ -33,7 +33,7 @@ class MemoryDriver(Backend):
                     entries.add(Entry(name.partition("/")[0], is_folder=True))
                 else:
                     entries.add(Entry(name, False, len(file.getvalue()), file.modified.timestamp()))
-        return tuple(entries)
+        return by_name(entries)
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         file = self._fs.store.get(self._key(path))

@@ -4,21 +4,27 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends import posix
 from ckptmgr.storage.backends.disk import DiskBackend, FolderGoneError
-from ckptmgr.storage.backends.paths import exactly, flat
+from ckptmgr.storage.backends.paths import Options, exactly, flat
 
 _SMALL = 1 << 20
 
 
-class MountDriver(DiskBackend):
-    """There a rename is a copy, or is refused, while a file shows only once it is closed.
+class MountBackend(DiskBackend):
+    """On such a mount a rename copies or fails, and a file appears only once it is closed.
 
-    So large files are written under their own names, and small ones too where nothing renames.
+    So large files are written under their final names, as are small ones if renames fail.
     """
 
+    def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None:
+        super().__init__(url, storage_options, config)
+        self.local_path = None  # Direct I/O is for real disks.
+
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
+        parents = parents or not self.renames
         view = flat(data)
         if len(view) <= _SMALL:
             try:
@@ -31,6 +37,7 @@ class MountDriver(DiskBackend):
     def write_parts(
         self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
     ) -> None:
+        parents = parents or not self.renames
         # Not truncated, since it may be a link to a file of another checkpoint.
         with suppress(FileNotFoundError), self._failing("replace", path, FileNotFoundError):
             os.unlink(self._full(path))

@@ -1,11 +1,29 @@
-"""Turns an OSError into a StorageError that names the path, the cause and what to do."""
+"""Errors by errno: a StorageError with advice for each, and restarts of a dropped upload."""
 
 import errno
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ckptmgr.errors import CheckpointError, StorageError
+
+logger = logging.getLogger(__name__)
+
+
+def restart_if_dropped(upload: Callable[[], None]) -> None:
+    """Call `upload` again, at most twice, if the server has dropped its earlier parts (ESTALE).
+
+    A backend cannot do that within `write_parts`, whose parts are gone once they are sent.
+    """
+    for _ in range(2):
+        try:
+            return upload()
+        except StorageError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            logger.warning("Starting an upload again after this error: %s", error)
+    return upload()
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.disk import DiskBackend
-from ckptmgr.storage.backends.driven import ObjectBackend, RenameBackend
 from ckptmgr.storage.backends.paths import normalize_url, scheme_of
+from ckptmgr.storage.backends.schemes import ObjectBackend, RenameBackend
 
 _BUILT_IN: dict[str, type[Backend]] = {
     "disk": DiskBackend,

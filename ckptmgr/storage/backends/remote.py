@@ -1,4 +1,4 @@
-"""What the drivers of remote stores share: a connection, retries, and errors without secrets."""
+"""What remote backends share: a connection, retries, and errors without secrets."""
 
 import errno
 import os
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _UNREACHABLE = frozenset({errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH})
 
 
-class RemoteDriver(Backend, Generic[C]):
+class RemoteBackend(Backend, Generic[C]):
     """A subclass sets `url` and `_root`, and makes each request through `_request`."""
 
     #: Characters that the store itself would change in a name.
@@ -98,9 +98,8 @@ class RemoteDriver(Backend, Generic[C]):
             return result
         kind = failure.kind
         if client is None and kind in (FailureKind.ABSENT, FailureKind.EXISTS):
-            kind = (
-                FailureKind.FATAL
-            )  # That is about a key file, say, and not about the store's content.
+            # The error is about a local file, such as a key, and not about the store's content.
+            kind = FailureKind.FATAL
         if client is not None and self._spoils_client(failure):
             self._connection.drop(client)
         raise Failure(kind, redact(failure.cause, self._options), failure.errno)

@@ -1,4 +1,4 @@
-"""S3 and its like, through s3fs's client."""
+"""S3 and compatible servers, through s3fs's client."""
 
 import errno
 import logging
@@ -17,7 +17,7 @@ from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.backends.bucket import (
-    BucketDriver,
+    BucketBackend,
     Page,
     body_of,
     range_header,
@@ -67,17 +67,25 @@ _shared_loader = cache(create_loader)
 class _Client:
     def __init__(self, fs: Any) -> None:
         self._fs = fs
+        self._clients = {fs.s3}  # With `cache_regions`, s3fs adds one for the bucket's region.
 
     async def call(self, operation: str, **arguments: Any) -> Any:
         """As s3fs calls it, with the user's `s3_additional_kwargs`, but only once."""
-        method = getattr(await self._fs.get_s3(arguments["Bucket"]), operation)
-        return await method(**self._fs._get_s3_method_kwargs(method, self._fs.req_kw, **arguments))
+        client = await self._fs.get_s3(arguments["Bucket"])
+        self._clients.add(client)
+        model = client.meta.service_model.operation_model(
+            client.meta.method_to_api_mapping[operation]
+        )
+        given = {**self._fs.s3_additional_kwargs, **self._fs.req_kw, **arguments}
+        accepted = {n: given[n] for n in model.input_shape.members if given.get(n) is not None}
+        return await getattr(client, operation)(**accepted)
 
     def close(self) -> None:
-        close_on_loop(lambda: self._fs._s3creator.__aexit__(None, None, None))
+        for client in self._clients:
+            close_on_loop(client.close)
 
 
-class S3Driver(BucketDriver[_Client]):
+class S3Backend(BucketBackend[_Client]):
     _mangled_in_url = "?"
     _has_conditional_writes = True
 
@@ -183,13 +191,13 @@ class S3Driver(BucketDriver[_Client]):
         first = self._page(path, key, False, None).entries
         return next((entry.size for entry in first if entry.name == key), None)
 
-    def read(self, path: str, start: int, stop: int) -> bytes:
+    def _get(self, path: str, wanted: range) -> bytes:
         key = self._key(path)
 
         async def get(client: _Client, watch: Watch) -> bytes:
             try:
                 answer = await client.call(
-                    "get_object", Bucket=self._bucket, Key=key, Range=range_header(start, stop)
+                    "get_object", Bucket=self._bucket, Key=key, Range=range_header(wanted)
                 )
             except boto.ClientError as error:
                 if error.response["ResponseMetadata"]["HTTPStatusCode"] == 416:
@@ -199,7 +207,7 @@ class S3Driver(BucketDriver[_Client]):
             length = answer.get("ContentLength")
             try:
                 chunks = _chunks(answer["Body"])
-                return await read_range(watch, chunks, status, length, range(start, stop))
+                return await read_range(watch, chunks, status, length, wanted)
             finally:
                 answer["Body"].close()
 
@@ -251,7 +259,7 @@ class S3Driver(BucketDriver[_Client]):
                     MultipartUpload={"Parts": sent},
                 )
             except FileNotFoundError:
-                # The upload is gone also if an earlier try completed it unseen.
+                # The upload is gone also if an earlier try completed it and its response was lost.
                 if self._size(path) != size:
                     raise StorageError(
                         f"Cannot write {self.url_of(path)}: its upload was aborted on the server. "

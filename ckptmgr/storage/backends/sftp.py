@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import paramiko  # type: ignore[import-untyped, unused-ignore]
 from fsspec.implementations.sftp import SFTPFileSystem
 
+from ckptmgr._compat.fsspec import options_in_url
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends import sftp_steps as steps
-from ckptmgr.storage.backends.base import Entry
+from ckptmgr.storage.backends.base import Entry, by_name
 from ckptmgr.storage.backends.paths import exactly, flat
-from ckptmgr.storage.backends.remote import RemoteDriver, check_url, without_password
+from ckptmgr.storage.backends.remote import RemoteBackend, check_url, without_password
 from ckptmgr.storage.backends.retry import Failure, FailureKind
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class _Client:
         self._ssh.close()
 
 
-class SFTPDriver(RemoteDriver[_Client]):
+class SFTPBackend(RemoteBackend[_Client]):
     renames = True
 
     def __init__(
@@ -71,11 +72,7 @@ class SFTPDriver(RemoteDriver[_Client]):
     ) -> None:
         scheme, _, rest = url.partition("://")
         check_url(url, rest, "?#")
-        try:
-            login = SFTPFileSystem._get_kwargs_from_urls(url)
-        except ValueError:
-            login = None
-        if login is None:  # Outside the handler, whose error would quote a part of the password.
+        if (login := options_in_url(SFTPFileSystem, url)) is None:
             raise ConfigError(f"The URL must have the form {scheme}://user@host:port/folder")
         super().__init__(url, {**login, **storage_options}, config)
         self._root = f"/{rest.partition('/')[2].rstrip('/')}"
@@ -113,7 +110,7 @@ class SFTPDriver(RemoteDriver[_Client]):
 
     def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
         full = self._key(folder)
-        return self._do("list", folder, lambda ftp: tuple(steps.scan(ftp, full, "", recursive)))
+        return self._do("list", folder, lambda ftp: by_name(steps.scan(ftp, full, "", recursive)))
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         full = self._key(path)
@@ -123,6 +120,7 @@ class SFTPDriver(RemoteDriver[_Client]):
         )
 
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
+        parents = parents or not self.renames
         self._put(
             path, flat(data), steps.rename, parents, *([] if parents else [FailureKind.ABSENT])
         )
@@ -160,6 +158,7 @@ class SFTPDriver(RemoteDriver[_Client]):
     ) -> None:
         full = self._key(path)
         scratch, offset = steps.beside(full), 0
+        parents = parents or not self.renames
         expected = [] if parents else [FailureKind.ABSENT]
 
         def append(ftp: Any) -> None:
@@ -171,7 +170,7 @@ class SFTPDriver(RemoteDriver[_Client]):
             try:
                 steps.rename(ftp, scratch, full)
             except FileNotFoundError:
-                if ftp.stat(full).st_size != size:  # Else an earlier try did it, unseen.
+                if ftp.stat(full).st_size != size:  # Else an earlier try renamed it.
                     raise
 
         with self._removed_on_failure(scratch):

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import paramiko  # type: ignore[import-untyped, unused-ignore]
-
+from ckptmgr._compat.paramiko import fsync
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.backends.paths import scratch_name
 from ckptmgr.storage.backends.retry import Failure, FailureKind
@@ -106,7 +105,7 @@ def write(ftp: Any, file: Any, view: memoryview, *, durable: bool) -> None:
 
 def _sync(ftp: Any, file: Any) -> None:
     try:
-        ftp._request(paramiko.sftp.CMD_EXTENDED, "fsync@openssh.com", file.handle)
+        fsync(ftp, file)
     except OSError as error:
         if not _is_unsupported(error):
             raise

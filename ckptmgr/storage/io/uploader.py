@@ -8,7 +8,7 @@ from functools import partial
 from ckptmgr.config import GIB, MIB
 from ckptmgr.format.files import FileRecord
 from ckptmgr.storage.backends.base import Backend
-from ckptmgr.storage.backends.os_errors import as_storage_error
+from ckptmgr.storage.backends.os_errors import as_storage_error, restart_if_dropped
 from ckptmgr.storage.cache.entry import CachedFiles
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.resources import DRIVER_COPIES, IOResources, whole_blocks
@@ -62,7 +62,7 @@ class Uploader(FileWriter):
 
     def store(self, source: Source, digests: Digests) -> None:
         if source.size > self._largest:
-            self._stream(source, digests)
+            restart_if_dropped(partial(self._stream, source, digests))
         else:
             self._send_whole(source, digests)
         self.progress.count("uploaded", source.size)

@@ -1,12 +1,19 @@
+import ssl
+import time
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
+from functools import partial
 
+import aiohttp
 import pytest
+from azure.core.credentials import AccessToken
 from azure.storage.blob import generate_container_sas
 
 from ckptmgr.errors import StorageError
-from tests.support.proxy import Reply
+from tests.support.certificates import make_certificate
+from tests.support.proxy import Proxy, Reply
 from tests.support.servers import BUCKET, USER
+from tests.support.stores import Store
 
 
 def copy_state(status, code=200):
@@ -87,12 +94,58 @@ def test_the_empty_folders_of_a_hierarchical_account_are_removed(azure_store, op
     name = azure_store.url.rpartition("/")[2]
     listing = (
         f"<EnumerationResults><Blobs><Blob><Name>{name}/a/b</Name><Properties>"
-        "<ResourceType>directory</ResourceType></Properties>"
+        "<ResourceType>directory</ResourceType><BlobType>BlockBlob</BlobType></Properties>"
         "<Metadata><hdi_isfolder>true</hdi_isfolder></Metadata></Blob></Blobs></EnumerationResults>"
     )
     with azure_store.behind_proxy() as (store, proxy):
-        proxy.inject(Reply(200, listing.encode()), times=2, method="GET")
+        proxy.inject(
+            Reply(200, listing.encode(), {"Content-Type": "application/xml"}), times=2, method="GET"
+        )
         backend = opened(store)
         assert backend.list("a", recursive=True) == ()
         backend.remove_folder("a")
     assert [r.target.partition(name)[2] for r in proxy.requests("DELETE")] == ["/a/b", "/a"]
+
+
+@pytest.mark.parametrize(
+    ("location", "host"),
+    [
+        ("box@me.dfs.core.windows.net", "me.blob.core.windows.net"),
+        ("box@me", "me.blob.core.windows.net"),
+        ("box@me.dfs.core.chinacloudapi.cn", "me.blob.core.chinacloudapi.cn"),
+        ("me.blob.core.usgovcloudapi.net/box", "me.blob.core.usgovcloudapi.net"),
+        ("box@onelake.dfs.fabric.microsoft.com", "onelake.blob.fabric.microsoft.com"),
+    ],
+)
+def test_the_endpoint_is_the_urls_host(opened, location, host):
+    backend = opened(Store("azure", f"abfss://{location}/run", {"sas_token": "sig=made-up"}))
+    client = backend._connect(30)  # This sends nothing.
+    client.close()
+    assert client.url(backend._key("file")) == f"https://{host}/box/run/file?sig=made-up"
+
+
+class TenantCredential:
+    async def get_token(self, *scopes, tenant_id="home", **options):
+        return AccessToken(f"for-{tenant_id}", int(time.time()) + 3600)
+
+
+def test_a_401_challenge_is_answered_with_the_whole_body(tmp_path, opened, monkeypatch):
+    make_certificate(tmp_path)
+    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    server.load_cert_chain(tmp_path / "public.crt", tmp_path / "private.key")
+    trust = ssl.create_default_context(cafile=tmp_path / "public.crt")
+    monkeypatch.setattr(aiohttp, "TCPConnector", partial(aiohttp.TCPConnector, ssl=trust))
+    proxy = Proxy("", "azure")  # Every response is scripted. The SDK sends tokens only over TLS.
+    proxy._server.socket = server.wrap_socket(proxy._server.socket, server_side=True)
+    host = proxy.url.removeprefix("http://")
+    challenge = (
+        f"Bearer authorization_uri=https://{host}/other/authorize resource_id=https://{host}"
+    )
+    proxy.inject(Reply(401, headers={"WWW-Authenticate": challenge}))
+    proxy.inject(Reply(201), times=None)
+    options = {"account_name": USER, "account_host": host, "credential": TenantCredential()}
+    with proxy:
+        store = Store("azure", "az://box/run", options)
+        opened(store, request_timeout=5, retry_deadline=0.01).write("file", bytes(300_000))
+    sent = [(request.headers["authorization"], request.uploaded) for request in proxy.log]
+    assert sent == [("Bearer for-home", 300_000), ("Bearer for-other", 300_000)]

@@ -1,8 +1,15 @@
 import json
+from pathlib import Path
 
 import pytest
+import torch
+from google.auth.exceptions import DefaultCredentialsError
+from google.oauth2.credentials import Credentials
 
+from ckptmgr import CheckpointManager
+from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
+from ckptmgr.storage.backends import bucket
 from tests.support.proxy import Reply
 
 
@@ -48,3 +55,99 @@ def test_a_copy_goes_on_until_the_server_says_done(gcs_store, opened):
         assert backend.copy("file", "twin")
         assert proxy.log[-1].target.endswith("rewriteToken=more")
         assert backend.read("twin", 0, 9) == b"content"
+
+
+@pytest.fixture
+def outages(gcs_store, monkeypatch):
+    """Default credentials, of which one look-up fails for each item in this list."""
+    pending = []
+
+    def default(**options):
+        if pending:
+            raise DefaultCredentialsError(pending.pop())
+        return Credentials("made-up"), "test"
+
+    monkeypatch.setattr("google.auth.default", default)
+    monkeypatch.setattr("gcsfs.credentials.GoogleCredentials.tokens", {})
+    del gcs_store.storage_options["token"]
+    return pending
+
+
+@pytest.mark.parametrize("token", [None, "google_default"])
+def test_credentials_that_once_worked_are_waited_for(gcs_store, opened, outages, token):
+    gcs_store.storage_options["token"] = token
+    with gcs_store.behind_proxy() as (store, proxy):
+        backend = opened(store)
+        backend.write("file", b"1")
+        outages += ["down"] * 4
+        proxy.inject("expired")
+        backend.write("file", b"2")
+    assert outages == []
+    assert {request.headers.get("authorization") for request in proxy.log} == {"Bearer made-up"}
+
+
+def test_a_client_that_began_in_an_outage_does_not_stay_anonymous(gcs_store, opened, outages):
+    outages.append("down")
+    with gcs_store.behind_proxy() as (store, proxy):
+        proxy.inject(Reply(401), times=None, match=lambda r: "authorization" not in r.headers)
+        backend = opened(store)
+        with pytest.raises(StorageError, match="401"):
+            backend.write("file", b"1")
+        backend.write("file", b"1")
+        assert backend.read("file", 0, 9) == b"1"
+
+
+def test_a_write_starts_again_if_its_upload_is_gone_but_not_for_ever(
+    gcs_store, opened, monkeypatch
+):
+    monkeypatch.setattr(bucket, "PART_SIZE", MIB)
+    monkeypatch.setattr(bucket, "LARGEST_REQUEST", MIB)
+    data = bytes(range(251)) * 10_000
+    with gcs_store.behind_proxy() as (store, proxy):
+        backend = opened(store)
+        proxy.inject(Reply(410), skip=1, method="PUT")
+        backend.write("file", data)
+        assert backend.read("file", 0, 1 << 30) == data
+        assert len(proxy.requests("POST")) == 2
+        proxy.inject(Reply(410), times=None, method="PUT")
+        with pytest.raises(StorageError, match="dropped the upload"):
+            backend.write("file", data)
+
+
+def test_a_save_starts_a_large_file_again_if_its_upload_is_gone(gcs_store):
+    tensor = torch.arange(5 * MIB)
+    config = {"memory_budget": 64 * MIB}
+    with (
+        gcs_store.behind_proxy() as (store, proxy),
+        CheckpointManager(store.url, cache_dir=False, config=config, **store.kwargs) as manager,
+    ):
+        proxy.inject(Reply(410), skip=1, method="PUT")
+        manager.save({"file": InFolder(tensor.numpy().tobytes())})
+        assert len(proxy.requests("POST", "resumable")) == 2
+        manager.verify()
+
+
+class InFolder:
+    def __init__(self, data):
+        self.data = data
+
+    def serialize(self, folder):
+        Path(folder, "data").write_bytes(self.data)
+
+    def deserialize(self, folder):
+        self.data = Path(folder, "data").read_bytes()
+
+
+def test_an_object_listed_without_a_size_is_empty(gcs_store, opened):
+    item = {"name": f"{gcs_store.url.rpartition('/')[2]}/pin", "updated": "2024-01-01T00:00:00Z"}
+    listing = json.dumps({"kind": "storage#objects", "items": [item]}).encode()
+    with gcs_store.behind_proxy() as (store, proxy):
+        proxy.inject(Reply(200, listing), match="fields=")
+        assert [(entry.name, entry.size) for entry in opened(store).list("")] == [("pin", 0)]
+
+
+def test_requester_pays_names_the_project(gcs_store, opened):
+    gcs_store.storage_options["requester_pays"] = True
+    with gcs_store.behind_proxy() as (store, proxy):
+        opened(store).write("file", b"1")
+    assert "userProject=test" in proxy.log[-1].target

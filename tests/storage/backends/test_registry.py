@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.storage.backends import Backend, get_backend, register_backend
 from tests.support.outside import SQLiteBackend
@@ -31,7 +32,54 @@ def open_url(url, backend=None):
     ],
 )
 def test_the_url_chooses_the_backend(url, name):
-    assert type(open_url(url)) is get_backend(name)
+    backend, cls = open_url(url), get_backend(name)
+    assert isinstance(backend, cls) and backend.renames == cls.renames
+
+
+@pytest.mark.parametrize("name", ["object", "rename"])
+def test_a_built_in_name_opens_the_stores_own_backend_and_pickles_with_it(tmp_path, name):
+    backend = pickle.loads(pickle.dumps(get_backend(name)(str(tmp_path), {}, CheckpointConfig())))
+    assert type(backend).__name__ == "MountBackend"
+    assert (backend.renames, backend.local_path) == (name == "rename", None)
+
+
+class Inverting:
+    """A user's subclass, with its own signature and with attribute names that ours have too."""
+
+    def __init__(self, folder):
+        super().__init__(folder, {}, CheckpointConfig())
+        self._key = self._full = 0xFF
+
+    def invert(self, data):
+        return bytes(byte ^ self._key for byte in data)
+
+    def read(self, path, start, stop):
+        return self.invert(super().read(path, start, stop))
+
+    def write(self, path, data, *, parents=True):
+        super().write(path, self.invert(data), parents=parents)
+
+    def write_parts(self, path, size, parts, *, parents=True):
+        super().write_parts(path, size, (memoryview(self.invert(part)) for part in parts))
+
+
+class InvertingObject(Inverting, get_backend("object")):
+    pass
+
+
+class InvertingRename(Inverting, get_backend("rename")):
+    pass
+
+
+def test_a_subclass_of_a_built_in_name_runs_each_override_once(tmp_path, memory_store):
+    backend = pickle.loads(pickle.dumps(InvertingObject(memory_store.url)))
+    backend.write_parts("file", 1, [memoryview(b"\x01")])
+    assert type(backend) is InvertingObject and backend.read("file", 0, 9) == b"\x01"
+    assert memory_store.open().read("file", 0, 9) == b"\xfe"
+    backend = InvertingRename(str(tmp_path))
+    backend.write("a/file", b"\x01")
+    backend.rename("a", "b")
+    assert (tmp_path / "b/file").read_bytes() == b"\xfe"
 
 
 def test_local_paths_are_made_absolute_and_stay_literal(tmp_path, monkeypatch):

@@ -1,7 +1,5 @@
 """What only S3 has: policies, old servers, multipart uploads, and its way with HTTPS."""
 
-import datetime
-import ipaddress
 import json
 import re
 from contextlib import closing
@@ -11,14 +9,12 @@ from pathlib import Path
 import botocore.session
 import pytest
 import torch
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from ckptmgr import CheckpointManager
 from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
 from tests.support import servers
+from tests.support.certificates import make_certificate
 
 HUGE = memoryview(bytes(17 * MIB))
 DOCS = Path(__file__).parents[3] / "docs" / "clouds.md"
@@ -150,20 +146,3 @@ def test_https_works_and_an_unknown_certificate_fails_at_once(s3_server, opened,
         backend.write_parts("huge", len(HUGE), [HUGE])
         assert [entry.size for entry in backend.list("")] == [0, 3 * MIB + 1, len(HUGE)]
         assert backend.read("file", 0, 1 << 30) == bytes(3 * MIB + 1)
-
-
-def make_certificate(folder):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=test")
-    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(1)
-    address = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(x509.SubjectAlternativeName([address]), critical=False)
-        .sign(key, hashes.SHA256())
-    )
-    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    (folder / "public.crt").write_bytes(certificate.public_bytes(pem))
-    (folder / "private.key").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
-    )
