@@ -15,17 +15,12 @@ import torch
 from benchmarks.harness import MIB
 from ckptmgr import CheckpointConfig
 from ckptmgr.format.files import BLOCK, DIGEST_SIZE, FileRecord
-from ckptmgr.format.index import (
-    INDEX,
-    RankEntry,
-    Section,
-    decode_index,
-    decode_section,
-    encode,
-    section_name,
-)
+from ckptmgr.format.index import INDEX, Section, decode_index, decode_section
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.pipeline.save.indexing import Contribution, build_index, split_sections
+from ckptmgr.pipeline.save.agreement import Agreement
+from ckptmgr.pipeline.save.commit import Commit
+from ckptmgr.pipeline.save.indexing import Contribution, Save, write_index, write_section
+from ckptmgr.pipeline.save.labels import Labels
 from ckptmgr.pipeline.save.layout import Planner, describe
 from ckptmgr.pipeline.save.plan import LocalShards
 from ckptmgr.state.records import LocalTensor
@@ -106,17 +101,25 @@ def record(name, size):
 def save(collective, planner, tensors):
     """Plan and index one save. Gives the rank's section, its files and, on rank 0, the index."""
     layout = planner.lay_out(collective, tensors)
-    records = {shard.name: record(shard.name, shard.size) for shard in layout.shards}
-    shared, own = split_sections(layout.shards, layout.tensors, {}, {}, records)
-    section = encode(own)
-    entry = RankEntry(file=record(section_name(collective.rank), len(section)))
-    sizes = {name: file.size for name, file in records.items()}
+    captured = SimpleNamespace(per_rank={}, is_list=False)
+    state = Save(collective, None, Labels(None, {}, {}), captured, Agreement({}, []), layout, None)
+    commit = Commit(collective, None, files=[record(s.name, s.size) for s in layout.shards])
+    written = []
+
+    def write(commit, sources, reuse):
+        written.append(bytearray(sources[0].size))
+        sources[0].fill(memoryview(written[-1]), 0)
+        commit.files.append(record(sources[0].name, sources[0].size))
+
+    committer = SimpleNamespace(write=write)
+    own = write_section(committer, commit, state)
     # Rank 0 alone writes the steps, so the others add nothing to the shared section.
-    contributions = collective.gather(Contribution(Section(), entry, sizes), Contribution)
+    report = commit.sizes, Contribution(Section(), own.entry, own.requires)
+    reports = collective.gather(report, tuple[dict[str, int], Contribution])
     if collective.rank:
-        return section, len(records) + 1, None
-    contributions[0].shared = shared
-    return section, len(records) + 2, encode(build_index(layout.plan, {}, False, contributions))
+        return bytes(written[0]), len(commit.files), None
+    write_index(committer, commit, state, [own, *(other for _, other in reports[1:])])
+    return bytes(written[0]), len(commit.files), bytes(written[1])
 
 
 def resume(size, rank, tensors, index_bytes, section_bytes):

@@ -11,21 +11,9 @@ from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import find_world, global_rank
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.cache.cache import Cache, open_cache
-from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.io.reuse import Previous
 from ckptmgr.storage.io.transfer import Transfer
 
 CacheDir = str | os.PathLike[str] | Literal[False] | None
-
-
-@dataclass(frozen=True)
-class Destination:
-    """Where the files of one save go, and which earlier files may stand in for them."""
-
-    folder: str
-    checkpoint_id: str
-    previous: Previous | None
-    progress: Progress
 
 
 @dataclass(kw_only=True)

@@ -2,17 +2,30 @@
 
 import random
 import threading
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
-from ckptmgr.config import CheckpointConfig
+from ckptmgr.config import CheckpointConfig, WriterConfig
+from ckptmgr.pipeline.context import Context
+from ckptmgr.pipeline.save.commit import Committer
 from ckptmgr.storage.backends import Backend
 from ckptmgr.storage.backends.disk import DiskBackend
 from ckptmgr.storage.catalog.names import is_marker
 from ckptmgr.storage.io.contents import reading
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.io.sources import MemorySource
+from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from ckptmgr.storage.run.run import Run
 from tests.support.fake import build_checkpoint
 
 # One request at a time, so that the n-th operation is the same in every run of a test.
 SERIAL = CheckpointConfig(max_requests=1)
+# Saves share it, so that thousands of them set up no threads or buffers of their own.
+PLAIN = Context(
+    run_url="",
+    cache_dir=False,
+    config=replace(SERIAL, incremental=False, writer=WriterConfig(type="python")),
+)
 SHARD = "model.00000.safetensors"
 
 
@@ -72,6 +85,9 @@ class Watched(Backend):
     def rename(self, source, target):
         self._call("rename", source, target)
 
+    def copy(self, source, target):
+        return self._call("copy", source, target)
+
     def url_of(self, path):
         return self.inner.url_of(path)
 
@@ -85,42 +101,53 @@ def fake(step=0, **labels):
     return build_checkpoint(files, step=step, **labels)
 
 
-def upload(backend, claim, checkpoint):
-    for name, data in checkpoint.files.items():
-        backend.write(f"{claim.folder}/{name}", data)
+class WatchedSource(MemorySource):
+    """A local file is written past the backend, so its source calls the hook in mid-write."""
+
+    def __init__(self, name, data, backend):
+        super().__init__(name, data)
+        self.memory = None
+        self._before = backend.local_path and getattr(backend, "before", None)
+
+    def fill(self, view, offset):
+        if self._before:
+            self._before("fill", self.name)
+        super().fill(view, offset)
 
 
-def commit(claim, backend, checkpoint):
-    try:
-        upload(backend, claim, checkpoint)
-        return claim.publish(checkpoint.manifest_bytes, checkpoint.sizes)
-    except BaseException:
-        claim.abandon()
-        raise
+def replicated_of(run, rule=None):
+    """`run` as the primary of a manager that has no mirrors."""
+    replicated = ReplicatedRun("memory://unused", keep=rule, config=run.config)
+    replicated.primary = run
+    return replicated
 
 
-def save(run, step=0, rule=None, **labels):
-    """What the manager does with a Run, prune included."""
-    checkpoint = fake(step, **labels)
-    saved = commit(run.claim(checkpoint.id), run.backend, checkpoint)
-    run.tidy(rule, saved.number)
-    return saved
+@contextmanager
+def written(replicated, checkpoint, context=PLAIN):
+    """The manager's own committer, and its commit once `checkpoint`'s files are written."""
+    committer, backend = Committer(context, replicated), replicated.primary.backend
+    with ExitStack() as cleanup, context.collective("save") as collective:
+        commit = committer.begin(collective, Progress(), cleanup)
+        committer.write(commit, [WatchedSource(*f, backend) for f in checkpoint.files.items()])
+        yield committer, commit
 
 
-def save_to(replicated, step=0, **labels):
-    checkpoint = fake(step, **labels)
-    saved = commit(replicated.claim(checkpoint.id), replicated.primary.backend, checkpoint)
-    replicated.committed(saved)
-    return saved
+def save_to(replicated, step=0, checkpoint=None, context=PLAIN, **labels):
+    checkpoint = checkpoint or fake(step, **labels)
+    with written(replicated, checkpoint, context) as (committer, commit):
+        return committer.publish(commit, lambda _: checkpoint.manifest)
+
+
+def save(run, step=0, rule=None, **options):
+    return save_to(replicated_of(run, rule), step, **options)
 
 
 def leave_unfinished(run, step=0):
     """All files of a save whose writer died before it published. Returns its number."""
-    checkpoint = fake(step)
-    claim = run.claim(checkpoint.id)
-    upload(run.backend, claim, checkpoint)
-    claim.leave()
-    return claim.number
+    with written(replicated_of(run), fake(step)) as (_, commit):
+        commit.claim.leave()
+        commit.claim = None
+    return commit.number
 
 
 def numbers(run):

@@ -1,32 +1,27 @@
-"""The part of a save that touches the store: claim, write, report and publish, on all ranks."""
+"""The commit of a checkpoint by all ranks: begin, write, publish. It knows files, not tensors."""
 
 import logging
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from datetime import datetime, timezone
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import msgspec
 
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.rendezvous import polling
 from ckptmgr.errors import CheckpointError, CoordinationError
-from ckptmgr.format.checkpoint import Checkpoint, Stats, checkpoint_of
-from ckptmgr.format.files import FileRecord, describe
-from ckptmgr.format.index import INDEX, RankEntry, Section, encode, section_name
-from ckptmgr.format.manifest import Manifest, decode_manifest, encode_manifest, encode_metrics
-from ckptmgr.pipeline.context import Context, Destination
-from ckptmgr.pipeline.save.agreement import Agreement
-from ckptmgr.pipeline.save.indexing import Contribution, build_index, features_of, split_sections
-from ckptmgr.pipeline.save.labels import Labels
-from ckptmgr.pipeline.save.layout import ShardLayout
-from ckptmgr.state.records import Captured
+from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
+from ckptmgr.format.files import FileRecord
+from ckptmgr.format.manifest import Manifest, decode_manifest, encode_manifest
+from ckptmgr.pipeline.context import Context
 from ckptmgr.storage.catalog.replica import open_replica
 from ckptmgr.storage.commit.claim import Claim, claim_visible
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous
-from ckptmgr.storage.io.sources import FileSource, MemorySource, Source
+from ckptmgr.storage.io.sources import Source
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from ckptmgr_aio.cancel import CancelScope
 
@@ -35,20 +30,27 @@ logger = logging.getLogger(__name__)
 # How long a network file system may take to show rank 0's claim to another machine.
 _VISIBLE_SECONDS = 5.0
 
-WriteShards = Callable[[Destination], list[FileRecord]]
 
-
-@dataclass(frozen=True)
-class Save:
-    """One save that is ready to be stored. `afterwards` unwinds once the session has ended."""
+@dataclass
+class Commit:
+    """One rank's view of a commit. With the defaults it has claimed nothing, as in a mock save."""
 
     collective: Collective
     progress: Progress
-    labels: Labels
-    captured: Captured
-    agreement: Agreement
-    layout: ShardLayout
-    afterwards: ExitStack
+    checkpoint_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    number: int = -1
+    #: Where the files go, and the checkpoint whose unchanged files may be linked.
+    folder: str = ""
+    previous: Previous | None = None
+    #: What this rank has written. The publish checks the size of each in the store.
+    files: list[FileRecord] = field(default_factory=list)
+    #: Only rank 0 has it.
+    claim: Claim | None = None
+    is_published: bool = False
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {record.name: record.size for record in self.files}
 
 
 class _Claimed(msgspec.Struct):
@@ -66,63 +68,77 @@ class _Claimed(msgspec.Struct):
 
 
 class Committer:
-    """It remembers this rank's files of the last save, to compare the next one with."""
+    """Commits one checkpoint at a time in the primary, on the caller's thread.
+
+    Every rank calls `begin`, then `write` as often as it needs, then `publish`. Nothing is
+    published before every rank has reported its files durable, and nothing is cleaned up while a
+    rank may still write. Rank 0's part in the store is the `Claim`, which a copy uses by itself.
+    """
 
     def __init__(self, context: Context, replicated: ReplicatedRun) -> None:
         self._context, self._replicated = context, replicated
         self._backend = replicated.primary.backend
+        #: This rank's files of the last commit, which saves the next one reading the index.
         self._last: Previous | None = None
         self._name = uuid.uuid4().hex
         #: Rank 0's manager that was last seen to share this one's folder.
         self._partner: str | None = None
         self._damage = replicated.primary.catalog.damage
 
-    def write(self, sources: Sequence[Source], to: Destination) -> list[FileRecord]:
-        """Store files from within this process."""
-        if not sources:
-            return []
-        transfer = self._context.transfer
-        return transfer.write(
-            self._backend, to.folder, to.checkpoint_id, sources, to.progress, to.previous
-        )
-
-    def commit(self, save: Save, write_shards: WriteShards) -> Checkpoint:
-        """Collective. Nothing is published before every rank has reported its files durable."""
-        if self._context.config.writer.type == "mock":
-            return self._rehearse(save, write_shards)
-        collective, progress = save.collective, save.progress
-        claims: list[Claim] = []
+    def begin(self, collective: Collective, progress: Progress, cleanup: ExitStack) -> Commit:
+        """Collective: claim the next number. `cleanup` must unwind after `collective` has ended."""
+        commit = Commit(collective, progress)
+        cleanup.callback(self._clean_up, commit)
         with progress.phase("claim"):
-            slot = collective.decide(lambda: self._claim(save, claims), _Claimed)
-            if collective.rank != 0 and slot.manager != self._partner:
-                self._check_folder(slot, collective.rank)
-            to = Destination(slot.folder, slot.id, self._previous(slot, collective.rank), progress)
-        try:
-            with progress.phase("write"):
-                scope = CancelScope(collective.check)
-                contribution, records = scope.run(self._write_all, save, to, write_shards)
-            with progress.phase("commit"):
-                contributions = collective.gather(contribution, Contribution)
-                data, path = collective.decide(
-                    lambda: self._publish(save, claims, to, contributions), tuple[bytes, str]
-                )
-        except BaseException:
-            if (cache := self._context.cache) is not None:
-                cache.discard(slot.id)
-            raise
-        self._last = Previous(path.rpartition("/")[2], slot.id, records)
+            claimed = collective.decide(lambda: self._claim(commit), _Claimed)
+            if collective.rank != 0 and claimed.manager != self._partner:
+                self._check_folder(claimed, collective.rank)
+            commit.number, commit.checkpoint_id = claimed.number, claimed.id
+            commit.folder, commit.previous = (
+                claimed.folder,
+                self._previous(claimed, collective.rank),
+            )
+        return commit
+
+    def write(self, commit: Commit, sources: Sequence[Source], *, reuse: bool = True) -> None:
+        """Store files durably, and add their records to `commit.files`."""
+        if sources:
+            # Another rank's failure stops the writes, but never the publish that follows them.
+            scope, previous = (
+                CancelScope(commit.collective.check),
+                commit.previous if reuse else None,
+            )
+            write = partial(self._context.transfer.write, self._backend, commit.folder)
+            commit.files += scope.run(
+                write, commit.checkpoint_id, sources, commit.progress, previous
+            )
+
+    def publish(
+        self,
+        commit: Commit,
+        manifest_of: Callable[[list[Any]], Manifest],
+        report: object = None,
+        kind: Any = None,
+    ) -> Checkpoint:
+        """Collective: check the files of all ranks, publish the manifest, and prune.
+
+        Rank 0 calls `manifest_of` with each rank's `report`, whose type is `kind`. That call may
+        still `write`. The commit sets the manifest's `id` and `nbytes`.
+        """
+        collective = commit.collective
+        with commit.progress.phase("commit"):
+            reports = collective.gather((commit.sizes, report), tuple[dict[str, int], kind])
+            data, path = collective.decide(
+                lambda: self._publish(commit, manifest_of, reports), tuple[bytes, str]
+            )
+        commit.is_published = True
+        self._last = Previous(path.rpartition("/")[2], commit.checkpoint_id, commit.files)
         if (cache := self._context.cache) is not None:
-            cache.settle(slot.id)
-        return self._report(checkpoint_of(decode_manifest(data, path), slot.number, path), progress)
+            cache.settle(commit.checkpoint_id)
+        return checkpoint_of(decode_manifest(data, path), commit.number, path)
 
-    def _claim(self, save: Save, claims: list[Claim]) -> _Claimed:
-        def end_unpublished() -> None:
-            # Cleaning up under a rank that still writes would leave its files with no claim.
-            for claim in claims:
-                claim.abandon() if save.collective.all_left else claim.leave()
-
-        save.afterwards.callback(end_unpublished)
-        claims.append(claim := self._replicated.claim(uuid.uuid4().hex))
+    def _claim(self, commit: Commit) -> _Claimed:
+        commit.claim = claim = self._replicated.claim(commit.checkpoint_id)
         reuses = self._context.config.incremental and not self._damage.forbids_reuse
         replica = self._replicated.previous() if reuses else None
         previous = None if replica is None else (replica.folder, replica.manifest.id)
@@ -130,23 +146,24 @@ class Committer:
             claim.number, claim.id, claim.folder, previous, self._name, self._backend.url
         )
 
-    def _check_folder(self, slot: _Claimed, rank: int) -> None:
+    def _check_folder(self, claimed: _Claimed, rank: int) -> None:
         """In another folder this rank's files would be lost, or replace those of a checkpoint."""
+        prefix = self._replicated.primary.prefix
         for waited in polling():
-            if claim_visible(self._backend, self._replicated.primary.prefix, slot.number, slot.id):
-                self._partner = slot.manager
+            if claim_visible(self._backend, prefix, claimed.number, claimed.id):
+                self._partner = claimed.manager
                 return
             if waited > min(_VISIBLE_SECONDS, self._context.config.coordination_timeout):
                 raise CoordinationError(
-                    f"{self._backend.url} on rank {rank} is not the same folder as {slot.url} on "
-                    "rank 0. All ranks must save to one place: use a shared file system or a "
+                    f"{self._backend.url} on rank {rank} is not the same folder as {claimed.url} "
+                    "on rank 0. All ranks must save to one place: use a shared file system or a "
                     "bucket."
                 )
 
-    def _previous(self, slot: _Claimed, rank: int) -> Previous | None:
-        if slot.previous is None:
+    def _previous(self, claimed: _Claimed, rank: int) -> Previous | None:
+        if claimed.previous is None:
             return None
-        folder, checkpoint_id = slot.previous
+        folder, checkpoint_id = claimed.previous
         if self._last is not None and self._last.id == checkpoint_id:
             return Previous(folder, checkpoint_id, self._damage.intact(folder, self._last.files))
         try:
@@ -159,93 +176,31 @@ class Committer:
             logger.warning("Reusing nothing of the previous checkpoint: %s", error)
             return None
 
-    def _write_all(
-        self, save: Save, to: Destination, write_shards: WriteShards
-    ) -> tuple[Contribution, list[FileRecord]]:
-        files = save.agreement.files
-        records = write_shards(to) + self.write([FileSource(f.name, f.path) for f in files], to)
-        shared, own = split_sections(
-            save.layout.shards,
-            save.layout.tensors,
-            save.captured.per_rank,
-            {file.name: file.per_rank for file in files},
-            {record.name: record for record in records},
-        )
-        sizes = {record.name: record.size for record in records}
-        if own == Section():
-            entry = RankEntry()
-        elif save.collective.size == 1:
-            entry = RankEntry(section=own)
-        else:
-            record = self._write_index(section_name(save.collective.rank), encode(own), to)
-            entry, sizes[record.name] = RankEntry(file=record), record.size
-        return Contribution(shared, entry, sizes, features_of(own)), records
-
-    def _write_index(self, name: str, data: bytes, to: Destination) -> FileRecord:
-        return self.write([MemorySource(name, data)], replace(to, previous=None))[0]
-
     def _publish(
-        self, save: Save, claims: list[Claim], to: Destination, contributions: list[Contribution]
+        self,
+        commit: Commit,
+        manifest_of: Callable[[list[Any]], Manifest],
+        reports: list[tuple[dict[str, int], Any]],
     ) -> tuple[bytes, str]:
-        if save.layout.plan is None:
-            raise CoordinationError("Only rank 0, which holds the plan, can publish")
-        index = build_index(
-            save.layout.plan, save.agreement.trees, save.captured.is_list, contributions
-        )
-        # Another rank's failure stops the writes, but never the publish that follows them.
-        record = CancelScope(save.collective.check).run(self._write_index, INDEX, encode(index), to)
-        sizes = {name: size for part in contributions for name, size in part.sizes.items()}
-        sizes[record.name] = record.size
-        requires = features_of(index.shared).union(*(part.requires for part in contributions))
+        if commit.claim is None:
+            raise CoordinationError("Only rank 0, which holds the claim, can publish")
+        manifest = manifest_of([report for _, report in reports])
+        sizes = {name: size for own, _ in reports for name, size in own.items()} | commit.sizes
         data = encode_manifest(
-            _manifest(save, to.checkpoint_id, record, sum(sizes.values()), sorted(requires))
+            msgspec.structs.replace(manifest, id=commit.checkpoint_id, nbytes=sum(sizes.values()))
         )
-        checkpoint = claims[0].publish(data, sizes)
-        claims.clear()
-        if to.previous is None:
+        checkpoint = commit.claim.publish(data, sizes)
+        if commit.previous is None:
             self._damage.forbids_reuse = False
-        with save.progress.phase("prune"):
+        with commit.progress.phase("prune"):
             self._replicated.committed(checkpoint)
         return data, checkpoint.path
 
-    def _rehearse(self, save: Save, write_shards: WriteShards) -> Checkpoint:
-        logger.warning("writer.type is mock: this save is timed, and NO checkpoint is stored")
-        to = Destination("", uuid.uuid4().hex, None, save.progress)
-        with save.progress.phase("write"):
-            nbytes = sum(record.size for record in self._write_all(save, to, write_shards)[1])
-        manifest = _manifest(save, to.checkpoint_id, describe(INDEX, b""), nbytes)
-        return self._report(checkpoint_of(manifest, -1, ""), save.progress)
-
-    def _report(self, checkpoint: Checkpoint, progress: Progress) -> Checkpoint:
-        stats = progress.stats()
-        if checkpoint.path:
-            logger.info("Saved %s (step %s)", checkpoint.path, checkpoint.step)
-        if self._context.config.writer.show_statistics:
-            # Asked for by name, so it must show even where logging was never set up.
-            level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING
-            logger.log(level, "Save statistics: %s", _summary(stats))
-        return replace(checkpoint, stats=stats)
-
-
-def _manifest(
-    save: Save, checkpoint_id: str, index: FileRecord, nbytes: int, requires: Sequence[str] = ()
-) -> Manifest:
-    return Manifest(
-        id=checkpoint_id,
-        step=save.labels.step,
-        metrics=encode_metrics(save.labels.metrics),
-        metadata=save.labels.metadata,
-        created=datetime.now(timezone.utc),
-        world_size=save.collective.size,
-        nbytes=nbytes,
-        index=index,
-        requires=tuple(requires),
-    )
-
-
-def _summary(stats: Stats) -> str:
-    phases = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in stats.seconds.items())
-    return (
-        f"{stats.bytes_written} bytes written, {stats.bytes_uploaded} uploaded, "
-        f"{stats.bytes_reused} reused; {phases}"
-    )
+    def _clean_up(self, commit: Commit) -> None:
+        if commit.is_published:
+            return
+        if (claim := commit.claim) is not None:
+            # Cleaning up under a rank that still writes would leave its files with no claim.
+            claim.abandon() if commit.collective.all_left else claim.leave()
+        if (cache := self._context.cache) is not None:
+            cache.discard(commit.checkpoint_id)

@@ -1,4 +1,4 @@
-"""The trainer's side of the writer process, which stores shards straight from the arena."""
+"""The trainer's side of the writer process, which stores shards from the staging buffer."""
 
 import logging
 import os
@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ckptmgr.errors import ConfigError, StorageError
-from ckptmgr.format.files import FileRecord
-from ckptmgr.pipeline.context import Context, Destination
+from ckptmgr.pipeline.context import Context
+from ckptmgr.pipeline.save.commit import Commit
 from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.pipeline.save.worker import STOP, Job
 from ckptmgr.storage.backends import Backend
@@ -44,19 +44,19 @@ class WriterProcess:
         self._context, self._backend, self._staging = context, backend, staging
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    def write(self, extents: list[tuple[str, int, int]], to: Destination) -> list[FileRecord]:
-        """Store the arena's (name, start, size) extents. The process is idle or gone afterwards."""
+    def write(self, extents: list[tuple[str, int, int]], commit: Commit) -> None:
+        """Store (name, start, size) ranges of the staging buffer. No write outlives this."""
         if self._running is not None and self._running[0].poll() is not None:
             logging.getLogger(__name__).warning("The writer process died while idle; restarting")
             self.close()
         try:
             process, connection = self._running or self._start()
-            connection.send(Job(to.folder, to.checkpoint_id, extents, to.previous))
+            connection.send(Job(commit.folder, commit.checkpoint_id, extents, commit.previous))
             outcome = self._await(process, connection)
         except (EOFError, OSError) as error:
             raise StorageError(
                 f"The writer process died (exit status {self.close()}) while it stored "
-                f"{self._backend.url_of(to.folder)}, so nothing was committed. "
+                f"{self._backend.url_of(commit.folder)}, so nothing was committed. "
                 "Was it out of memory? The next save starts a new one."
             ) from error
         except BaseException:
@@ -65,10 +65,10 @@ class WriterProcess:
         if isinstance(outcome, BaseException):
             raise outcome
         records, stats = outcome
-        to.progress.count("written", stats.bytes_written)
-        to.progress.count("uploaded", stats.bytes_uploaded)
-        to.progress.count("reused", stats.bytes_reused)
-        return list(records)
+        commit.progress.count("written", stats.bytes_written)
+        commit.progress.count("uploaded", stats.bytes_uploaded)
+        commit.progress.count("reused", stats.bytes_reused)
+        commit.files += records
 
     def close(self) -> int | None:
         """End the process, and give its exit status."""

@@ -1,16 +1,40 @@
-"""Builds the index of a save: each rank its own section, and rank 0 the shared one."""
+"""Describes a save: each rank writes its own section, and rank 0 the index and the manifest."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import datetime, timezone
 
 import msgspec
 
-from ckptmgr.format import tree
+from ckptmgr.distributed.collective import Collective
+from ckptmgr.errors import CoordinationError
+from ckptmgr.format import index, tree
 from ckptmgr.format.features import FEATURES
 from ckptmgr.format.files import FileRecord
-from ckptmgr.format.index import Index, Node, Piece, RankEntry, Section, TensorEntry
-from ckptmgr.pipeline.save.packing import Scope, Shard
-from ckptmgr.pipeline.save.plan import SavePlan
-from ckptmgr.state.records import LocalTensor
+from ckptmgr.format.index import Index, Piece, RankEntry, Section, TensorEntry
+from ckptmgr.format.manifest import Manifest, encode_metrics
+from ckptmgr.pipeline.save.agreement import Agreement
+from ckptmgr.pipeline.save.commit import Commit, Committer
+from ckptmgr.pipeline.save.labels import Labels
+from ckptmgr.pipeline.save.layout import ShardLayout
+from ckptmgr.pipeline.save.packing import Scope
+from ckptmgr.state.records import Captured
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.io.sources import MemorySource
+
+
+@dataclass(frozen=True)
+class Save:
+    """One save that is ready to be stored. `cleanup` unwinds once the collective has ended."""
+
+    collective: Collective
+    progress: Progress
+    labels: Labels
+    captured: Captured
+    agreement: Agreement
+    layout: ShardLayout
+    cleanup: ExitStack
 
 
 class Contribution(msgspec.Struct, array_like=True):
@@ -21,7 +45,6 @@ class Contribution(msgspec.Struct, array_like=True):
 
     shared: Section
     entry: RankEntry
-    sizes: dict[str, int]
     requires: set[str]
 
 
@@ -38,19 +61,12 @@ def features_of(section: Section) -> set[str]:
     return names
 
 
-def split_sections(
-    shards: Sequence[Shard],
-    tensors: Iterable[LocalTensor],
-    own_trees: dict[str, Node],
-    user_files: Mapping[str, bool],
-    records: Mapping[str, FileRecord],
-) -> tuple[Section, Section]:
-    """This rank's part of the shared section, and its own. `user_files` says which are its own."""
-    shared = Section()
-    own = Section(
-        own_trees, {t.name: TensorEntry(t.dtype, t.shape, []) for t in tensors if t.per_rank}
-    )
-    for shard in shards:
+def write_section(committer: Committer, commit: Commit, save: Save) -> Contribution:
+    """Index the files that this rank has written. Among several, its own section is a file."""
+    records = {record.name: record for record in commit.files}
+    tensors = {t.name: TensorEntry(t.dtype, t.shape, []) for t in save.layout.tensors if t.per_rank}
+    shared, own = Section(), Section(save.captured.per_rank, tensors)
+    for shard in save.layout.shards:
         section = shared if shard.scope is Scope.EVERYWHERE else own
         number = len(section.files)
         section.files.append(records[shard.name])
@@ -60,26 +76,56 @@ def split_sections(
                 own.tensors[item.name].pieces.append(piece)
             else:
                 section.pieces.setdefault(item.name, []).append(piece)
-    for name, is_own in user_files.items():
-        (own if is_own else shared).files.append(records[name])
-    return shared, own
+    for file in save.agreement.files:
+        (own if file.per_rank else shared).files.append(records[file.name])
+    if own == Section():
+        entry = RankEntry()
+    elif save.collective.size == 1:
+        entry = RankEntry(section=own)
+    else:
+        name = index.section_name(save.collective.rank)
+        entry = RankEntry(file=_write(committer, commit, name, own))
+    return Contribution(shared, entry, features_of(own))
 
 
-def build_index(
-    plan: SavePlan, trees: dict[str, Node], is_list: bool, contributions: Sequence[Contribution]
-) -> Index:
-    """Join what the ranks reported."""
+def write_index(
+    committer: Committer, commit: Commit, save: Save, contributions: Sequence[Contribution]
+) -> Manifest:
+    """On rank 0: join what the ranks reported, and return the manifest to publish."""
+    if (plan := save.layout.plan) is None:
+        raise CoordinationError("Only rank 0, which holds the plan, can write the index")
     tensors = {
         name: TensorEntry(spec.dtype, spec.shape, [], plan.tiling_of.get(name))
         for name, spec in plan.specs.items()
     }
-    files: list[FileRecord] = []
+    shared = Section(save.agreement.trees, tensors)
     for contribution in contributions:
-        first = len(files)
-        files += contribution.shared.files
+        first = len(shared.files)
+        shared.files += contribution.shared.files
         for name, pieces in contribution.shared.pieces.items():
             if first:
                 pieces = [Piece(p.offset, p.shape, p.file + first, p.start) for p in pieces]
             tensors[name].pieces += pieces
-    ranks = [contribution.entry for contribution in contributions]
-    return Index(Section(trees, tensors, files=files), ranks, plan.tilings, is_list)
+    joined = Index(shared, [c.entry for c in contributions], plan.tilings, save.captured.is_list)
+    requires = features_of(shared).union(*(c.requires for c in contributions))
+    return manifest_of(commit, save, _write(committer, commit, index.INDEX, joined), requires)
+
+
+def manifest_of(commit: Commit, save: Save, record: FileRecord, requires: set[str]) -> Manifest:
+    """`record` is that of the index. The publish raises `nbytes` to the sum over all ranks."""
+    return Manifest(
+        id=commit.checkpoint_id,
+        step=save.labels.step,
+        metrics=encode_metrics(save.labels.metrics),
+        metadata=save.labels.metadata,
+        created=datetime.now(timezone.utc),
+        world_size=save.collective.size,
+        nbytes=sum(commit.sizes.values()),
+        index=record,
+        requires=tuple(sorted(requires)),
+    )
+
+
+def _write(committer: Committer, commit: Commit, name: str, part: Index | Section) -> FileRecord:
+    committer.write(commit, [MemorySource(name, index.encode(part))], reuse=False)
+    return commit.files[-1]

@@ -1,22 +1,32 @@
-"""The part of a save that holds up its caller: capture, agree, plan and, if async, snapshot."""
+"""Runs a save from end to end: capture, agree, plan, snapshot if async, and commit."""
 
+import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import ConfigError
-from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.format.files import FileRecord
-from ckptmgr.pipeline.context import Context, Destination
+from ckptmgr.format.checkpoint import Checkpoint, Stats, checkpoint_of
+from ckptmgr.format.files import describe
+from ckptmgr.format.index import INDEX
+from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.memory import devices_of
 from ckptmgr.pipeline.save.agreement import agree
 from ckptmgr.pipeline.save.background import Background, SaveFuture
-from ckptmgr.pipeline.save.commit import Committer, Save
+from ckptmgr.pipeline.save.commit import Commit, Committer
 from ckptmgr.pipeline.save.decoupled import WriterProcess, check_reachable
+from ckptmgr.pipeline.save.indexing import (
+    Contribution,
+    Save,
+    manifest_of,
+    write_index,
+    write_section,
+)
 from ckptmgr.pipeline.save.labels import read_labels, step_or_none
 from ckptmgr.pipeline.save.layout import Planner
 from ckptmgr.pipeline.save.overlap import StepGuard
@@ -25,11 +35,14 @@ from ckptmgr.pipeline.save.source import ShardSource
 from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.state.save.capture import capture
 from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.io.sources import FileSource
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.device import DeviceCopier
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.pool import Pool
+
+logger = logging.getLogger(__name__)
 
 
 class Saver(ForkSafe):
@@ -45,7 +58,7 @@ class Saver(ForkSafe):
         super().__init__()
 
     def _reset(self) -> None:
-        # A forked child gets its own: the arena and the process of its parent may be in use.
+        # A forked child gets its own: its parent's staging buffer and process may be in use.
         decoupled = self._context.config.writer.decoupled
         self._staging = StagingBuffer(shared=decoupled)
         backend = self._replicated.primary.backend
@@ -63,8 +76,7 @@ class Saver(ForkSafe):
                 ShardSource(shard, tensors, copier)
                 for shard, tensors in zip(save.layout.shards, views, strict=True)
             ]
-            write = partial(CancelScope(save.collective.check).run, self._committer.write, sources)
-            return self._committer.commit(save, write)
+            return self._store(save, partial(self._committer.write, sources=sources))
 
     def save_async(
         self, objs: Any, step: Any, metrics: Any, metadata: Any, overlap: bool
@@ -160,9 +172,9 @@ class Saver(ForkSafe):
         self, stack: ExitStack, objs: Any, step: Any, metrics: Any, metadata: Any, bars: bool
     ) -> Save:
         context = self._context
-        # Whatever can raise on one rank alone does so within the session, which tells the others.
+        # What can fail on one rank alone runs within the collective, which tells the others.
         collective = context.collective("save", step_or_none(step))
-        afterwards = stack.enter_context(ExitStack())
+        cleanup = stack.enter_context(ExitStack())
         stack.enter_context(collective)
         self._background.raise_failure()
         progress = Progress(bars)
@@ -179,25 +191,56 @@ class Saver(ForkSafe):
         with progress.phase("plan"):
             agreement = agree(collective, captured, context.config.tag_validation)
             layout = self._planner.lay_out(collective, captured.tensors)
-        return Save(collective, progress, labels, captured, agreement, layout, afterwards)
+        return Save(collective, progress, labels, captured, agreement, layout, cleanup)
 
     def _finish(
         self, stack: ExitStack, save: Save, snapshot: Snapshot, guard: StepGuard
     ) -> Checkpoint:
-        def write(destination: Destination) -> list[FileRecord]:
+        def write(commit: Commit) -> None:
             if self._process is None:
-                records = self._committer.write(snapshot.sources, destination)
+                self._committer.write(commit, snapshot.sources)
             else:
-                records = self._process.write(snapshot.extents, destination)
+                CancelScope(save.collective.check).run(
+                    self._process.write, snapshot.extents, commit
+                )
             guard.check()
-            return records
 
         with stack:
             with save.progress.phase("overlap"):
                 guard.copy(snapshot.copy_rest)
-            return self._committer.commit(
-                save, partial(CancelScope(save.collective.check).run, write)
-            )
+            return self._store(save, write)
+
+    def _store(self, save: Save, write_shards: Callable[[Commit], None]) -> Checkpoint:
+        committer, writer = self._committer, self._context.config.writer
+        if writer.type == "mock":
+            logger.warning("writer.type is mock: this save is timed, and NO checkpoint is stored")
+            commit = Commit(save.collective, save.progress)
+        else:
+            commit = committer.begin(save.collective, save.progress, save.cleanup)
+        with save.progress.phase("write"):
+            write_shards(commit)
+            committer.write(commit, [FileSource(f.name, f.path) for f in save.agreement.files])
+            report = write_section(committer, commit, save)
+        if writer.type == "mock":
+            saved = checkpoint_of(manifest_of(commit, save, describe(INDEX, b""), set()), -1, "")
+        else:
+            finish = partial(write_index, committer, commit, save)
+            saved = committer.publish(commit, finish, report, Contribution)
+            logger.info("Saved %s (step %s)", saved.path, saved.step)
+        stats = save.progress.stats()
+        if writer.show_statistics:
+            _show(stats)
+        return replace(saved, stats=stats)
+
+
+def _show(stats: Stats) -> None:
+    # The user asked for it, so it must show even where logging was never set up.
+    level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING
+    phases = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in stats.seconds.items())
+    message = "Save statistics: %d bytes written, %d uploaded, %d reused; %s"
+    logger.log(
+        level, message, stats.bytes_written, stats.bytes_uploaded, stats.bytes_reused, phases
+    )
 
 
 def _shard_size(config: CheckpointConfig, replicated: ReplicatedRun) -> int:

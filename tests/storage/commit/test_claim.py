@@ -21,7 +21,6 @@ from tests.support.runs import (
     numbers,
     open_run,
     save,
-    upload,
     whole_checkpoints,
 )
 
@@ -33,6 +32,11 @@ def backend(request):
 
 def is_publish(verb, path):
     return verb == "rename" or (verb == "create" and path.endswith("manifest.json"))
+
+
+def upload(backend, claim, checkpoint):
+    for name, data in checkpoint.files.items():
+        backend.write(f"{claim.folder}/{name}", data)
 
 
 def begun(run):

@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -10,11 +11,11 @@ from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.replication.copy import Copier, complete, is_there
 from tests.support.runs import (
+    PLAIN,
     SERIAL,
     Killed,
     Watched,
     backend_maker,
-    commit,
     contents_of,
     dying_at,
     fake,
@@ -66,25 +67,30 @@ def recover(backend):
 
 @pytest.mark.parametrize("kind", [*KINDS, "s3", "sftp"])
 def test_a_killed_save_leaves_the_last_acknowledged_checkpoint_or_a_newer_whole_one(kind, request):
-    acknowledged = []
+    def act(run):
+        save(run, 1, keep_last(1) if kind in KINDS else None)
 
-    def prepare(run):
-        acknowledged[:] = put(run, 1)
+    steps = []
+    for backend, ids in crashes(backend_maker(kind, request), lambda run: put(run, 1), act):
+        latest = open_run(backend).latest()
+        assert [latest.id] == ids or latest.step == 1
+        steps.append(latest.step)
+        recover(backend)
+    # Once the new checkpoint is there, no later kill brings the old one back.
+    assert (set(steps), steps) == ({0, 1}, sorted(steps))
+
+
+def test_a_killed_save_that_links_files_leaves_their_first_checkpoint_whole(request):
+    context = replace(PLAIN, config=replace(PLAIN.config, incremental=True))
 
     def act(run):
-        checkpoint = fake(1)
-        saved = commit(run.claim(checkpoint.id), run.backend, checkpoint)
-        acknowledged.append(saved.id)
-        if kind in KINDS:
-            run.tidy(keep_last(1), saved.number)
+        save(run, 0, keep_last(1), context=context)
+        assert "copy" in dict(run.backend.calls)
 
-    steps = set()
-    for backend, _ in crashes(backend_maker(kind, request), prepare, act):
-        latest = open_run(backend).latest()
-        assert latest.id == acknowledged[-1] or (len(acknowledged), latest.step) == (1, 1)
-        steps.add(latest.step)
+    for backend, _ in crashes(backend_maker("disk", request), lambda run: put(run, 1), act):
+        assert whole_checkpoints(backend)
         recover(backend)
-    assert steps == {0, 1}
+    context.close()
 
 
 def test_a_killed_prune_spares_the_newest_and_the_pinned_and_is_finished_later(fresh):

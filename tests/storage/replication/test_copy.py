@@ -18,7 +18,6 @@ from ckptmgr.storage.replication.copy import copy_checkpoints
 from tests.support.fake import build_checkpoint
 from tests.support.runs import (
     SHARD,
-    commit,
     contents_of,
     fake,
     files_of,
@@ -27,8 +26,10 @@ from tests.support.runs import (
     leftovers,
     numbers,
     open_run,
+    replicated_of,
     save,
     whole_checkpoints,
+    written,
 )
 
 KILLED_AT_THE_SECOND_PUBLISH = """
@@ -69,7 +70,7 @@ def test_a_run_copied_through_all_clouds_is_the_same_to_the_byte(
 ):
     files = {SHARD: random.Random(0).randbytes(300_000), "files/empty": b""}
     ranked = build_checkpoint(files, ranks=[{"files/0/a": b"a"}, {"files/1/é [b]": b"b"}])
-    commit(source.claim(ranked.id), source.backend, ranked)
+    save(source, checkpoint=ranked)
     source.delete(0)
     source.pin(1)
     stores = [disk_store, s3_store, gcs_store, azure_store, disk_store.sibling()]
@@ -131,10 +132,10 @@ def test_another_id_under_a_number_stops_the_copy_before_it_writes(source, targe
 
 def test_a_number_that_a_live_save_holds_is_not_taken(source, target):
     checkpoint = fake(9)
-    claim = target.claim(checkpoint.id)
-    with pytest.raises(StorageError, match="Another save holds"):
-        cp(source, target, number=0)
-    assert commit(claim, target.backend, checkpoint) == target.latest()
+    with written(replicated_of(target), checkpoint) as (committer, commit):
+        with pytest.raises(StorageError, match="Another save holds"):
+            cp(source, target, number=0)
+        assert committer.publish(commit, lambda _: checkpoint.manifest) == target.latest()
 
 
 def test_a_folder_of_the_users_is_not_written_into(source, target):
