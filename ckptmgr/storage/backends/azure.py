@@ -5,11 +5,13 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
+from urllib.parse import unquote
+from xml.etree import ElementTree
 
 from adlfs import AzureBlobFileSystem
 from azure.core import exceptions as sdk
-from azure.storage.blob import BlobProperties
 from azure.storage.blob.aio import BlobClient
 
 from ckptmgr.errors import StorageError
@@ -82,23 +84,26 @@ class AzureBackend(BucketBackend[Client]):
         return self._call(verb, path, lambda c, _: call(c.container.get_blob_client(key)), *kinds)
 
     def _page(self, folder: str, prefix: str, recursive: bool, token: str | None) -> Page:
-        def inspect(response: Any) -> None:
-            body = response.http_response.body()
-            if response.http_response.status_code < 300 and b"<EnumerationResults" not in body:
-                raise Failure(FailureKind.TRANSIENT, "the answer is not a listing")
-            self._has_real_folders |= b"<ResourceType>" in body
+        query = {"restype": "container", "comp": "list", "include": "metadata", "prefix": prefix}
+        query |= {"delimiter": "" if recursive else "/", "marker": token or ""}
+        query = {name: value for name, value in query.items() if value}
 
-        async def ask(client: Client, watch: Watch) -> Page:
-            call: Any = client.container.list_blobs if recursive else client.container.walk_blobs
-            pages = call(prefix or None, ["metadata"], raw_response_hook=inspect).by_page(token)
-            entries = [_entry(item) async for item in await anext(pages)]
-            return Page(entries, pages.continuation_token)
+        def ask(client: Client, timeout: float) -> ElementTree.Element:
+            watch = Watch(timeout)
+            body = watch.run(lambda: client.get("", watch, None, **query))
+            with suppress(ElementTree.ParseError):
+                if (root := ElementTree.fromstring(body)).tag == "EnumerationResults":
+                    return root
+            raise Failure(FailureKind.TRANSIENT, "the answer is not a listing")
 
-        return self._call("list", folder, ask)
+        root = self._request("list", folder, ask)
+        if root.find("Blobs/*/Properties/ResourceType") is not None:
+            self._has_real_folders = True
+        return Page([*map(_entry, root.iterfind("Blobs/*"))], root.findtext("NextMarker"))
 
     def _get(self, path: str, wanted: range) -> bytes:
         key = self._key(path)
-        return self._call("read", path, lambda c, w: c.get(key, wanted, w), FailureKind.ABSENT)
+        return self._call("read", path, lambda c, w: c.get(key, w, wanted), FailureKind.ABSENT)
 
     def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None:
         key, headers = self._key(path), {"x-ms-blob-type": "BlockBlob", **_FILE}
@@ -109,7 +114,7 @@ class AzureBackend(BucketBackend[Client]):
 
     def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None:
         key = self._key(path)
-        blocks: list[str] = []
+        blocks: list[Any] = []  # Their ids.
 
         async def stage(client: Client, watch: Watch) -> None:
             name = base64.b64encode(blocks[-1].encode()).decode()  # As the SDK encodes it.
@@ -119,9 +124,7 @@ class AzureBackend(BucketBackend[Client]):
             for part in parts:  # noqa: B007
                 blocks.append(os.urandom(12).hex())
                 self._call("write", path, stage)
-            self._on_blob(
-                "write", path, lambda b: b.commit_block_list([*blocks], headers={**_FILE})
-            )
+            self._on_blob("write", path, lambda b: b.commit_block_list(blocks, headers={**_FILE}))
 
     def _discard_blocks(self, path: str) -> None:
         """Azure has no abort. If an older blob exists, the staged blocks expire after a week."""
@@ -187,9 +190,13 @@ class AzureBackend(BucketBackend[Client]):
             pause = min(2 * pause, 1.0)
 
 
-def _entry(item: Any) -> Entry:
-    if isinstance(item, BlobProperties):
-        marks = {name.lower() for name, value in (item.metadata or {}).items() if value == "true"}
-        if not marks & {"hdi_isfolder", "is_directory"}:
-            return Entry(item.name, False, item.size or 0, item.last_modified.timestamp())
-    return Entry(f"{item.name.removesuffix('/')}/")
+def _entry(item: ElementTree.Element) -> Entry:
+    name = item.findtext("Name", "")
+    if item.find("Name[@Encoded='true']") is not None:
+        name = unquote(name)
+    marks = {mark.tag.lower() for mark in item.iterfind("Metadata/*") if mark.text == "true"}
+    if item.tag == "BlobPrefix" or marks & {"hdi_isfolder", "is_directory"}:
+        return Entry(f"{name.removesuffix('/')}/")
+    size = int(item.findtext("Properties/Content-Length", "0"))
+    modified = parsedate_to_datetime(item.findtext("Properties/Last-Modified", ""))
+    return Entry(name, False, size, modified.timestamp())

@@ -29,7 +29,7 @@ _KINDS = {
 class _OneTry(ExponentialRetry):
     """Takes the place of the SDK's retry policy, and raises an error response as a Failure."""
 
-    async def send(self, request: Any) -> Any:
+    async def send(self, request: Any) -> Any:  # type: ignore[override, unused-ignore]
         result = await super().send(request)  # type: ignore[no-untyped-call]
         response = result.http_response
         if response.status_code >= 400 and not request.context.options.get("stream"):
@@ -43,6 +43,7 @@ class Client:
     `get` and `put` are requests of our own, signed by the SDK's policies. Its `download_blob` and
     `upload_blob` hold a second copy of the whole body, which breaks the memory budget, and report
     no progress within a request, which stall detection needs. `download_blob` also retries.
+    Listings use `get` too: the SDK's parser takes four times the CPU, on the shared event loop.
     """
 
     def __init__(self, fs: Any, container: str) -> None:
@@ -67,8 +68,9 @@ class Client:
             retry_policy=self._policy,
         )
 
-    async def get(self, key: str, wanted: range, watch: Watch) -> bytes:
-        request = self._request("GET", key, {"x-ms-range": range_header(wanted)})
+    async def get(self, key: str, watch: Watch, wanted: range | None = None, **query: str) -> bytes:
+        headers = {} if wanted is None else {"x-ms-range": range_header(wanted)}
+        request = self._request("GET", key, headers, **query)
         async with (await self._send(request, stream=True)).internal_response as response:
             content = await read_response(response, watch, wanted)
         if response.status >= 300 and response.status != 416:
@@ -96,7 +98,7 @@ class Client:
     def url(self, key: str, **query: str) -> str:
         base, _, signature = self.container.url.partition("?")
         parameters = "&".join(filter(None, (urlencode(query, quote_via=quote), signature)))
-        return f"{base}/{quote(key)}?{parameters}".removesuffix("?")
+        return f"{base}{'/' if key else ''}{quote(key)}?{parameters}".removesuffix("?")
 
     def _request(self, method: str, key: str, headers: Mapping[str, str], **query: str) -> Any:
         headers = {"x-ms-version": self.container.api_version, **headers}

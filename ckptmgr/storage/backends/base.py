@@ -1,7 +1,7 @@
 """What the commit and the transfers need from a store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ckptmgr.config import CheckpointConfig
+from ckptmgr.storage.backends.paths import Options
 from ckptmgr.storage.backends.temporary import temporary_folder
 
 if TYPE_CHECKING:
@@ -58,9 +59,7 @@ class Backend(ABC):
         return self._opened_with, ()
 
     @abstractmethod
-    def __init__(
-        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
-    ) -> None: ...
+    def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None: ...
 
     @abstractmethod
     def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:

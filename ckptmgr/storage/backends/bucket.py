@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import aiohttp
 
@@ -16,7 +16,7 @@ from ckptmgr.storage.backends.base import Entry, by_name
 from ckptmgr.storage.backends.connection import C
 from ckptmgr.storage.backends.loop import Body, Watch, get_loop
 from ckptmgr.storage.backends.os_errors import restart_if_dropped
-from ckptmgr.storage.backends.paths import exactly, flat
+from ckptmgr.storage.backends.paths import Options, exactly, flat
 from ckptmgr.storage.backends.remote import RemoteBackend, check_url
 from ckptmgr.storage.backends.retry import Failure, FailureKind
 from ckptmgr_aio.cancel import CancelScope
@@ -50,9 +50,7 @@ class BucketBackend(RemoteBackend[C]):
     #: Characters that fsspec's driver, and so other tools, would not take literally in a URL.
     _mangled_in_url = "?#"
 
-    def __init__(
-        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
-    ) -> None:
+    def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None:
         super().__init__(url, storage_options, config)
         scheme, _, rest = url.partition("://")
         check_url(url, rest, self._mangled_in_url + self._mangled)

@@ -3,16 +3,16 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import CheckpointError, ConfigError, StorageError
 from ckptmgr.storage.backends import posix
-from ckptmgr.storage.backends.base import Backend, Entry
+from ckptmgr.storage.backends.base import Backend, Entry, by_name
 from ckptmgr.storage.backends.paths import (
+    Options,
     check_inside,
     exactly,
     flat,
@@ -37,13 +37,11 @@ _ADVICE = {
 
 
 class DiskBackend(Backend):
-    """Publishes by `os.rename`. A file is written aside and synced before it gets its name."""
+    """Publishes by `os.rename`. A file is written under a scratch name, synced, then renamed."""
 
     renames = True
 
-    def __init__(
-        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
-    ) -> None:
+    def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None:
         # storage_options are for drivers. A script may keep them while only its path changes.
         self.url = normalize_url(url)
         if scheme := scheme_of(self.url):
@@ -55,8 +53,7 @@ class DiskBackend(Backend):
 
     def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
         with self._failing("list", folder):
-            entries = _scan(self._full(folder), "", recursive)
-            return tuple(sorted(entries, key=lambda entry: entry.name))
+            return by_name(_scan(self._full(folder), "", recursive))
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         with (
@@ -133,7 +130,7 @@ class DiskBackend(Backend):
     def _put_bytes(
         self, path: str, view: memoryview, place: Callable[[str, str], None], parents: bool
     ) -> None:
-        # Whoever tidies up may take the folder, or the unnamed file, from under the writer.
+        # A concurrent clean-up may delete the folder, or the scratch file, during the write.
         for _ in range(_TRIES if parents else 1):
             with suppress(FolderGoneError):
                 return self._put(path, [view], place, parents)

@@ -12,7 +12,7 @@ from ckptmgr._compat.fsspec import options_in_url
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends.base import Entry, by_name
-from ckptmgr.storage.backends.paths import exactly, scratch_name
+from ckptmgr.storage.backends.paths import Options, exactly, scratch_name
 from ckptmgr.storage.backends.remote import RemoteBackend, check_url, without_password
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
@@ -33,9 +33,7 @@ class GenericBackend(RemoteBackend[_Client]):
     # Drivers parse these as a URL's, or expand them as a pattern.
     _mangled = "?#*["
 
-    def __init__(
-        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
-    ) -> None:
+    def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None:
         scheme, _, rest = url.partition("://")
         check_url(url, rest, self._mangled)
         try:

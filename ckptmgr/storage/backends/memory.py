@@ -2,23 +2,20 @@
 
 import errno
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Backend, Entry, by_name
-from ckptmgr.storage.backends.paths import check_inside, exactly, join
+from ckptmgr.storage.backends.paths import Options, check_inside, exactly, join
 
 
 class MemoryBackend(Backend):
     """Each step is one operation on a dict, so it is atomic with no lock that a fork could hold."""
 
-    def __init__(
-        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
-    ) -> None:
+    def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None:
         self._root = url.partition("://")[2].strip("/")
         self._fs = MemoryFileSystem()
         self.url = f"memory://{self._root}"

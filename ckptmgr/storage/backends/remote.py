@@ -7,14 +7,14 @@ import ssl
 import unicodedata
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.connection import C, Connection
-from ckptmgr.storage.backends.paths import check_inside, join
+from ckptmgr.storage.backends.paths import Options, check_inside, join
 from ckptmgr.storage.backends.redact import redact
 from ckptmgr.storage.backends.retry import Failure, FailureKind, Retries
 
@@ -31,9 +31,7 @@ class RemoteBackend(Backend, Generic[C]):
     #: The folder's key or path within the store.
     _root: str
 
-    def __init__(
-        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
-    ) -> None:
+    def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None:
         self._options = dict(storage_options)
         self._config = config
         self._connection: Connection[C] = Connection()

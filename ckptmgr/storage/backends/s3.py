@@ -16,13 +16,7 @@ from botocore.parsers import ResponseParserError
 from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Entry
-from ckptmgr.storage.backends.bucket import (
-    BucketBackend,
-    Page,
-    body_of,
-    range_header,
-    read_range,
-)
+from ckptmgr.storage.backends.bucket import BucketBackend, Page, body_of, range_header, read_range
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.loop import Watch, close_on_loop
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status

@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends import sftp_steps as steps
 from ckptmgr.storage.backends.base import Entry, by_name
-from ckptmgr.storage.backends.paths import exactly, flat
+from ckptmgr.storage.backends.paths import Options, exactly, flat
 from ckptmgr.storage.backends.remote import RemoteBackend, check_url, without_password
 from ckptmgr.storage.backends.retry import Failure, FailureKind
 
@@ -67,9 +67,7 @@ class _Client:
 class SFTPBackend(RemoteBackend[_Client]):
     renames = True
 
-    def __init__(
-        self, url: str, storage_options: Mapping[str, Any], config: CheckpointConfig
-    ) -> None:
+    def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None:
         scheme, _, rest = url.partition("://")
         check_url(url, rest, "?#")
         if (login := options_in_url(SFTPFileSystem, url)) is None:
@@ -207,10 +205,5 @@ class SFTPBackend(RemoteBackend[_Client]):
     def rename(self, source: str, target: str) -> None:
         old, new = self._key(source), self._key(target)
 
-        self._do(
-            "rename",
-            source,
-            lambda ftp: steps.move_folder(ftp, old, new),
-            FailureKind.ABSENT,
-            FailureKind.EXISTS,
-        )
+        expected = FailureKind.ABSENT, FailureKind.EXISTS
+        self._do("rename", source, lambda ftp: steps.move_folder(ftp, old, new), *expected)

@@ -94,13 +94,11 @@ def test_the_empty_folders_of_a_hierarchical_account_are_removed(azure_store, op
     name = azure_store.url.rpartition("/")[2]
     listing = (
         f"<EnumerationResults><Blobs><Blob><Name>{name}/a/b</Name><Properties>"
-        "<ResourceType>directory</ResourceType><BlobType>BlockBlob</BlobType></Properties>"
+        "<ResourceType>directory</ResourceType></Properties>"
         "<Metadata><hdi_isfolder>true</hdi_isfolder></Metadata></Blob></Blobs></EnumerationResults>"
     )
     with azure_store.behind_proxy() as (store, proxy):
-        proxy.inject(
-            Reply(200, listing.encode(), {"Content-Type": "application/xml"}), times=2, method="GET"
-        )
+        proxy.inject(Reply(200, listing.encode()), times=2, method="GET")
         backend = opened(store)
         assert backend.list("a", recursive=True) == ()
         backend.remove_folder("a")

@@ -176,9 +176,8 @@ def test_a_listing_follows_its_pages(proxied, connected):
         "</Blobs><NextMarker>more</NextMarker></EnumerationResults>",
     }[proxy.kind]
     last = page.replace("true", "false").replace("more", "").replace(first, f"{first}b")
-    headers = {"Content-Type": "application/json" if proxy.kind == "gcs" else "application/xml"}
-    proxy.inject(Reply(200, page.encode(), headers))
-    proxy.inject(Reply(200, last.encode(), headers), match="=more")
+    proxy.inject(Reply(200, page.encode()))
+    proxy.inject(Reply(200, last.encode()), match="=more")
     assert [entry.name for entry in backend.list("")] == ["a", "ab"]
 
 
