@@ -72,7 +72,8 @@ __all__ = [
 # Imported at first use, so that the command line starts at once, and without torch.
 _MODULES = {
     "config": ("AioConfig", "CheckpointConfig", "WriterConfig"),
-    "convert": ("copy_checkpoints", "export_checkpoint", "import_checkpoint"),
+    "convert.exporting": ("export_checkpoint",),
+    "convert.importing": ("import_checkpoint",),
     "distributed.schedule": ("SaveSchedule",),
     "format.checkpoint": ("Checkpoint", "Stats"),
     "manager": ("CheckpointManager", "load", "restore"),
@@ -80,6 +81,7 @@ _MODULES = {
     "state.wrappers": ("PerRank", "RNGState", "Sharded"),
     "state.registry": ("register_type",),
     "storage.backends": ("Backend", "Entry", "get_backend", "register_backend"),
+    "storage.replication.copy": ("copy_checkpoints",),
 }
 
 if not TYPE_CHECKING:

@@ -12,6 +12,7 @@ from typer.core import TyperCommand, TyperGroup
 from ckptmgr import __version__
 from ckptmgr._compat.typer import skip_validation
 from ckptmgr.cli import bench, cache, diff, listing, moving, removing, show
+from ckptmgr.cli.options import with_store_options
 from ckptmgr.cli.output import ClosedPipe, Failure, note, say
 from ckptmgr.errors import CheckpointError, ConfigError
 
@@ -103,7 +104,8 @@ def _program() -> Any:
     )
     app.callback()(_top)
     for name, command in _COMMANDS.items():
-        app.command(name, cls=_TextCommand if name in _TEXT_ONLY else None)(command)
+        kind = _TextCommand if name in _TEXT_ONLY else None
+        app.command(name, cls=kind)(with_store_options(command))
     return typer.main.get_command(app)
 
 

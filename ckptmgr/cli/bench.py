@@ -27,16 +27,13 @@ _COLUMNS = (
 
 
 def bench(
+    store: opt.Store,
     path: Annotated[str, Argument(metavar="PATH", help="A folder or a URL to measure in.")],
     size: Annotated[
         str, Option("--size", metavar="SIZE", help="The size of the checkpoint.")
     ] = "500MB",
     rounds: Annotated[int, Option("--rounds", metavar="N", min=1, help="How often.")] = 3,
     as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
 ) -> None:
     """Measure save and load speed on your own store.
 
@@ -51,17 +48,17 @@ def bench(
     from statistics import median
 
     nbytes = _size(size)
-    settings = replace(opt.settings(config), incremental=False)
+    settings = replace(opt.settings(store.config), incremental=False)
     if settings.writer.type == "mock":
         raise ConfigError("writer.type is 'mock', which stores nothing that could be loaded")
-    with opt.opened(path, prefix, storage, backend, config) as run, _own_folder(run) as name:
+    with store.open(path) as run, _own_folder(run) as name:
         from ckptmgr.manager import CheckpointManager
 
         with CheckpointManager(
             f"{path.rstrip('/')}/{name}" if not path.endswith("://") else path + name,
-            prefix=prefix,
-            storage_options=opt.storage_options(storage),
-            backend=backend,
+            prefix=store.prefix,
+            storage_options=opt.storage_options(store.storage),
+            backend=store.backend,
             cache_dir=False,
             process_group=False,
             config=settings,

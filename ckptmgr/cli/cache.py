@@ -51,7 +51,7 @@ def cache(
 
     url = None
     if path is not None:
-        with opt.opened(path, opt.PREFIX, storage, backend, None) as run:
+        with opt.Store(storage=storage, backend=backend).open(path) as run:
             url = run.backend.url
         if run.backend.local_path is not None:
             raise ConfigError(

@@ -1,7 +1,7 @@
 """What differs between two checkpoints, whatever ranks and shards their tensors were cut into."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from ckptmgr.format import tree
 from ckptmgr.format.boxes import whole
 from ckptmgr.format.files import DIGEST_SIZE, FileRecord
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.pipeline.memory import TORCH_DTYPES
+from ckptmgr.pipeline.memory import INTEGERS, TORCH_DTYPES
 from ckptmgr.storage.io.progress import Progress
 
 # What the arithmetic on one element takes in temporary tensors, at most.
@@ -21,7 +21,6 @@ _WORK_BYTES = 128
 # Few enough elements to stay in the CPU's cache, and for torch to start no threads.
 _CHUNK = 1 << 15
 _ARRAYS = {"<f2": "float16", "<f4": "float32", "<f8": "float64", "<i4": "int32", "<i8": "int64"}
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass
@@ -162,19 +161,13 @@ class Comparison:
         if pair.numbers is None:
             return
         step = max(min(self._budget // 4 // _WORK_BYTES, _CHUNK), 16) // 16 * 16
-        for x, y in _chunks(a, b, step):
+        for at in range(0, len(b), step):
+            x, y = None if a is None else a[at : at + step], b[at : at + step]
             if pair.array_dtype:
                 # A copy, because bytes may lie anywhere, and wider elements must be aligned.
                 dtype = TORCH_DTYPES[pair.array_dtype]
                 x, y = None if x is None else x.clone().view(dtype), y.clone().view(dtype)
             _add(pair.numbers, x, y)
-
-
-def _chunks(
-    a: torch.Tensor | None, b: torch.Tensor, step: int
-) -> Iterator[tuple[torch.Tensor | None, torch.Tensor]]:
-    for at in range(0, len(b), step):
-        yield None if a is None else a[at : at + step], b[at : at + step]
 
 
 def _has_values(tensor: SavedTensor | None) -> bool:
@@ -188,7 +181,7 @@ def _has_values(tensor: SavedTensor | None) -> bool:
 
 def _bits(flat: torch.Tensor) -> torch.Tensor:
     """A row of integers for each element, under which NaN equals itself."""
-    return flat.view(_BITS[min(flat.itemsize, 8)]).view(len(flat), -1)
+    return flat.view(INTEGERS[min(flat.itemsize, 8)]).view(len(flat), -1)
 
 
 def _add(numbers: Numbers, a: torch.Tensor | None, b: torch.Tensor) -> None:

@@ -33,21 +33,15 @@ _NUMBER_COLUMNS = (
 
 
 def diff(
+    store: opt.Store,
     path: opt.RunPath,
     a: Annotated[int, Argument(metavar="A", min=0, help="The number of one checkpoint.")],
     b: Annotated[int, Argument(metavar="B", min=0, help="The number of the other.")],
     stats: Annotated[
         bool, Option("--stats", help="Also by how much, and where NaN or inf appeared.")
     ] = False,
-    key: Annotated[
-        str | None,
-        Option("--key", metavar="KEY", help="Only this object, or a path such as optimizer/state."),
-    ] = None,
+    key: opt.Key = None,
     as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
 ) -> None:
     """Show which tensors and values changed from A to B.
 
@@ -63,7 +57,7 @@ def diff(
     from ckptmgr.storage.io.progress import Progress
     from ckptmgr.storage.io.transfer import Transfer
 
-    with opt.opened(path, prefix, storage, backend, config) as run:
+    with store.open(path) as run:
         budget = run.config.memory_budget
         with closing(Transfer(replace(run.config, memory_budget=budget // 2 or 1))) as transfer:
             first, old = contents.open_saved(run.select(a, or_folder=True), transfer)
@@ -74,9 +68,8 @@ def diff(
             items = [contents.items_of(saved, under) for saved in (old, new)]
             if under and not any(items):
                 raise contents.nothing_under(new, under)
-            changes = Comparison(old, new, budget, stats, Progress(out.shows_bars())).changes(
-                *items
-            )
+            comparison = Comparison(old, new, budget, stats, Progress(out.shows_bars()))
+            changes = comparison.changes(*items)
     same = len(items[1]) - sum(change.b is not None for change in changes)
     if as_json:
         records = [_record(change) for change in changes]

@@ -22,15 +22,12 @@ if TYPE_CHECKING:
 
 
 def ls(
+    store: opt.Store,
     path: opt.RunOrFolder,
     as_json: opt.Json = False,
     everything: Annotated[
         bool, Option("--all", help="With --json: also the unfinished and damaged, and a status.")
     ] = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
 ) -> None:
     """List the checkpoints of a run, oldest first.
 
@@ -43,7 +40,7 @@ def ls(
       ckptmgr ls runs/a --json | jq '.[-1].step'
     """
 
-    with opt.opened(path, prefix, storage, backend, config) as run:
+    with store.open(path) as run:
         own = run.catalog.own_folder()
         entries = run.catalog.each(partial(_size_checked, run), [own] if own else run.survey())
     if as_json and everything:
@@ -54,20 +51,13 @@ def ls(
     elif entries:
         list_entries(entries)
     else:
-        out.note(f"There is no checkpoint named {prefix}.<number> in {run.backend.url}")
+        out.note(f"There is no checkpoint named {store.prefix}.<number> in {run.backend.url}")
     for entry in entries:
         if entry.exists and entry.status != "ok":
             out.note(f"warning: {entry.reason}")
 
 
-def latest(
-    path: opt.RunOrFolder,
-    as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
-) -> None:
+def latest(store: opt.Store, path: opt.RunOrFolder, as_json: opt.Json = False) -> None:
     """Print the path of the newest checkpoint.
 
     If there is none, it prints nothing and exits with 1.
@@ -76,7 +66,7 @@ def latest(
     Examples:
       python evaluate.py "$(ckptmgr latest runs/a)"
     """
-    with opt.opened(path, prefix, storage, backend, config) as run:
+    with store.open(path) as run:
         selection = run.select(or_folder=True)
         checkpoint = selection.latest()
     if checkpoint is None:
@@ -88,14 +78,11 @@ def latest(
 
 
 def verify(
+    store: opt.Store,
     path: opt.RunOrFolder,
     number: opt.Number = None,
     everything: Annotated[bool, Option("--all", help="Check every checkpoint.")] = False,
     as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
 ) -> None:
     """Check every byte against its checksum.
 
@@ -110,7 +97,7 @@ def verify(
     if everything and number is not None:
         raise ConfigError("Pass a number or --all, but not both")
     results = []
-    with opt.opened(path, prefix, storage, backend, config) as run:
+    with store.open(path) as run:
         selection = run.select(number, or_folder=True)
         if everything and selection.falls_back:
             entries = [entry for entry in run.survey() if entry.exists]

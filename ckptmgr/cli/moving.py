@@ -7,7 +7,7 @@ from typer import Argument, Option
 from ckptmgr import convert
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
-from ckptmgr.cli.tables import list_checkpoints
+from ckptmgr.cli.tables import amount_of, list_checkpoints
 
 
 def cp(
@@ -56,8 +56,7 @@ def cp(
         out.say_json(copied)
     elif copied:
         list_checkpoints(copied)
-        size = out.size_text(sum(checkpoint.nbytes for checkpoint in copied))
-        out.say(f"Copied {out.counted(len(copied), 'checkpoint')} ({size})")
+        out.say(f"Copied {amount_of(copied)}")
     else:
         out.say("Nothing to copy: all is there already")
 

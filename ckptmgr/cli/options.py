@@ -2,9 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -54,6 +57,10 @@ Config = Annotated[
     str | None,
     Option("--config", metavar="JSON", help="Settings: a JSON file, or a JSON object."),
 ]
+Key = Annotated[
+    str | None,
+    Option("--key", metavar="KEY", help="Only this object, or a path such as optimizer/state."),
+]
 Json = Annotated[bool, Option("--json", help="Print strict JSON.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show what would go, and change nothing.")]
@@ -67,13 +74,34 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = r"(\d+(?:\.\d+)?)([smhdw])"
 
 
-def opened(
-    path: str, prefix: str, storage: list[str] | None, backend: str | None, config: str | None
-) -> AbstractContextManager["Run"]:
-    """The run that the shared arguments describe."""
-    from ckptmgr.storage.run.run import open_run
+@dataclass(frozen=True)
+class Store:
+    """The options that say how to reach a run. A command gets them as its parameter `store`."""
 
-    return open_run(path, prefix, storage_options(storage), backend, settings(config))
+    prefix: Prefix = PREFIX
+    storage: Storage = None
+    backend: BackendName = None
+    config: Config = None
+
+    def open(self, path: str) -> AbstractContextManager["Run"]:
+        from ckptmgr.storage.run.run import open_run
+
+        options = storage_options(self.storage)
+        return open_run(path, self.prefix, options, self.backend, settings(self.config))
+
+
+def with_store_options(command: Callable[..., None]) -> Callable[..., None]:
+    """`command` as typer needs it: in place of its first parameter, `store`, each field of that."""
+    first, *own = signature(command).parameters.values()
+    if first.annotation is not Store:
+        return command
+    shared = signature(Store).parameters
+
+    def spread(**given: Any) -> None:
+        command(Store(**{name: given.pop(name) for name in shared}), **given)
+
+    vars(spread)["__signature__"] = Signature([*own, *shared.values()])
+    return wraps(command)(spread)
 
 
 def settings(text: str | None) -> "CheckpointConfig":

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
-from ckptmgr.cli.tables import list_checkpoints, list_entries
+from ckptmgr.cli.tables import amount_of, list_checkpoints, list_entries
 from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -22,6 +21,7 @@ _BEST = re.compile(r"(.*?)(?::(\d{1,18}))?(?::(min|max))?", re.DOTALL)
 
 
 def prune(
+    store: opt.Store,
     path: opt.RunPath,
     last: Annotated[
         int | None, Option("--keep-last", metavar="N", min=1, help="Keep the N newest.")
@@ -53,10 +53,6 @@ def prune(
     dry_run: opt.DryRun = False,
     yes: opt.Yes = False,
     as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
 ) -> None:
     """Remove the checkpoints that no --keep option keeps.
 
@@ -71,32 +67,29 @@ def prune(
     from ckptmgr.storage.io.progress import Progress
 
     rule, metrics = _rule(last, best or [], every, interval, within, numbers or [])
-    with opt.opened(path, prefix, storage, backend, config) as run:
+    with store.open(path) as run:
         _check_labels(run, metrics, needs_steps=every is not None)
         asks = not (yes or dry_run)
         removed = run.prune(rule, dry_run or asks, verify, progress=Progress(out.shows_bars()))
         if asks and removed:
             list_checkpoints(removed, stderr=True)
-            out.confirm(f"Remove {_amount(removed)} from {run.backend.url}?")
+            out.confirm(f"Remove {amount_of(removed)} from {run.backend.url}?")
             removed = run.prune(rule | _all_but(removed))
     if as_json:
         out.say_json(removed)
         return
     if removed and not asks:
         list_checkpoints(removed)
-    out.say(f"{_verb(dry_run)} {_amount(removed)}" if removed else "Nothing to remove")
+    out.say(f"{_verb(dry_run)} {amount_of(removed)}" if removed else "Nothing to remove")
 
 
 def rm(
+    store: opt.Store,
     path: opt.RunPath,
     numbers: opt.Numbers,
     dry_run: opt.DryRun = False,
     yes: opt.Yes = False,
     as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
 ) -> None:
     """Remove checkpoints by number.
 
@@ -108,7 +101,7 @@ def rm(
       ckptmgr rm runs/a 7 --yes
     """
     asks = not (yes or dry_run)
-    with opt.opened(path, prefix, storage, backend, config) as run:
+    with store.open(path) as run:
         entries = _entries(run, numbers, half_removed_too=True)
         for entry in entries:
             if entry.pinned:
@@ -122,7 +115,7 @@ def rm(
         for entry in () if dry_run else entries:
             run.delete(entry.number)
     if as_json:
-        out.say_json([e.checkpoint or {"number": e.number, "path": e.path} for e in entries])
+        out.say_json([_record(entry) for entry in entries])
         return
     if not asks:
         list_entries(entries)
@@ -130,6 +123,7 @@ def rm(
 
 
 def gc(
+    store: opt.Store,
     path: opt.RunPath,
     older_than: Annotated[
         str | None,
@@ -143,10 +137,6 @@ def gc(
     dry_run: opt.DryRun = False,
     yes: opt.Yes = False,
     as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
 ) -> None:
     """Remove what killed saves and removals left behind.
 
@@ -157,7 +147,7 @@ def gc(
     """
     age = None if older_than is None else opt.duration(older_than, "--older-than")
     asks = not (yes or dry_run)
-    with opt.opened(path, prefix, storage, backend, config) as run:
+    with store.open(path) as run:
         paths = run.gc(age, dry_run or asks)
         if asks and paths:
             for each in paths:
@@ -174,13 +164,7 @@ def gc(
 
 
 def pin(
-    path: opt.RunPath,
-    numbers: opt.Numbers,
-    as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
+    store: opt.Store, path: opt.RunPath, numbers: opt.Numbers, as_json: opt.Json = False
 ) -> None:
     """Protect checkpoints from prune, rm and retention rules.
 
@@ -188,18 +172,11 @@ def pin(
     Examples:
       ckptmgr pin runs/a 7
     """
-    with opt.opened(path, prefix, storage, backend, config) as run:
-        _set_pins(run, numbers, True, as_json)
+    _set_pins(store, path, numbers, True, as_json)
 
 
 def unpin(
-    path: opt.RunPath,
-    numbers: opt.Numbers,
-    as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
+    store: opt.Store, path: opt.RunPath, numbers: opt.Numbers, as_json: opt.Json = False
 ) -> None:
     """Undo pin.
 
@@ -207,26 +184,24 @@ def unpin(
     Examples:
       ckptmgr unpin runs/a 7
     """
-    with opt.opened(path, prefix, storage, backend, config) as run:
-        _set_pins(run, numbers, False, as_json)
+    _set_pins(store, path, numbers, False, as_json)
 
 
-def _set_pins(run: "Run", numbers: Sequence[int], pinned: bool, as_json: bool) -> None:
-    entries = _entries(run, numbers)
-    for entry in entries:
-        (run.pin if pinned else run.unpin)(entry.number)
+def _set_pins(store: opt.Store, path: str, numbers: list[int], pinned: bool, as_json: bool) -> None:
+    with store.open(path) as run:
+        entries = _entries(run, numbers)
+        for entry in entries:
+            (run.pin if pinned else run.unpin)(entry.number)
     if as_json:
-        out.say_json(
-            [
-                replace(e.checkpoint, pinned=pinned)
-                if e.checkpoint
-                else {"number": e.number, "path": e.path, "pinned": pinned}
-                for e in entries
-            ]
-        )
+        out.say_json([_record(entry) | {"pinned": pinned} for entry in entries])
         return
     for entry in entries:
         out.say(f"{'Pinned' if pinned else 'Unpinned'} {entry.path}")
+
+
+def _record(entry: "CatalogEntry") -> dict[str, Any]:
+    known = {"number": entry.number, "path": entry.path}
+    return out.record_of(entry.checkpoint) if entry.checkpoint else known
 
 
 def _entries(
@@ -299,11 +274,6 @@ def _all_but(removed: Sequence["Checkpoint"]) -> "Rule":
             return {c.number for c in checkpoints if (c.number, c.id) not in shown}
 
     return AllBut()
-
-
-def _amount(checkpoints: Sequence["Checkpoint"]) -> str:
-    size = out.size_text(sum(checkpoint.nbytes for checkpoint in checkpoints))
-    return f"{out.counted(len(checkpoints), 'checkpoint')} ({size})"
 
 
 def _verb(dry_run: bool) -> str:

@@ -14,7 +14,7 @@ from ckptmgr.cli.describe import as_record, in_words
 from ckptmgr.format.tree import TENSORS
 
 if TYPE_CHECKING:
-    from ckptmgr.convert.contents import KeyPath, SavedLeaf, SavedTensor
+    from ckptmgr.convert.contents import SavedLeaf, SavedTensor
     from ckptmgr.format.checkpoint import Checkpoint
 
 _COLUMNS = (out.Column("", wraps=True), out.Column("", wraps=True), out.Column("", right=True))
@@ -22,20 +22,14 @@ _INLINE = 6
 
 
 def show(
+    store: opt.Store,
     path: opt.RunOrFolder,
     number: opt.Number = None,
-    key: Annotated[
-        str | None,
-        Option("--key", metavar="KEY", help="Only this object, or a path such as optimizer/state."),
-    ] = None,
+    key: opt.Key = None,
     depth: Annotated[
         int | None, Option("--depth", metavar="N", min=1, help="Sum up what lies deeper than this.")
     ] = None,
     as_json: opt.Json = False,
-    prefix: opt.Prefix = opt.PREFIX,
-    storage: opt.Storage = None,
-    backend: opt.BackendName = None,
-    config: opt.Config = None,
 ) -> None:
     """Show a checkpoint's objects, with dtypes, shapes and sizes.
 
@@ -50,10 +44,7 @@ def show(
     from ckptmgr.convert import contents
     from ckptmgr.storage.io.transfer import Transfer
 
-    with (
-        opt.opened(path, prefix, storage, backend, config) as run,
-        closing(Transfer(run.config)) as transfer,
-    ):
+    with store.open(path) as run, closing(Transfer(run.config)) as transfer:
         checkpoint, saved = contents.open_saved(run.select(number, or_folder=True), transfer)
         under = () if key is None else contents.path_of(saved, key)
         items = contents.items_of(saved, under)
@@ -117,16 +108,13 @@ class _Tree:
                     yield from self.rows(group, level + 1, indent + 1)
 
     def records(self, items: Sequence["SavedLeaf"]) -> Iterator[dict[str, Any]]:
-        for path, grouped in groupby(items, self._shown_path):
+        for path, grouped in groupby(items, lambda item: item.path[: self._limit]):
             group = list(grouped)
             if path != group[0].path:
                 yield {"path": path, "kind": "group", **_totals(group)}
                 continue
             tie = self._tie(group[0])
             yield {"path": path, **as_record(group[0]), **({"tied_to": tie.path} if tie else {})}
-
-    def _shown_path(self, item: "SavedLeaf") -> "KeyPath":
-        return item.path[: self._limit]
 
     def _leaf(self, item: "SavedLeaf") -> list[out.Cell]:
         if tie := self._tie(item):

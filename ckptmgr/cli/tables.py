@@ -1,9 +1,10 @@
 """The table of checkpoints that several commands show."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from ckptmgr.cli.output import Cell, Column, Styled, age_text, metrics_text, size_text, table
+from ckptmgr.cli import output as out
+from ckptmgr.cli.output import Cell, Column, Styled, table
 
 if TYPE_CHECKING:
     from ckptmgr.format.checkpoint import Checkpoint
@@ -28,6 +29,11 @@ def list_entries(entries: Iterable["CatalogEntry"], stderr: bool = False) -> Non
     table(_COLUMNS, [_row(e.number, e.checkpoint, e.status, e.pinned) for e in entries], stderr)
 
 
+def amount_of(checkpoints: Sequence["Checkpoint"]) -> str:
+    size = out.size_text(sum(checkpoint.nbytes for checkpoint in checkpoints))
+    return f"{out.counted(len(checkpoints), 'checkpoint')} ({size})"
+
+
 def _row(number: int, checkpoint: "Checkpoint | None", status: str, pinned: bool) -> list[Cell]:
     marks = [status] * (status != "ok") + ["pinned"] * pinned
     state = Styled(", ".join(marks), STYLES.get(marks[0], "red") if marks else "")
@@ -36,8 +42,8 @@ def _row(number: int, checkpoint: "Checkpoint | None", status: str, pinned: bool
     return [
         str(number),
         "" if checkpoint.step is None else str(checkpoint.step),
-        age_text(checkpoint.created),
-        size_text(checkpoint.nbytes),
+        out.age_text(checkpoint.created),
+        out.size_text(checkpoint.nbytes),
         state,
-        metrics_text(checkpoint.metrics),
+        out.metrics_text(checkpoint.metrics),
     ]

@@ -9,8 +9,9 @@
 - `safetensors_file`, `torch_file`, `dcp`: one format each.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+import ckptmgr
 
 if TYPE_CHECKING:
     from ckptmgr.convert.exporting import export_checkpoint
@@ -19,19 +20,13 @@ if TYPE_CHECKING:
 
 __all__ = ["copy_checkpoints", "export_checkpoint", "import_checkpoint"]
 
-# Imported at first use, so that a copy never imports torch.
-_MODULES = {
-    "copy_checkpoints": "ckptmgr.storage.replication.copy",
-    "export_checkpoint": "ckptmgr.convert.exporting",
-    "import_checkpoint": "ckptmgr.convert.importing",
-}
-
+# Imported at first use, through the table in `ckptmgr`, so that a copy never imports torch.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _MODULES:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_MODULES[name]), name)
+        return getattr(ckptmgr, name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
