@@ -4,6 +4,7 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from operator import index
@@ -53,12 +54,12 @@ def keep_every(steps: int | None = None, *, interval: timedelta | None = None) -
         raise ConfigError("keep_every takes exactly one of steps=1000 and interval=timedelta(...)")
     if steps is not None:
         return _EverySteps(_whole(steps, "The steps of keep_every", 1))
-    return _EveryInterval(_span(interval, "The interval of keep_every"))
+    return _EveryInterval(as_span(interval, "The interval of keep_every"))
 
 
 def keep_within(age: timedelta) -> Rule:
     """Keep the checkpoints that were made no longer than `age` ago."""
-    return _Within(_span(age, "The age of keep_within"))
+    return _Within(as_span(age, "The age of keep_within"))
 
 
 def keep_numbers(*numbers: int | Checkpoint | Iterable[int | Checkpoint]) -> Rule:
@@ -133,15 +134,14 @@ def _ranking(metric: str, mode: Mode) -> Callable[[Checkpoint], tuple[bool, floa
 
 
 def _whole(value: Any, what: str, least: int) -> int:
-    try:
+    with suppress(TypeError):
         if not isinstance(value, bool) and index(value) >= least:
             return index(value)
-    except TypeError:
-        pass
     raise ConfigError(f"{what} must be a whole number, {least} or more, not {value!r}")
 
 
-def _span(value: object, what: str) -> timedelta:
+def as_span(value: object, what: str) -> timedelta:
+    """`value`, if it is a positive time. `what` names it in the error."""
     if not isinstance(value, timedelta) or value <= timedelta(0):
         raise ConfigError(f"{what} must be a positive datetime.timedelta, not {value!r}")
     return value

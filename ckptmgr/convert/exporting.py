@@ -77,10 +77,12 @@ def export_checkpoint(
     shard_size = _shard_size(max_shard_size, form)
     # The reader gets half of the budget; the slab and the writer a quarter each.
     reading = replace(settings, memory_budget=max(settings.memory_budget // 2, 1))
+    # With no cache: an export must not push a trainer's checkpoint out of it.
+    for_export = partial(Context, config=reading, cache_dir=False, progress=progress)
     with (
         open_run(source, prefix, source_options, source_backend, settings) as run,
         closing(open_backend(folder, storage_options=target_options, config=settings)) as backend,
-        closing(_context(run.backend.url, reading, allow_pickle, progress)) as context,
+        closing(for_export(run_url=run.backend.url, allow_pickle=allow_pickle)) as context,
     ):
         output = Output(backend, name, settings, overwrite)
         (output.check_folder if form == "folder" else output.check_file)()
@@ -94,13 +96,6 @@ def export_checkpoint(
             tensors = _tensors(saved, path or _model_in(saved))
             _write_tensors(saved, tensors, output, shard_size, settings, Progress(progress))
     return checkpoint
-
-
-def _context(url: str, config: CheckpointConfig, allow_pickle: bool, progress: bool) -> Context:
-    # With no cache: an export must not push a trainer's checkpoint out of it.
-    return Context(
-        run_url=url, config=config, cache_dir=False, allow_pickle=allow_pickle, progress=progress
-    )
 
 
 def _form(name: str, given: str) -> Form:

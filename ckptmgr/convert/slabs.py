@@ -8,11 +8,9 @@ import torch
 
 from ckptmgr.config import MIB
 from ckptmgr.convert.contents import SavedTensor
-from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format.boxes import flat_boxes
-from ckptmgr.pipeline.load.read_plan import ReadPlan
+from ckptmgr.pipeline.load.read_plan import ReadPlan, torch_dtype
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.pipeline.memory import TORCH_DTYPES
 from ckptmgr.state.records import Target
 from ckptmgr_aio.buffers import aligned_buffer, round_up
 
@@ -73,7 +71,7 @@ class SlabReader:
         for tensor, start, stop in wanted:
             first = round_up(end, tensor.itemsize)
             end = first + (stop - start) * tensor.itemsize
-            flat = self._bytes[first:end].view(self._dtype(tensor))
+            flat = self._bytes[first:end].view(torch_dtype(tensor.dtype, tensor.name, self._saved))
             blocks, at = [], 0
             for offset, shape in flat_boxes(tensor.shape, start, stop):
                 blocks.append((offset, flat[at : at + prod(shape)].view(shape)))
@@ -83,11 +81,3 @@ class SlabReader:
         if targets:
             ReadPlan(self._saved, targets).run()
         return flats, self._buffer[:end]
-
-    def _dtype(self, tensor: SavedTensor) -> torch.dtype:
-        dtype: torch.dtype | None = TORCH_DTYPES.get(tensor.dtype)
-        if dtype is None:
-            raise UnsupportedTypeError(
-                f"{tensor.name!r} in {self._saved.path} is {tensor.dtype}: it needs a newer torch"
-            )
-        return dtype

@@ -8,7 +8,7 @@ import contextlib
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.errors import CoordinationError
@@ -115,8 +115,12 @@ class Rendezvous:
 
     def _wait_for_others(self, failed: bool) -> bool:
         living = self._size - len(self._dead)
-        patience = min(self._timeout, _LEAVE_SECONDS)
-        if not _until(lambda: self.kv_store.add("left", 0) >= living, patience) or self._dead:
+        for waited in polling():
+            if self.kv_store.add("left", 0) >= living:
+                break
+            if waited > min(self._timeout, _LEAVE_SECONDS):
+                return False
+        if self._dead:
             return False
         for key in ("left", "go", "arrived", "beat/0"):
             self.kv_store.delete(key)
@@ -202,12 +206,3 @@ class Rendezvous:
             "(coordination_timeout). Every rank of the group has to make the call. Code that "
             "saves on rank 0 alone needs process_group=False."
         )
-
-
-def _until(condition: Callable[[], bool], seconds: float) -> bool:
-    for waited in polling():
-        if condition():
-            return True
-        if waited > seconds:
-            break
-    return False

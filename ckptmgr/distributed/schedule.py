@@ -13,6 +13,7 @@ from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.vote import Vote
 from ckptmgr.distributed.world import find_world
 from ckptmgr.errors import ConfigError
+from ckptmgr.retention import as_span
 from ckptmgr_aio.forks import ForkSafe
 
 
@@ -36,8 +37,8 @@ class SaveSchedule:
         if every_steps is not None and (type(every_steps) is not int or every_steps < 1):
             raise ConfigError(f"every_steps must be a positive integer, not {every_steps!r}")
         self._every_steps = every_steps
-        self._every = None if every is None else _seconds("every", every)
-        self._timeout = _seconds("timeout", timeout)
+        self._every = None if every is None else as_span(every, "every").total_seconds()
+        self._timeout = as_span(timeout, "timeout").total_seconds()
         self._process_group = process_group
         self._origin = ForkSafe()
         self._last_due = time.monotonic()
@@ -135,9 +136,3 @@ class SaveSchedule:
             signal.raise_signal(number)
         elif callable(previous) and (is_spent or previous is not signal.default_int_handler):
             previous(number, frame)
-
-
-def _seconds(name: str, value: timedelta) -> float:
-    if not isinstance(value, timedelta) or value <= timedelta(0):
-        raise ConfigError(f"{name} must be a positive datetime.timedelta, not {value!r}")
-    return value.total_seconds()

@@ -53,10 +53,7 @@ class ReadPlan:
             for offset, block in target.blocks
         )
         for target, entry in zip(targets, entries, strict=True):
-            if (dtype := TORCH_DTYPES.get(entry.dtype)) is None:
-                raise UnsupportedTypeError(
-                    f"{target.name!r} in {saved.path} is {entry.dtype}, which needs a newer torch"
-                )
+            dtype = torch_dtype(entry.dtype, target.name, saved)
             for offset, block in target.blocks:
                 box = offset, tuple(block.shape)
                 for record, piece, part in saved.locate(target.name, target.rank, entry, box):
@@ -107,6 +104,14 @@ class ReadPlan:
                 box = m.box or whole(m.shape)
                 part = view[start - offset : stop - offset]
                 copy_in(part, start - m.start, m.dtype, m.shape, box, m.target, self._copier)
+
+
+def torch_dtype(dtype: str, name: str, saved: SavedCheckpoint) -> torch.dtype:
+    """The `dtype` of the saved tensor `name`. Raises if this torch does not have it."""
+    found: torch.dtype | None = TORCH_DTYPES.get(dtype)
+    if found is None:
+        raise UnsupportedTypeError(f"{name!r} in {saved.path} is {dtype}: it needs a newer torch")
+    return found
 
 
 def _plan_move(

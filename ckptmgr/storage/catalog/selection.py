@@ -13,7 +13,7 @@ from ckptmgr.errors import (
     CorruptCheckpointError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.retention import Mode, as_number, best_of, check_ranking
+from ckptmgr.retention import as_number
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.fan_out import Answers, FanOut
 from ckptmgr.storage.catalog.names import Names, number_in_name
@@ -227,13 +227,6 @@ def list_checkpoints(fan_out: FanOut) -> list[Checkpoint]:
         if entry.status != "ok":
             logger.warning("Checkpoint %d is left out of the list: %s", entry.number, entry.reason)
     return [entry.checkpoint for entry in best if entry.status == "ok" and entry.checkpoint]
-
-
-def best_checkpoint(fan_out: FanOut, metric: str, mode: Mode) -> Checkpoint | None:
-    """The best by `metric`, leaving out those that were found damaged in every location."""
-    check_ranking(metric, mode)
-    damaged = set.intersection(*(catalog.damage.numbers for catalog in fan_out.catalogs))
-    return best_of([c for c in list_checkpoints(fan_out) if c.number not in damaged], metric, mode)
 
 
 def _is_ok(entry: CatalogEntry) -> bool:

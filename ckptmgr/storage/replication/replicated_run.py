@@ -14,19 +14,13 @@ from ckptmgr.errors import (
     StorageError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.retention import Mode, Rule, as_number, as_rule
+from ckptmgr.retention import Mode, Rule, as_number, as_rule, best_of, check_ranking
 from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.fan_out import Answers, FanOut
 from ckptmgr.storage.catalog.replica import Replica
-from ckptmgr.storage.catalog.selection import (
-    Found,
-    Selection,
-    best_checkpoint,
-    list_checkpoints,
-    look_up,
-)
+from ckptmgr.storage.catalog.selection import Found, Selection, list_checkpoints, look_up
 from ckptmgr.storage.commit.claim import Claim
 from ckptmgr.storage.io.contents import reading
 from ckptmgr.storage.io.progress import Progress
@@ -113,7 +107,10 @@ class ReplicatedRun:
         return self.select().latest()
 
     def best(self, metric: str, mode: Mode = "min") -> Checkpoint | None:
-        return best_checkpoint(self._fan_out, metric, mode)
+        """The best by `metric`, leaving out those that were found damaged in every location."""
+        check_ranking(metric, mode)
+        damaged = set.intersection(*(run.catalog.damage.numbers for run in self.runs))
+        return best_of([c for c in self.list() if c.number not in damaged], metric, mode)
 
     def verify(self, number: int | Checkpoint | None, progress: Progress) -> Checkpoint:
         """Check every byte of each replica. Without a number: of the newest, damaged or not."""

@@ -64,10 +64,14 @@ class Pruning:
                 return []
             unseen = [number for number in unwanted if number not in self._fresh]
             stuck = sum(not self._can_go(self._fresh[n]) for n in unwanted if n in self._fresh)
-            promising = [n for n in unseen if n not in self._cached or self._could_go(n)]
+            promising = [
+                n for n in unseen if n not in self._cached or self._can_go(self._cached[n])
+            ]
             wanted = promising[: max(0, _STUCK - stuck)]
             if rechecks:
-                wanted += self._longest_unseen(set(unseen).difference(promising), rechecks)
+                # `_cached` has those first that were seen longest ago.
+                doubtful = set(unseen).difference(promising)
+                wanted += [number for number in self._cached if number in doubtful][:rechecks]
                 rechecks = 0
             if not self._look([*keepers[:_KEEPERS], *wanted]):
                 return self._removable(unwanted)
@@ -120,9 +124,6 @@ class Pruning:
             return False
         return entry is None or (entry.status == "ok" and not entry.condemned)
 
-    def _could_go(self, number: int) -> bool:
-        return self._can_go(self._cached[number])
-
     def _can_go(self, entry: CatalogEntry) -> bool:
         # Without an atomic rename, removing it before its writer confirms would fail that save.
         unconfirmed = entry.claimed and not self._catalog.backend.renames
@@ -151,9 +152,6 @@ class Pruning:
             supported[replica.manifest.id] = False
         except CheckpointError as error:
             logger.debug("The index of %s is unreadable: %s", entry.path, error)
-
-    def _longest_unseen(self, numbers: set[int], count: int) -> list[int]:
-        return [number for number in self._cached if number in numbers][:count]
 
     def _look(self, numbers: Iterable[int]) -> bool:
         """Look at those that this prune has not seen yet. False if there were none."""
