@@ -15,7 +15,7 @@ from ckptmgr_aio.buffers import MIB, PAGE, address_of, round_down
 from ckptmgr_aio.direct import naming
 from ckptmgr_aio.engines import check_int
 from ckptmgr_aio.handle import AioHandle
-from ckptmgr_aio.locks import new_future
+from ckptmgr_aio.locks import SafeFuture
 from ckptmgr_aio.memory import Memory, memory_of
 from ckptmgr_aio.parts import Splitter
 from ckptmgr_aio.pool import abandon, settle
@@ -157,7 +157,7 @@ class FastFileWriter(Writer):
             with suppress(OSError):  # The size is a guess, so the real file may still fit.
                 self._file.reserve(offset, self._reserved - offset)
         # Recorded before it starts, so that a Ctrl-C cannot leave a write that nobody waits for.
-        done: Future[None] = new_future()
+        done: Future[None] = SafeFuture()
         self._draining.append(done)
         self._handle._pool.start(done, partial(self._write, view, offset, block))
 

@@ -9,7 +9,9 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class ReleaseOnError:
@@ -41,7 +43,9 @@ def _releasing(method: Callable[..., Any]) -> Any:
     return call
 
 
-class _Future(Future[Any]):
+class SafeFuture(Future[T]):
+    """A future that the main thread may query, cancel or wait for."""
+
     add_done_callback = _releasing(Future.add_done_callback)
     cancel = _releasing(Future.cancel)
     cancelled = _releasing(Future.cancelled)
@@ -63,8 +67,3 @@ class _Future(Future[Any]):
             return super().result()
         finally:
             del self  # As in `_releasing`.
-
-
-def new_future() -> "Future[Any]":
-    """A future that the main thread may query, cancel or wait for."""
-    return _Future()

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.forks import ForkSafe
-from ckptmgr_aio.locks import ReleaseOnError, new_future
+from ckptmgr_aio.locks import ReleaseOnError, SafeFuture
 
 T = TypeVar("T")
 _Task = tuple["Future[Any]", Callable[[], Any]]
@@ -47,7 +47,7 @@ class Pool(ForkSafe):
 
     def submit(self, fn: Callable[..., T], *args: Any) -> "Future[T]":
         """Call `fn(*args)` on one of the threads."""
-        future: Future[T] = new_future()
+        future: Future[T] = SafeFuture()
         self.start(future, partial(fn, *args))
         return future
 

@@ -14,7 +14,7 @@ from ckptmgr_aio.buffers import MIB, copy_bytes
 from ckptmgr_aio.engines import check_int
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.handle import AioHandle
-from ckptmgr_aio.locks import new_future
+from ckptmgr_aio.locks import SafeFuture
 from ckptmgr_aio.memory import byte_view
 from ckptmgr_aio.parts import Joiner, read_part
 from ckptmgr_aio.pool import abandon
@@ -74,7 +74,7 @@ class _Window(ForkSafe):
 
     def _fetch(self, index: int) -> None:
         offset = index * self._staging.block_size
-        block, done = self._blocks[index] = self._staging.take(), new_future()
+        block, done = self._blocks[index] = self._staging.take(), SafeFuture()
         view = block.buffer[: self.file.size - offset]
         self._pool.start(
             done, partial(self._staging.transfer, self.file, view, offset, write=False)

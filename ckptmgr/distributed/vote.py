@@ -13,6 +13,7 @@ from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.distributed.rendezvous import name_ranks, polling
 from ckptmgr.errors import CoordinationError
 from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.locks import ReleaseOnError
 
 _POLL_SECONDS = 0.1
 
@@ -25,7 +26,7 @@ class Vote(ForkSafe):
 
     def __init__(self, kv_store: KVStore | None, rank: int, size: int, timeout: float) -> None:
         self._kv_store, self._rank, self._size, self._timeout = kv_store, rank, size, timeout
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._closed = threading.Event()
         self._turns = self._votes = 0
         self._agreed: dict[int, bool] = {}
@@ -40,7 +41,7 @@ class Vote(ForkSafe):
         """Take a turn. Gives whether a save is agreed for it, and whether a signal caused that."""
         if self._kv_store is None:
             return late or signalled, signalled
-        with self._lock:
+        with ReleaseOnError(self._lock), self._lock:
             if self._failure is not None:
                 raise self._failure
             if (signalled and not any(self._agreed.values())) or (late and not self._agreed):

@@ -7,9 +7,10 @@ from contextlib import suppress
 
 import pytest
 
+from ckptmgr.pipeline.save.background import SaveFuture
 from ckptmgr_aio import AioHandle, FastFileReader, FastFileWriter, FastFileWriterConfig
 from ckptmgr_aio.buffer_pool import BufferPool, Loan
-from ckptmgr_aio.locks import new_future
+from ckptmgr_aio.locks import SafeFuture
 from ckptmgr_aio.pool import Pool
 from tests.support.aio import BLOCK, NOISE, is_interrupted, open_descriptors
 
@@ -49,14 +50,18 @@ def test_ctrl_c_anywhere_costs_no_descriptor_and_no_thread(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("method", ["result", "exception", "done", "cancel"])
-def test_ctrl_c_anywhere_in_a_future_stays_ctrl_c_and_blocks_no_other_thread(method):
+@pytest.mark.parametrize("kind", [SafeFuture, SaveFuture])
+def test_ctrl_c_anywhere_in_a_future_stays_ctrl_c_and_blocks_no_other_thread(kind, method):
+    if (kind, method) == (SaveFuture, "cancel"):
+        method = "withdraw"
+
     def call(future):
         with suppress(TimeoutError):
             getattr(future, method)(*([0.001] if method in ("result", "exception") else []))
 
     pool = Pool(1, "test-interrupts")
     for stop in itertools.count():
-        if not is_interrupted(stop, call, future := new_future()):
+        if not is_interrupted(stop, call, future := kind()):
             break
         assert pool.submit(future.running).result(30) is False
     assert stop > 5

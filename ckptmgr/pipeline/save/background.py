@@ -3,17 +3,18 @@
 import logging
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from contextlib import suppress
 
 from ckptmgr._compat.python import before_threads_end
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.locks import SafeFuture
 
 logger = logging.getLogger(__name__)
 
 
-class SaveFuture(Future[Checkpoint]):
+class SaveFuture(SafeFuture[Checkpoint]):
     """Knows whether somebody has taken its outcome."""
 
     taken = False
@@ -25,14 +26,10 @@ class SaveFuture(Future[Checkpoint]):
 
     def withdraw(self) -> bool:
         """True if the save has not begun. Then it never will."""
-        return super().cancel()
-
-    def result(self, timeout: float | None = None) -> Checkpoint:
-        self.exception(timeout)
-        return super().result()
+        return bool(super().cancel())
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+        error: BaseException | None = super().exception(timeout)
         self.taken = True
         return error
 

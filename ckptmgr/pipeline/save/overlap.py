@@ -8,6 +8,7 @@ import torch
 from ckptmgr._compat import torch as compat
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.state.records import LocalTensor
+from ckptmgr_aio.locks import ReleaseOnError
 
 # An operation moves a version counter when it ends, so one that ran into the copy shows only
 # somewhat after it.
@@ -35,7 +36,7 @@ class StepGuard:
         self._optimizers = optimizers
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._copied = threading.Event()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._changed: list[str] = []
 
     def install(self) -> None:
@@ -80,7 +81,7 @@ class StepGuard:
         self._judge()
 
     def _judge(self) -> None:
-        with self._lock:
+        with ReleaseOnError(self._lock), self._lock:
             versions, self._versions = self._versions, []
             self._changed += [t.name for t, version in versions if _version(t) != version]
 

@@ -20,6 +20,7 @@ from xxhash import xxh3_64_hexdigest
 from ckptmgr.storage.cache import folders
 from ckptmgr.storage.cache.cache import Cache
 from ckptmgr_aio.direct import write_private
+from ckptmgr_aio.locks import ReleaseOnError
 
 
 class CachedFiles:
@@ -35,7 +36,7 @@ class CachedFiles:
         self._folder = cache.folder(checkpoint_id)
         self._expected = expected
         self._direct = direct
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._free = self._promised = 0
         self._closed = not expected
 
@@ -136,7 +137,7 @@ class CachedFiles:
     def _admit(self, nbytes: int) -> bool:
         """Count `nbytes` against the size limit. The cache is measured when room runs out."""
         cache = self._cache
-        with self._lock:
+        with ReleaseOnError(self._lock), self._lock:
             if self._closed:
                 return False
             if self._free < nbytes and self._expected <= cache.limit:
@@ -171,7 +172,7 @@ class CachedFiles:
     def _make_writable(self, name: str) -> None:
         """Make sure that `name` is either missing or a regular file with no other hard link."""
         path = self._folder / name
-        with self._lock:
+        with ReleaseOnError(self._lock), self._lock:
             self._make_folders(name)
             try:
                 found = path.lstat()

@@ -13,25 +13,26 @@ ByteCounter = Literal["written", "uploaded", "reused", "read", "downloaded", "fr
 
 
 class Progress:
-    """The counters of one operation. All its threads share them."""
+    """The counters of one operation. All its threads share them.
+
+    Each thread counts under keys of its own, so there is no lock for a Ctrl-C to leave held. One
+    thread at a time is in a phase, or opens the bar.
+    """
 
     def __init__(self, show_bar: bool = False) -> None:
         self._show_bar = show_bar
-        self._lock = threading.Lock()
-        self._bytes: Counter[str] = Counter()
+        self._bytes: Counter[tuple[ByteCounter, int]] = Counter()
         self._seconds: dict[str, float] = {}
         self._bar: Any = None
 
     def count(self, kind: ByteCounter, nbytes: int) -> None:
         """Note where bytes went. The same bytes may count as written and as uploaded."""
-        with self._lock:
-            self._bytes[f"bytes_{kind}"] += nbytes
+        self._bytes[kind, threading.get_ident()] += nbytes
 
     def advance(self, nbytes: int) -> None:
         """Move the bar, once for each byte that is done."""
-        with self._lock:
-            if self._bar is not None:
-                self._bar.update(nbytes)
+        if (bar := self._bar) is not None:
+            bar.update(nbytes)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -40,8 +41,7 @@ class Progress:
         try:
             yield
         finally:
-            with self._lock:
-                self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
+            self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
 
     @contextmanager
     def bar(self, label: str, total: int) -> Iterator[None]:
@@ -55,11 +55,12 @@ class Progress:
         try:
             yield
         finally:
-            with self._lock:
-                self._bar.close()
-                self._bar = None
+            self._bar.close()
+            self._bar = None
 
     def stats(self) -> Stats:
         """The counts so far."""
-        with self._lock:
-            return Stats(seconds=dict(self._seconds), **self._bytes)
+        totals: Counter[str] = Counter()
+        for (kind, _), nbytes in list(self._bytes.items()):
+            totals[f"bytes_{kind}"] += nbytes
+        return Stats(seconds=dict(self._seconds), **totals)

@@ -16,6 +16,7 @@ from ckptmgr_aio import AioHandle
 from ckptmgr_aio.blocks import BlockIO
 from ckptmgr_aio.cancel import check_cancelled
 from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.locks import ReleaseOnError
 from ckptmgr_aio.pool import Pool, run_all
 from ckptmgr_aio.system import sync
 
@@ -56,7 +57,7 @@ class IOResources(ForkSafe):
         super().__init__()
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.renew_budgets()
 
     def renew_budgets(self) -> None:
@@ -68,7 +69,7 @@ class IOResources(ForkSafe):
     @property
     def block_io(self) -> BlockIO:
         """Direct I/O, as `config.aio` and `config.writer` describe it."""
-        with self._lock:
+        with ReleaseOnError(self._lock), self._lock:
             if self._block_io is None:
                 writer = self.config.writer
                 size = min(writer.io_buffer_size, whole_blocks(self.config.memory_budget // 2))

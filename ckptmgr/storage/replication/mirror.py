@@ -18,6 +18,7 @@ from ckptmgr.storage.replication.copy import ConflictError, Copier, complete, is
 from ckptmgr.storage.run.run import Run
 from ckptmgr_aio.cancel import Cancelled, CancelScope
 from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.locks import ReleaseOnError
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Primary(ForkSafe):
         super().__init__()
 
     def _reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._held: Counter[int] = Counter()
         self.last_commit = -1
         self._owes_prune = False
@@ -59,7 +60,7 @@ class Primary(ForkSafe):
     @contextmanager
     def pruning(self) -> Iterator[set[int]]:
         """The numbers to spare. No copy starts during the block."""
-        with self._lock:
+        with ReleaseOnError(self._lock), self._lock:
             yield set(+self._held)
 
     def committed(self, number: int) -> None:
@@ -132,7 +133,7 @@ class Mirror(ForkSafe):
 
     def wake(self, *, thorough: bool = False) -> int:
         """Ask for a pass, and return its ticket."""
-        with self._changed:
+        with ReleaseOnError(self._changed), self._changed:
             self._asked += 1
             self._stopping = False
             self._thorough |= thorough
@@ -150,7 +151,7 @@ class Mirror(ForkSafe):
             self._attempt()
         # Longer than any one request can take, with its retries.
         patience = 2 * (self.run.config.retry_deadline + self.run.config.request_timeout)
-        with self._changed:
+        with ReleaseOnError(self._changed), self._changed:
             began = time.monotonic()
             while self._done < ticket and self._running:
                 left = max(began, self._progress) + patience - time.monotonic()
@@ -164,7 +165,7 @@ class Mirror(ForkSafe):
         return f"The mirror {self.run.backend.url} lacks {what}: {why}"
 
     def close(self, timeout: float) -> None:
-        with self._changed:
+        with ReleaseOnError(self._changed), self._changed:
             self._stopping = True
             self._changed.notify_all()
             is_idle = self._changed.wait_for(lambda: not self._running, timeout)
