@@ -1,1 +1,7 @@
-"""Plans pieces, snapshots, writes and reads them, within a memory budget."""
+"""The save path and the load path, which join state, ranks and storage within a memory budget.
+
+- `save/`: from live objects to a committed checkpoint.
+- `load/`: from a checkpoint to live objects or plain values.
+- `context.py`: the settings, the cache and the transfer threads that both paths share.
+- `memory.py`: copies between tensors and row-major bytes.
+"""

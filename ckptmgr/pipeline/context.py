@@ -1,4 +1,4 @@
-"""The settings and the long-lived transfer machinery that saves and loads share. Needs no torch."""
+"""The settings, cache and transfer threads that saves and loads share. Needs no torch."""
 
 import os
 import sys

@@ -11,7 +11,7 @@ from ckptmgr.format.dtypes import DTYPES
 from ckptmgr.state.records import Block
 from ckptmgr_aio.device import DeviceCopier
 
-# Giving up the GIL and winning it back costs more than a small copy does.
+# Releasing the GIL and taking it again costs more than a small copy does.
 _SMALL = 1 << 16
 _small_move = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0

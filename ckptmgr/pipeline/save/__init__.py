@@ -1,1 +1,17 @@
-"""The save path."""
+"""The save path, in the order in which a save goes through it.
+
+- `saver.py`: runs the steps below, one save at a time.
+- `labels.py`: checks the step, the metrics and the metadata.
+- `agreement.py`, `fingerprint.py`: check that the ranks hold the same where they should.
+- `layout.py`, `plan.py`, `packing.py`: which rank writes which slice, and into which shard.
+- `source.py`: a shard's bytes, taken from the live tensors.
+- `commit.py`: begin, write and publish, on all ranks.
+- `indexing.py`: the index and the manifest.
+
+Only an async save uses these:
+
+- `snapshot.py`, `staging.py`: the copy of the tensors, and the staging buffer that holds it.
+- `overlap.py`: holds back the optimizer's step until that copy is complete.
+- `background.py`: the thread and the future.
+- `decoupled.py`, `worker.py`: the trainer's side of the writer process, and the process itself.
+"""

@@ -1,4 +1,4 @@
-"""Copies a rank's shards into the arena, each laid out as the file that it will be."""
+"""Copies a rank's shards into the staging buffer, each laid out as the file that it will be."""
 
 import os
 from collections.abc import Container
@@ -38,7 +38,7 @@ class Snapshot:
         sizes = [shard.size + -shard.size % PAGESIZE for shard in self._shards]
         *starts, total = accumulate(sizes, initial=0)
         memory = staging.reserve(total, pinned=any(device.type == "cuda" for device in devices))
-        #: The name, start and size of each file within the arena.
+        #: The name, start and size of each file within the staging buffer.
         self.extents = [(s.name, at, s.size) for s, at in zip(self._shards, starts, strict=True)]
         self._memory = [memory[at : at + size] for _, at, size in self.extents]
         self.sources = [MemorySource(name, memory[at : at + n]) for name, at, n in self.extents]

@@ -1,4 +1,4 @@
-"""The reused memory that holds a snapshot. Needs no torch."""
+"""The staging buffer: host memory that holds a snapshot, reused between saves. Needs no torch."""
 
 import mmap
 import os
@@ -54,7 +54,7 @@ class StagingBuffer:
         self._close_descriptor()
 
     def _at_the_latest(self, undo: Callable[[], None]) -> Callable[[], object]:
-        """`undo`, to be called once: by `close`, or else when the arena is dropped.
+        """`undo`, to be called once: by `close`, or else when the buffer is dropped.
 
         Memory that is unmapped while pinned stays registered, and CUDA would send the copies for
         whatever gets its address next to the old pages.

@@ -1,4 +1,4 @@
-"""The writer process: it hashes, writes and uploads what lies in the arena. It imports no torch."""
+"""The writer process: hashes, writes and uploads the staging buffer. It imports no torch."""
 
 import logging
 import logging.handlers
@@ -25,7 +25,7 @@ STOP = "stop"
 
 @dataclass(frozen=True)
 class Job:
-    """The files of one save, each as (name, start, size) within the arena."""
+    """The files of one save, each as (name, start, size) within the staging buffer."""
 
     folder: str
     checkpoint_id: str
@@ -91,7 +91,7 @@ class _Worker:
 
 
 def main() -> None:
-    """Serve the trainer whose pid, socket and arena are the arguments, until it goes."""
+    """Serve the trainer whose pid, socket and staging buffer are the arguments, until it goes."""
     # A scheduler signals every process of the job, and the trainer's last save is still to come.
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)

@@ -19,7 +19,7 @@ from ckptmgr.storage.commit.removal import collect, remove_tree, remove_unwhole
 
 logger = logging.getLogger(__name__)
 
-_REFRESHES_PER_TIMEOUT = 5
+_HEARTBEATS_PER_TIMEOUT = 5
 _MAX_CLAIM = 4096
 # An error or a Ctrl-C is waiting to be raised, so cleaning up retries only this long. gc follows.
 _CLEANING_SECONDS = 3.0
@@ -47,7 +47,7 @@ def claim_visible(backend: Backend, prefix: str, number: int, checkpoint_id: str
 
 
 class Claim:
-    """The right to publish under `number`. It refreshes itself until it ends.
+    """The right to publish under `number`. A thread of its own sends heartbeats until it ends.
 
     Files go to `folder`. Where the publish is a rename, that is a folder within the `.tmp` folder,
     named at random: once a collector has renamed it away, no other can be taken for it.
@@ -69,18 +69,18 @@ class Claim:
         self._on_end = on_end
         self._origin = ForkSafe()
         self._may_clean = True
-        self._refreshed = False
+        self._has_heartbeat = False
         self._ended = threading.Event()
-        self._refreshing = threading.Lock()
+        self._heartbeat_lock = threading.Lock()
 
     def start(self) -> None:
-        """Make the folder for the files, and begin to refresh."""
+        """Make the folder for the files, and start the heartbeat."""
         try:
             if self._backend.renames:
                 self._make_folder()
             # Python 3.12 starts no thread at exit. That save then has the whole timeout, no more.
             with suppress(RuntimeError):
-                threading.Thread(target=self._refresh, name="ckptmgr-claim", daemon=True).start()
+                threading.Thread(target=self._heartbeat, name="ckptmgr-claim", daemon=True).start()
         except BaseException:
             self.abandon()
             raise
@@ -118,7 +118,7 @@ class Claim:
 
         deadline = time.monotonic() + _CLEANING_SECONDS
         try:
-            with self._refreshing:
+            with self._heartbeat_lock:
                 CancelScope(lambda: time.monotonic() > deadline, shield=True).run(self._clean_up)
         except Exception as error:
             logger.warning("Could not clean up after %s; gc will: %s", self._url, error)
@@ -130,7 +130,7 @@ class Claim:
         collect(self._catalog, self.number, highest=self.number >= self._catalog.names().top)
 
     def leave(self) -> None:
-        """Stop refreshing, and touch nothing."""
+        """Stop the heartbeat, and leave the files to gc."""
         if not self._origin.inherited and not self._ended.is_set():
             self._ended.set()
             self._on_end(self.number)
@@ -184,7 +184,7 @@ class Claim:
     def _is_uncontested(self) -> bool:
         markers = self._catalog.markers(self.number)
         if ALIVE in markers:
-            self._refreshed = True
+            self._has_heartbeat = True
         return CLAIM in markers and not has_marker(markers)
 
     def _settle(self, manifest_bytes: bytes, error: OSError | None) -> None:
@@ -241,14 +241,14 @@ class Claim:
                 error.errno, f"Cannot make {root / self.folder}: {error.strerror}. Check the disk"
             ) from error
 
-    def _refresh(self) -> None:
+    def _heartbeat(self) -> None:
         from ckptmgr_aio.cancel import CancelScope
 
-        while not self._ended.wait(self._catalog.config.claim_timeout / _REFRESHES_PER_TIMEOUT):
-            with self._refreshing:
+        while not self._ended.wait(self._catalog.config.claim_timeout / _HEARTBEATS_PER_TIMEOUT):
+            with self._heartbeat_lock:
                 if self._ended.is_set():
                     return
-                self._refreshed = True
+                self._has_heartbeat = True
                 try:
                     CancelScope(self._ended.is_set).run(
                         lambda: self._backend.write(f"{self._tmp}/{ALIVE}", b"", parents=False)
@@ -256,12 +256,12 @@ class Claim:
                 except FileNotFoundError:
                     return
                 except Exception as error:
-                    logger.warning("Could not refresh the claim on %s: %s", self._url, error)
+                    logger.warning("Could not write the heartbeat of %s: %s", self._url, error)
 
     def _release(self) -> None:
         try:
-            with self._refreshing:
-                for name in (ALIVE, CLAIM) if self._refreshed else (CLAIM,):
+            with self._heartbeat_lock:
+                for name in (ALIVE, CLAIM) if self._has_heartbeat else (CLAIM,):
                     self._backend.remove(f"{self._tmp}/{name}")
             self._backend.remove_folder(self._tmp)
         except Exception as error:

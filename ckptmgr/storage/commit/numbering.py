@@ -72,7 +72,7 @@ def take_given(sweep: Sweep, checkpoint_id: str, number: int) -> None:
     if MANIFEST in files:
         remove_tmp(catalog, number, {CLAIM, ALIVE})
         raise StorageError(f"Another writer has just published {url}")
-    # An object store replaces files, and there a twin of this copy may still count on them.
+    # An object store replaces files, and another copy of the same id may still need them.
     replaces = backend.local_path is None and not backend.renames
     remove_files(catalog, final, [name for name in files if name == PINNED or not replaces])
 

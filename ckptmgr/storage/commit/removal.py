@@ -171,7 +171,7 @@ def _finish(catalog: Catalog, number: int, *, highest: bool) -> None:
         remove_tmp(catalog, number, markers)
         return
     if not has_marker(markers):
-        # A hasty gc took the marker for a dead remover's.
+        # A gc took the marker for a dead remover's, and removed it.
         _mark(catalog, number)
     if not only_markers(markers):
         remove_staged(catalog, number)

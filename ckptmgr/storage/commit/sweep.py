@@ -14,7 +14,7 @@ from ckptmgr.storage.commit.removal import collect, only_markers, remove_tmp, re
 
 @dataclass(frozen=True)
 class Sweep:
-    """One pass over the `.tmp` folders. A sign of life older than `timeout` seconds is stale."""
+    """One pass over the `.tmp` folders. A heartbeat older than `timeout` seconds is stale."""
 
     catalog: Catalog
     clock: StoreClock
@@ -34,11 +34,11 @@ class Sweep:
         return [self.catalog.backend.url_of(folder) for folder in folders]
 
     def is_stale(self, entries: Sequence[Entry]) -> bool:
-        """Whether the `.tmp` folder with these entries shows no recent sign of life."""
+        """Whether the `.tmp` folder with these entries shows no recent heartbeat."""
         if self.timeout <= 0:
             return True
-        signs = [e for e in entries if e.name in (CLAIM, ALIVE) or is_marker(e.name)] or entries
-        times = [entry.modified for entry in signs if entry.modified is not None]
+        beats = [e for e in entries if e.name in (CLAIM, ALIVE) or is_marker(e.name)] or entries
+        times = [entry.modified for entry in beats if entry.modified is not None]
         # A store that tells no times cannot show that a writer is dead.
         if not times:
             return False
