@@ -306,7 +306,7 @@ def test_verify_reads_the_mirrors_copy_too(manage, one):
 
 def test_damage_is_not_copied_and_costs_the_mirror_nothing(manage, one):
     mirrored(manage(one), 1)
-    save_to(alone := manage(keep=1))
+    save_to(alone := manage(keep=1), step=1)
     flip_bit(alone.primary.backend, f"checkpoint.1/{SHARD}")
     with pytest.raises(StorageError, match=r"lacks checkpoint 1.*checksum"):
         (replicated := manage(one, keep=1)).wait()
