@@ -97,9 +97,8 @@ def decode_index(data: bytes, manifest: Manifest, where: str) -> Index:
     index: Index = parse_json(data, Index, path)
     if len(index.ranks) != manifest.world_size:
         raise _bad(path, f"it lists {len(index.ranks)} ranks of {manifest.world_size}")
-    if index.is_list and set(index.shared.objects) != set(
-        map(str, range(len(index.shared.objects)))
-    ):
+    names = index.shared.objects.keys()
+    if index.is_list and names != set(map(str, range(len(names)))):
         raise _bad(path, "the names of a list's objects are not its positions")
     _check_section(index.shared, index, path)
     _check_tilings(index, path)
@@ -189,9 +188,8 @@ def _check_tilings(index: Index, path: str) -> None:
         if not 0 <= entry.tiling < len(index.tilings):
             raise _bad(path, f"tensor {name!r} names a tiling that is not there")
         for tile in index.tilings[entry.tiling]:
-            if not 0 <= tile.rank < len(index.ranks) or not inside(
-                (tile.offset, tile.shape), entry.shape
-            ):
+            is_inside = inside((tile.offset, tile.shape), entry.shape)
+            if not is_inside or not 0 <= tile.rank < len(index.ranks):
                 raise _bad(path, f"a tile of tensor {name!r} lies outside it, or names no rank")
         if sum(prod(tile.shape) for tile in index.tilings[entry.tiling]) < prod(entry.shape):
             raise _bad(path, f"the tiles of tensor {name!r} do not add up to its shape")

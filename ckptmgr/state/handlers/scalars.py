@@ -63,8 +63,22 @@ def _float_text(value: float) -> str:
     return "-nan" if value != value and math.copysign(1, value) < 0 else repr(value)
 
 
-def _integers(text: str) -> list[int]:
-    return [int(part) for part in text.split()]
+def _from_hex(text: str) -> int:
+    return int(text, 16)
+
+
+def _joined(names: str, to_text: Callable[[Any], str] = str) -> Callable[[Any], str]:
+    """Writes these attributes of a value, with spaces between."""
+    return lambda value: " ".join(to_text(getattr(value, name)) for name in names.split())
+
+
+def _split(cls: Callable[..., Any], from_text: Callable[[str], Any] = int) -> Callable[[str], Any]:
+    """The inverse of `_joined`, for a class that takes those attributes as its arguments."""
+    return lambda text: cls(*map(from_text, text.split()))
+
+
+def _torch_size(text: str) -> torch.Size:
+    return torch.Size(map(int, text.split()))
 
 
 def _zone_text(zone: dt.tzinfo | None) -> str:
@@ -101,39 +115,19 @@ def _clock(cls: type[dt.time] | type[dt.datetime], text: str) -> dt.time | dt.da
 
 # Integers that may be huge are hexadecimal: Python limits the length of decimal ones.
 _CODECS: list[tuple[str, tuple[type, ...], Callable[[Any], str], Callable[[str], Any]]] = [
-    ("int", (int,), hex, lambda text: int(text, 16)),
+    ("int", (int,), hex, _from_hex),
     ("float", (float,), _float_text, float),
-    (
-        "complex",
-        (complex,),
-        lambda value: f"{_float_text(value.real)} {_float_text(value.imag)}",
-        lambda text: complex(*map(float, text.split())),
-    ),
+    ("complex", (complex,), _joined("real imag", _float_text), _split(complex, float)),
     ("decimal", (Decimal,), str, Decimal),
-    (
-        "fraction",
-        (Fraction,),
-        lambda value: f"{value.numerator:#x} {value.denominator:#x}",
-        lambda text: Fraction(*(int(part, 16) for part in text.split())),
-    ),
+    ("fraction", (Fraction,), _joined("numerator denominator", hex), _split(Fraction, _from_hex)),
     ("uuid", (UUID,), str, UUID),
-    (
-        "range",
-        (range,),
-        lambda value: f"{value.start} {value.stop} {value.step}",
-        lambda text: range(*_integers(text)),
-    ),
+    ("range", (range,), _joined("start stop step"), _split(range)),
     ("ellipsis", (type(...),), lambda _: "", lambda _: ...),
     ("user_string", (UserString,), str, UserString),
     ("date", (dt.date,), dt.date.isoformat, dt.date.fromisoformat),
     ("time", (dt.time,), _clock_text, lambda text: _clock(dt.time, text)),
     ("datetime", (dt.datetime,), _clock_text, lambda text: _clock(dt.datetime, text)),
-    (
-        "timedelta",
-        (dt.timedelta,),
-        lambda value: f"{value.days} {value.seconds} {value.microseconds}",
-        lambda text: dt.timedelta(*_integers(text)),
-    ),
+    ("timedelta", (dt.timedelta,), _joined("days seconds microseconds"), _split(dt.timedelta)),
     ("timezone", (dt.timezone, zoneinfo.ZoneInfo), _zone_text, _zone),
     ("path", (PosixPath, WindowsPath), lambda value: value.as_posix(), Path),
     ("pure_posix_path", (PurePosixPath,), str, PurePosixPath),
@@ -147,12 +141,7 @@ _CODECS: list[tuple[str, tuple[type, ...], Callable[[Any], str], Callable[[str],
         partial(_named_dtype, TORCH_DTYPES, "torch"),
     ),
     ("torch_device", (torch.device,), str, torch.device),
-    (
-        "torch_size",
-        (torch.Size,),
-        lambda value: " ".join(map(str, value)),
-        lambda text: torch.Size(_integers(text)),
-    ),
+    ("torch_size", (torch.Size,), lambda value: " ".join(map(str, value)), _torch_size),
 ]
 TEXT_TAGS = {cls: tag for tag, classes, _, _ in _CODECS for cls in classes}
 TO_TEXT = {tag: to_text for tag, _, to_text, _ in _CODECS}

@@ -10,19 +10,10 @@ import torch
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
 from ckptmgr.format.boxes import Shape
 from ckptmgr.format.index import TensorEntry
+from ckptmgr.state import tensors
 from ckptmgr.state.handler import Unsupported
 from ckptmgr.state.records import Saved, Target
-from ckptmgr.state.tensors import (
-    PLAIN,
-    TORCH_DTYPES,
-    is_on_meta,
-    is_ordinary,
-    local_blocks,
-    local_part,
-    may_overlap_itself,
-    same_bits,
-    view_key,
-)
+from ckptmgr.state.tensors import PLAIN, TORCH_DTYPES, is_ordinary, local_blocks, view_key
 
 logger = logging.getLogger(__name__)
 
@@ -106,8 +97,8 @@ class Targets:
     def _fill_any(
         self, name: str, entry: TensorEntry, live: Any, path: str, must: bool, if_free: bool
     ) -> bool:
-        local = local_part(live)
-        if is_on_meta(local):
+        local = tensors.local_part(live)
+        if tensors.is_on_meta(local):
             raise StateMismatchError(
                 f"{path!r} is on the meta device, where it can hold no values. "
                 "Materialize it first, for example with to_empty()."
@@ -175,7 +166,7 @@ class Targets:
             once = tuple(slice(None if step else 1) for step in block.stride())
             with torch.inference_mode(block.is_inference()), torch.no_grad():
                 block[once].copy_(saved[once])
-        if not same_bits(block, saved):
+        if not tensors.same_bits(block, saved):
             other = f"with {tied.name!r}" if tied else "among its own elements"
             raise StateMismatchError(
                 f"{path!r} shares its memory {other}, but their values in {self.saved.path} "
@@ -190,7 +181,7 @@ class Targets:
 
 
 def _needs_copy(tensor: torch.Tensor) -> bool:
-    return tensor.is_conj() or tensor.is_neg() or may_overlap_itself(tensor)
+    return tensor.is_conj() or tensor.is_neg() or tensors.may_overlap_itself(tensor)
 
 
 def _can_cast(saved: torch.dtype, live: torch.dtype) -> bool:

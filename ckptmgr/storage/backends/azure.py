@@ -22,6 +22,8 @@ from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.loop import Watch, get_loop
 from ckptmgr.storage.backends.retry import Failure, FailureKind
 
+_BlobCall = Callable[[BlobClient], Awaitable[Any]]
+
 # adlfs marks its files so, and older versions take an empty blob without it for a folder.
 _FILE = {"x-ms-meta-is_directory": "false"}
 
@@ -73,13 +75,7 @@ class AzureBackend(BucketBackend[Client]):
             return Failure(super()._explain(error.inner_exception).kind, failure.cause)
         return failure
 
-    def _on_blob(
-        self,
-        verb: str,
-        path: str,
-        call: Callable[[BlobClient], Awaitable[Any]],
-        *kinds: FailureKind,
-    ) -> Any:
+    def _on_blob(self, verb: str, path: str, call: _BlobCall, *kinds: FailureKind) -> Any:
         key = self._key(path)
         return self._call(verb, path, lambda c, _: call(c.container.get_blob_client(key)), *kinds)
 

@@ -11,8 +11,8 @@ from adlfs.utils import close_credential
 from azure.core.pipeline import PipelineContext, PipelineRequest, transport
 from azure.storage.blob.aio import ContainerClient, ExponentialRetry
 
-from ckptmgr.storage.backends.bucket import body_of, range_header, read_response
-from ckptmgr.storage.backends.loop import Watch, close_on_loop
+from ckptmgr.storage.backends.bucket import range_header, read_response
+from ckptmgr.storage.backends.loop import Body, Watch, close_on_loop
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 _KINDS = {
@@ -88,7 +88,7 @@ class Client:
                 # After a 401 challenge the SDK sends the request again. Rewinding would not do,
                 # since the first try may still be reading from its body.
                 if view:
-                    request.set_streamed_data_body(bodies.enter_context(body_of(view, watch)))
+                    request.set_streamed_data_body(bodies.enter_context(Body(view, watch)))
 
             new_body()
             response = await self._send(request, raw_response_hook=new_body)

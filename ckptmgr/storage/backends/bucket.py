@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -14,9 +14,9 @@ from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.storage.backends.base import Entry, by_name
 from ckptmgr.storage.backends.connection import C
-from ckptmgr.storage.backends.loop import Body, Watch, get_loop
+from ckptmgr.storage.backends.loop import Watch, get_loop
 from ckptmgr.storage.backends.os_errors import restart_if_dropped
-from ckptmgr.storage.backends.paths import Options, exactly, flat
+from ckptmgr.storage.backends.paths import Options, Parts, exactly, flat
 from ckptmgr.storage.backends.remote import RemoteBackend, check_url
 from ckptmgr.storage.backends.retry import Failure, FailureKind
 from ckptmgr_aio.cancel import CancelScope
@@ -114,9 +114,7 @@ class BucketBackend(RemoteBackend[C]):
         else:
             self._put(path, view, only_if_absent=False)
 
-    def write_parts(
-        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
-    ) -> None:
+    def write_parts(self, path: str, size: int, parts: Parts, *, parents: bool = True) -> None:
         part_size = max(PART_SIZE, -(-size // (_MOST_PARTS * MIB)) * MIB)
         even = _even_parts(exactly(size, parts, self.url_of(path)), size, part_size)
         if size <= part_size:
@@ -176,15 +174,6 @@ class BucketBackend(RemoteBackend[C]):
                 if error.errno != FailureKind.NO_BUCKET.errno:
                     logger.warning("An upload to %s may be left over. %s", self.url_of(path), error)
             raise
-
-
-@contextmanager
-def body_of(view: memoryview, watch: Watch) -> Iterator[Body]:
-    body = Body(view, watch)
-    try:
-        yield body
-    finally:
-        body.let_go()
 
 
 def range_header(wanted: range) -> str:

@@ -3,23 +3,18 @@
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import CheckpointError, ConfigError, StorageError
-from ckptmgr.storage.backends import posix
+from ckptmgr.storage.backends import paths, posix
 from ckptmgr.storage.backends.base import Backend, Entry, by_name
-from ckptmgr.storage.backends.paths import (
-    Options,
-    check_inside,
-    exactly,
-    flat,
-    normalize_url,
-    scheme_of,
-    scratch_name,
-)
+from ckptmgr.storage.backends.paths import Options, Parts, exactly, flat
+
+#: Gives a scratch file its final name.
+_Place = Callable[[str, str], None]
 
 # NFS says ESTALE of what another machine has removed.
 _GONE = frozenset({errno.ENOENT, errno.ESTALE})
@@ -43,8 +38,8 @@ class DiskBackend(Backend):
 
     def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None:
         # storage_options are for drivers. A script may keep them while only its path changes.
-        self.url = normalize_url(url)
-        if scheme := scheme_of(self.url):
+        self.url = paths.normalize_url(url)
+        if scheme := paths.scheme_of(self.url):
             raise ConfigError(
                 f"The backend 'disk' needs a local path, not a {scheme}:// URL. "
                 "Leave `backend` out, and it is chosen from the URL"
@@ -67,9 +62,7 @@ class DiskBackend(Backend):
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
         self._put_bytes(path, flat(data), os.replace, parents)
 
-    def write_parts(
-        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
-    ) -> None:
+    def write_parts(self, path: str, size: int, parts: Parts, *, parents: bool = True) -> None:
         try:
             self._put(path, exactly(size, parts, self.url_of(path)), os.replace, parents)
         except FolderGoneError as error:
@@ -124,28 +117,20 @@ class DiskBackend(Backend):
         return os.path.join(self.url, path) if path else self.url
 
     def _full(self, path: str) -> str:
-        check_inside(path, self.url)
+        paths.check_inside(path, self.url)
         return self.url_of(path)
 
-    def _put_bytes(
-        self, path: str, view: memoryview, place: Callable[[str, str], None], parents: bool
-    ) -> None:
+    def _put_bytes(self, path: str, view: memoryview, place: _Place, parents: bool) -> None:
         # A concurrent clean-up may delete the folder, or the scratch file, during the write.
         for _ in range(_TRIES if parents else 1):
             with suppress(FolderGoneError):
                 return self._put(path, [view], place, parents)
         raise self._gone(path, parents)
 
-    def _put(
-        self,
-        path: str,
-        parts: Iterable[memoryview],
-        place: Callable[[str, str], None],
-        parents: bool,
-    ) -> None:
+    def _put(self, path: str, parts: Parts, place: _Place, parents: bool) -> None:
         full = self._full(path)
         folder = os.path.dirname(full)
-        scratch = os.path.join(folder, scratch_name())
+        scratch = os.path.join(folder, paths.scratch_name())
         if parents:
             with self._writing(path):
                 posix.make_folders(folder)
@@ -159,7 +144,7 @@ class DiskBackend(Backend):
         with self._writing(path):
             posix.sync_folder(folder)
 
-    def _fill(self, path: str, full: str, parts: Iterable[memoryview]) -> None:
+    def _fill(self, path: str, full: str, parts: Parts) -> None:
         """Write a new file. Errors of `parts` are the caller's own, and pass unchanged."""
         with self._writing(path, FileExistsError):
             file = open(full, "xb", buffering=0)  # noqa: SIM115

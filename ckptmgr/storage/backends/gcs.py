@@ -18,7 +18,7 @@ from ckptmgr.storage.backends.bucket import BucketBackend, Page, range_header
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.gcs_client import Answer, Checker, Client, Upload, quoted
 from ckptmgr.storage.backends.loop import Watch
-from ckptmgr.storage.backends.retry import Failure, FailureKind
+from ckptmgr.storage.backends.retry import MAY_PASS, Failure, FailureKind
 
 _FIELDS = "kind,nextPageToken,prefixes,items(name,size,updated)"
 
@@ -74,7 +74,7 @@ class GCSBackend(BucketBackend[Client]):
             layout = client.send("GET", url, timeout).json()
         except Failure as failure:
             # An emulator has no such call. A real refusal comes again with the request itself.
-            if failure.kind in (FailureKind.TRANSIENT, FailureKind.STALLED, FailureKind.EXPIRED):
+            if failure.kind in MAY_PASS:
                 raise
             self._is_checked = failure.kind is FailureKind.UNSUPPORTED
             return
@@ -134,13 +134,12 @@ class GCSBackend(BucketBackend[Client]):
 
     def _delete(self, path: str) -> None:
         tail = f"o/{quoted(self._key(path))}"
+
+        def delete(client: Client, timeout: float) -> None:
+            client.send("DELETE", client.url(tail), timeout)
+
         try:
-            self._request(
-                "delete",
-                path,
-                lambda c, timeout: c.send("DELETE", c.url(tail), timeout),
-                FailureKind.ABSENT,
-            )
+            self._request("delete", path, delete, FailureKind.ABSENT)
         except FileNotFoundError:
             self._check_bucket(path)
 

@@ -19,8 +19,8 @@ from gcsfs.checkers import get_consistency_checker
 from yarl import URL
 
 from ckptmgr.config import MIB
-from ckptmgr.storage.backends.bucket import body_of, read_response
-from ckptmgr.storage.backends.loop import Watch, close_on_loop
+from ckptmgr.storage.backends.bucket import read_response
+from ckptmgr.storage.backends.loop import Body, Watch, close_on_loop
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 _NO_BODY = memoryview(b"")
@@ -72,7 +72,7 @@ class Client:
         watch = Watch(timeout)
 
         async def exchange() -> Answer:
-            with body_of(view, watch) as body:
+            with Body(view, watch) as body:
                 async with self._session.request(
                     method,
                     URL(url, encoded=True),

@@ -1,7 +1,7 @@
 """Any other file system that fsspec knows, through its literal, single-file calls."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -12,7 +12,7 @@ from ckptmgr._compat.fsspec import options_in_url
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends.base import Entry, by_name
-from ckptmgr.storage.backends.paths import Options, exactly, scratch_name
+from ckptmgr.storage.backends.paths import Options, Parts, exactly, scratch_name
 from ckptmgr.storage.backends.remote import RemoteBackend, check_url, without_password
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
@@ -99,9 +99,7 @@ class GenericBackend(RemoteBackend[_Client]):
 
         self._request("write", path, write, *([] if parents else [FailureKind.ABSENT]))
 
-    def write_parts(
-        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
-    ) -> None:
+    def write_parts(self, path: str, size: int, parts: Parts, *, parents: bool = True) -> None:
         full, parents = self._key(path), parents or not self.renames
         # A driver's open file cannot be retried, and commits when dropped. A local copy can be.
         with self.temporary_folder() as folder:

@@ -167,7 +167,7 @@ class Body(io.BytesIO):
     def close(self) -> None:
         """Stay open, for a driver that sends it again after a redirect."""
 
-    def let_go(self) -> None:
+    def __exit__(self, *error: object) -> None:
         """Drop the caller's memory, which the driver's reference cycles would keep alive."""
         self._view = memoryview(b"")
 

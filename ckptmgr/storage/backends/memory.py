@@ -2,14 +2,13 @@
 
 import errno
 import os
-from collections.abc import Iterable
 
 from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Backend, Entry, by_name
-from ckptmgr.storage.backends.paths import Options, check_inside, exactly, join
+from ckptmgr.storage.backends.paths import Options, Parts, check_inside, exactly, join
 
 
 class MemoryBackend(Backend):
@@ -43,9 +42,7 @@ class MemoryBackend(Backend):
         key = self._key(path)
         self._fs.store[key] = MemoryFile(self._fs, key, bytes(data))
 
-    def write_parts(
-        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
-    ) -> None:
+    def write_parts(self, path: str, size: int, parts: Parts, *, parents: bool = True) -> None:
         self.write(path, b"".join(bytes(part) for part in exactly(size, parts, self.url_of(path))))
 
     def create(self, path: str, data: bytes) -> None:

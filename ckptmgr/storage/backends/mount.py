@@ -1,14 +1,13 @@
 """A bucket that is mounted as a local folder."""
 
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends import posix
 from ckptmgr.storage.backends.disk import DiskBackend, FolderGoneError
-from ckptmgr.storage.backends.paths import Options, exactly, flat
+from ckptmgr.storage.backends.paths import Options, Parts, exactly, flat
 
 _SMALL = 1 << 20
 
@@ -34,9 +33,7 @@ class MountBackend(DiskBackend):
                     raise
         return self.write_parts(path, len(view), [view], parents=parents)
 
-    def write_parts(
-        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
-    ) -> None:
+    def write_parts(self, path: str, size: int, parts: Parts, *, parents: bool = True) -> None:
         parents = parents or not self.renames
         # Not truncated, since it may be a link to a file of another checkpoint.
         with suppress(FileNotFoundError), self._failing("replace", path, FileNotFoundError):
@@ -51,7 +48,7 @@ class MountBackend(DiskBackend):
                 raise
             self._put_in_place(path, [flat(data)], True)
 
-    def _put_in_place(self, path: str, parts: Iterable[memoryview], parents: bool) -> None:
+    def _put_in_place(self, path: str, parts: Parts, parents: bool) -> None:
         full = self._full(path)
         try:
             with self._writing(path):

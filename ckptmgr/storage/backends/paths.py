@@ -11,6 +11,8 @@ Location = str | os.PathLike[str]
 """A local path or a URL."""
 Options = Mapping[str, Any]
 """The `storage_options` that are handed to fsspec."""
+Parts = Iterable[memoryview]
+"""The content of a file, in order. Each part is valid only until the next is asked for."""
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://")
 _CHAIN = re.compile(r"\w+::(\w+::)*\w+://")
@@ -71,7 +73,7 @@ def scratch_name() -> str:
     return f".{os.urandom(8).hex()}.part"
 
 
-def exactly(size: int, parts: Iterable[memoryview], url: str) -> Iterator[memoryview]:
+def exactly(size: int, parts: Parts, url: str) -> Iterator[memoryview]:
     """`parts` as flat bytes. Raises, rather than ends, unless they add up to `size`."""
     total = 0
     for part in parts:

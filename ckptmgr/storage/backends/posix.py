@@ -3,8 +3,7 @@
 import errno
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from io import FileIO
 
 #: How a file system says that it has no such call.
@@ -79,25 +78,17 @@ def _rename_without_replacing(source: str, target: str) -> bool:
 
 
 def _rename_under_lock(source: str, target: str) -> None:
-    with _locked(os.path.dirname(target)):
-        try:
-            os.lstat(target)
-        except FileNotFoundError:
-            os.rename(source, target)
-        else:
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
-
-
-@contextmanager
-def _locked(folder: str) -> Iterator[None]:
     """Exclude other threads and processes, as far as the file system's locks reach."""
     import fcntl
 
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(os.path.dirname(target), os.O_RDONLY)
     try:
         with suppress(OSError):  # With no locks either, it serves one writing job at a time.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        with suppress(FileNotFoundError):
+            os.lstat(target)
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+        os.rename(source, target)
     finally:
         with suppress(OSError):  # Closing alone would leave the lock with a forked child.
             fcntl.flock(descriptor, fcntl.LOCK_UN)

@@ -81,7 +81,7 @@ class RemoteBackend(Backend, Generic[C]):
         # Raised out here, so that no driver's exception, with its signed URL, is chained to it.
         if kind in expected:
             raise OSError(kind.errno, os.strerror(kind.errno), where)
-        tries = f" in {retries.failures} tries" if retries.failures > 1 else ""
+        tries = f" in {len(retries.failures)} tries" if len(retries.failures) > 1 else ""
         raise StorageError(code, f"Cannot {verb} {where}{tries}: {cause}. {kind.advice}")
 
     def _attempt(self, send: Callable[[C, float], T], timeout: float) -> T:

@@ -43,6 +43,10 @@ class FailureKind(Enum):
         self.advice = advice
 
 
+#: The failures after which another try may succeed.
+MAY_PASS = (FailureKind.TRANSIENT, FailureKind.STALLED, FailureKind.EXPIRED)
+
+
 class Failure(Exception):
     """A driver's error, put in common terms."""
 
@@ -76,11 +80,7 @@ class Retries:
         self._config = config
         self._proven = proven
         self._deadline: float | None = None
-        self._failures: list[FailureKind] = []
-
-    @property
-    def failures(self) -> int:
-        return len(self._failures)
+        self.failures: list[FailureKind] = []
 
     def run(self, attempt: Callable[[float], T]) -> T:
         """Call `attempt(timeout)` until it returns, or raises a Failure that is final."""
@@ -98,7 +98,7 @@ class Retries:
     def _timeout(self) -> float:
         """Doubled by each stall, since slow work that shows no progress must end some time."""
         base = self._config.request_timeout
-        grown = base * 2.0 ** min(self._failures.count(FailureKind.STALLED), 16)
+        grown = base * 2.0 ** min(self.failures.count(FailureKind.STALLED), 16)
         return max(base, min(grown, self._time_left()))
 
     def _time_left(self) -> float:
@@ -107,20 +107,14 @@ class Retries:
         return max(0.0, self._deadline - time.monotonic())
 
     def _count(self, state: RetryCallState) -> None:
-        self._failures.append(_failure(state).kind)
+        self.failures.append(_failure(state).kind)
         if self._deadline is None:
             self._deadline = time.monotonic() + self._config.retry_deadline
 
     def _is_final(self, state: RetryCallState) -> bool:
-        kind = self._failures[-1]
-        if (
-            kind not in (FailureKind.TRANSIENT, FailureKind.STALLED, FailureKind.EXPIRED)
-            or not self._time_left()
-        ):
+        if self.failures[-1] not in MAY_PASS or not self._time_left() or is_cancelled():
             return True
-        if is_cancelled():
-            return True
-        expired = self._failures.count(FailureKind.EXPIRED)
+        expired = self.failures.count(FailureKind.EXPIRED)
         return not self._proven and expired >= _TRIES_WITH_UNPROVEN_CREDENTIALS
 
     def _pause(self, state: RetryCallState) -> float:

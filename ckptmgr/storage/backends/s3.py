@@ -16,9 +16,9 @@ from botocore.parsers import ResponseParserError
 from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Entry
-from ckptmgr.storage.backends.bucket import BucketBackend, Page, body_of, range_header, read_range
+from ckptmgr.storage.backends.bucket import BucketBackend, Page, range_header, read_range
 from ckptmgr.storage.backends.connection import detach_finalizers
-from ckptmgr.storage.backends.loop import Watch, close_on_loop
+from ckptmgr.storage.backends.loop import Body, Watch, close_on_loop
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 logger = logging.getLogger(__name__)
@@ -148,7 +148,7 @@ class S3Backend(BucketBackend[_Client]):
         key = self._key(path)
 
         async def send(client: _Client, watch: Watch) -> Any:
-            with body_of(view, watch) as body:
+            with Body(view, watch) as body:
                 return await client.call(
                     operation, Bucket=self._bucket, Key=key, Body=body, **arguments
                 )

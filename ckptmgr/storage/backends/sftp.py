@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends import sftp_steps as steps
 from ckptmgr.storage.backends.base import Entry, by_name
-from ckptmgr.storage.backends.paths import Options, exactly, flat
+from ckptmgr.storage.backends.paths import Options, Parts, exactly, flat
 from ckptmgr.storage.backends.remote import RemoteBackend, check_url, without_password
 from ckptmgr.storage.backends.retry import Failure, FailureKind
 
@@ -151,9 +151,7 @@ class SFTPBackend(RemoteBackend[_Client]):
         with self._removed_on_failure(scratch):
             self._do("write", path, put, *expected)
 
-    def write_parts(
-        self, path: str, size: int, parts: Iterable[memoryview], *, parents: bool = True
-    ) -> None:
+    def write_parts(self, path: str, size: int, parts: Parts, *, parents: bool = True) -> None:
         full = self._key(path)
         scratch, offset = steps.beside(full), 0
         parents = parents or not self.renames
