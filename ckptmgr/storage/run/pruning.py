@@ -64,9 +64,7 @@ class Pruning:
                 return []
             unseen = [number for number in unwanted if number not in self._fresh]
             stuck = sum(not self._can_go(self._fresh[n]) for n in unwanted if n in self._fresh)
-            promising = [
-                n for n in unseen if n not in self._cached or self._can_go(self._cached[n])
-            ]
+            promising = [n for n in unseen if not (old := self._cached.get(n)) or self._can_go(old)]
             wanted = promising[: max(0, _STUCK - stuck)]
             if rechecks:
                 # `_cached` has those first that were seen longest ago.
