@@ -40,6 +40,7 @@ from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.device import DeviceCopier
 from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.locks import ReleaseOnError
 from ckptmgr_aio.pool import Pool
 
 logger = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ class Saver(ForkSafe):
         while True:
             # Outside the lock, which a callback of the pending save may need.
             self._background.join()
-            with self._lock:
+            with ReleaseOnError(self._lock), self._lock:
                 try:
                     self._holder = threading.get_ident()
                     if self._background.is_idle:
