@@ -5,10 +5,9 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-import msgspec
+from msgspec import Struct, structs
 
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.rendezvous import polling
@@ -53,7 +52,7 @@ class Commit:
         return {record.name: record.size for record in self.files}
 
 
-class _Claimed(msgspec.Struct):
+class _Claimed(Struct):
     """What rank 0 has claimed. `previous` is the folder and id of the checkpoint to reuse.
 
     `manager` tells rank 0's manager from any other, and `url` is the run as that one names it.
@@ -94,24 +93,18 @@ class Committer:
             if collective.rank != 0 and claimed.manager != self._partner:
                 self._check_folder(claimed, collective.rank)
             commit.number, commit.checkpoint_id = claimed.number, claimed.id
-            commit.folder, commit.previous = (
-                claimed.folder,
-                self._previous(claimed, collective.rank),
-            )
+            commit.folder = claimed.folder
+            commit.previous = self._previous(claimed, collective.rank)
         return commit
 
     def write(self, commit: Commit, sources: Sequence[Source], *, reuse: bool = True) -> None:
         """Store files durably, and add their records to `commit.files`."""
         if sources:
             # Another rank's failure stops the writes, but never the publish that follows them.
-            scope, previous = (
-                CancelScope(commit.collective.check),
-                commit.previous if reuse else None,
-            )
-            write = partial(self._context.transfer.write, self._backend, commit.folder)
-            commit.files += scope.run(
-                write, commit.checkpoint_id, sources, commit.progress, previous
-            )
+            scope, write = CancelScope(commit.collective.check), self._context.transfer.write
+            to = self._backend, commit.folder, commit.checkpoint_id
+            previous = commit.previous if reuse else None
+            commit.files += scope.run(write, *to, sources, commit.progress, previous)
 
     def publish(
         self,
@@ -125,12 +118,23 @@ class Committer:
         Rank 0 calls `manifest_of` with each rank's `report`, whose type is `kind`. That call may
         still `write`. The commit sets the manifest's `id` and `nbytes`.
         """
-        collective = commit.collective
+
+        def on_rank_0() -> tuple[bytes, str]:
+            if commit.claim is None:
+                raise CoordinationError("Only rank 0, which holds the claim, can publish")
+            manifest = manifest_of([report for _, report in reports])
+            sizes = {name: size for own, _ in reports for name, size in own.items()} | commit.sizes
+            filled = structs.replace(manifest, id=commit.checkpoint_id, nbytes=sum(sizes.values()))
+            checkpoint = commit.claim.publish(data := encode_manifest(filled), sizes)
+            if commit.previous is None:
+                self._damage.forbids_reuse = False
+            with commit.progress.phase("prune"):
+                self._replicated.committed(checkpoint)
+            return data, checkpoint.path
+
         with commit.progress.phase("commit"):
-            reports = collective.gather((commit.sizes, report), tuple[dict[str, int], kind])
-            data, path = collective.decide(
-                lambda: self._publish(commit, manifest_of, reports), tuple[bytes, str]
-            )
+            reports = commit.collective.gather((commit.sizes, report), tuple[dict[str, int], kind])
+            data, path = commit.collective.decide(on_rank_0, tuple[bytes, str])
         commit.is_published = True
         self._last = Previous(path.rpartition("/")[2], commit.checkpoint_id, commit.files)
         if (cache := self._context.cache) is not None:
@@ -175,26 +179,6 @@ class Committer:
         except CheckpointError as error:
             logger.warning("Reusing nothing of the previous checkpoint: %s", error)
             return None
-
-    def _publish(
-        self,
-        commit: Commit,
-        manifest_of: Callable[[list[Any]], Manifest],
-        reports: list[tuple[dict[str, int], Any]],
-    ) -> tuple[bytes, str]:
-        if commit.claim is None:
-            raise CoordinationError("Only rank 0, which holds the claim, can publish")
-        manifest = manifest_of([report for _, report in reports])
-        sizes = {name: size for own, _ in reports for name, size in own.items()} | commit.sizes
-        data = encode_manifest(
-            msgspec.structs.replace(manifest, id=commit.checkpoint_id, nbytes=sum(sizes.values()))
-        )
-        checkpoint = commit.claim.publish(data, sizes)
-        if commit.previous is None:
-            self._damage.forbids_reuse = False
-        with commit.progress.phase("prune"):
-            self._replicated.committed(checkpoint)
-        return data, checkpoint.path
 
     def _clean_up(self, commit: Commit) -> None:
         if commit.is_published:
