@@ -195,7 +195,7 @@ class FastFileWriter(Writer):
 
     def _release(self) -> None:
         try:
-            if not self.inherited:
+            if not self._creator.is_other:
                 abandon(self._draining)
                 with suppress(OSError):  # Only after a failure is anything left to trim.
                     self._trim()

@@ -5,25 +5,33 @@ import os
 import weakref
 
 
-class ForkSafe:
-    """An object that knows its process, and can rebuild its state in a forked child.
+class Creator:
+    """The process that made this object.
 
-    A child inherits locks in whatever state they were, and none of the threads that held them:
-    make both in `_reset`. It also inherits files, claims and connections that remain the
-    parent's: check `inherited` before using them or cleaning them up. Code that cannot derive from
-    this class keeps a plain `ForkSafe()` for that check.
+    A forked child inherits files, claims and connections that remain the parent's: check
+    `is_other` before using them or cleaning them up.
     """
 
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._reset()
-        _living.add(self)
 
     @property
-    def inherited(self) -> bool:
-        """Whether another process made this object."""
+    def is_other(self) -> bool:
         # Not a flag that the hook below sets: a signal handler can run before the hook does.
         return self._pid != os.getpid()
+
+
+class ForkSafe:
+    """An object that knows its `Creator`, and can rebuild its state in a forked child.
+
+    A child inherits locks in whatever state they were, and none of the threads that held them:
+    make both in `_reset`.
+    """
+
+    def __init__(self) -> None:
+        self._creator = Creator()
+        self._reset()
+        _living.add(self)
 
     def _reset(self) -> None:
         """Build the state of one process. Called by `__init__`, and in each forked child."""

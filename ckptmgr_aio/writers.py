@@ -127,7 +127,7 @@ class Writer(io.BufferedIOBase, ForkSafe):
         if self._ended:
             return
         self._ended = True
-        if self.inherited:  # The file is the parent's: a forked child only closes its copy.
+        if self._creator.is_other:  # The file is the parent's: a forked child only closes its copy.
             self._release()
             return
         began = perf_counter()
@@ -151,7 +151,7 @@ class Writer(io.BufferedIOBase, ForkSafe):
             raise ValueError(f"{self.name} is closed")
         if self._failure is not None:
             raise self._failure
-        if self.inherited:
+        if self._creator.is_other:
             raise ValueError(f"{self.name} was opened before a fork; open a writer in this process")
 
     @contextmanager

@@ -14,7 +14,7 @@ from ckptmgr.distributed.vote import Vote
 from ckptmgr.distributed.world import find_world
 from ckptmgr.errors import ConfigError
 from ckptmgr.retention import as_span
-from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.forks import Creator
 
 
 class SaveSchedule:
@@ -40,7 +40,7 @@ class SaveSchedule:
         self._every = None if every is None else as_span(every, "every").total_seconds()
         self._timeout = as_span(timeout, "timeout").total_seconds()
         self._process_group = process_group
-        self._origin = ForkSafe()
+        self._creator = Creator()
         self._last_due = time.monotonic()
         self._last: tuple[int, bool] | None = None
         self._signals_seen = self._signals_answered = 0
@@ -128,7 +128,7 @@ class SaveSchedule:
         self._signals_seen += 1
         previous = self._handlers[number]
         # No save follows in a forked child, or once a later schedule has put this closed one back.
-        is_spent = self._origin.inherited or (
+        is_spent = self._creator.is_other or (
             self._closed and signal.getsignal(number) == self._on_signal
         )
         if is_spent and previous is signal.SIG_DFL:

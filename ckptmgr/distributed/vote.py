@@ -53,7 +53,7 @@ class Vote(ForkSafe):
 
     def close(self) -> None:
         """This rank takes no more turns, so later votes end without a save."""
-        if self._kv_store is None or self._closed.is_set() or self.inherited:
+        if self._kv_store is None or self._closed.is_set() or self._creator.is_other:
             return
         self._closed.set()
         atexit.unregister(self.close)

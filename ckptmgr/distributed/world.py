@@ -95,7 +95,7 @@ class _ForkWatcher(ForkSafe):
     def _reset(self) -> None:
         # Another thread of the parent may still have been importing the module.
         with suppress(AttributeError, ConfigError):
-            if self.inherited and (dist := _distributed()) is not None:
+            if self._creator.is_other and (dist := _distributed()) is not None:
                 _inherited.add(store_getter(dist)())
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ckptmgr._compat.python import before_threads_end
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.forks import Creator, ForkSafe
 from ckptmgr_aio.locks import SafeFuture
 
 logger = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class Background(ForkSafe):
             raise error
 
 
-_at_exit: dict[object, tuple[ForkSafe, Callable[[], None]]] = {}
+_at_exit: dict[object, tuple[Creator, Callable[[], None]]] = {}
 
 
 def at_exit(owner: object, finish: Callable[[], None] | None) -> None:
@@ -108,12 +108,12 @@ def at_exit(owner: object, finish: Callable[[], None] | None) -> None:
     if finish is None:
         _at_exit.pop(owner, None)
     else:
-        _at_exit[owner] = ForkSafe(), finish
+        _at_exit[owner] = Creator(), finish
 
 
 def _finish_all() -> None:
-    for origin, finish in list(_at_exit.values()):
-        if not origin.inherited:
+    for creator, finish in list(_at_exit.values()):
+        if not creator.is_other:
             try:
                 finish()
             except Exception as error:

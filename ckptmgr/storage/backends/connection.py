@@ -25,6 +25,10 @@ class _OpenClient(ForkSafe, Generic[C]):
         self.users = 1
         super().__init__()
 
+    @property
+    def inherited(self) -> bool:
+        return self._creator.is_other
+
     def _reset(self) -> None:
         if self.inherited:
             keep_forever(self)  # Freeing it would hang up on the parent's sockets.

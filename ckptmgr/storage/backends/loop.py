@@ -47,7 +47,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 class _Runner(ForkSafe):
     def _reset(self) -> None:
-        if self.inherited:
+        if self._creator.is_other:
             # A child has its parent's loop without the thread. Its sockets are the parent's too.
             keep_forever(self.loop)
         self.lock = threading.Lock()

@@ -16,9 +16,9 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
     """Unlike a `TemporaryDirectory`, it stays when a forked child exits or collects garbage."""
-    from ckptmgr_aio.forks import ForkSafe  # On demand, so that `ls` starts fast.
+    from ckptmgr_aio.forks import Creator  # On demand, so that `ls` starts fast.
 
-    origin = ForkSafe()
+    creator = Creator()
     try:
         folder = tempfile.mkdtemp(prefix="ckptmgr-")
     except OSError as error:
@@ -30,7 +30,7 @@ def temporary_folder() -> Iterator[Path]:
     try:
         yield Path(folder)
     finally:
-        if not origin.inherited:
+        if not creator.is_other:
             _remove(folder)
 
 

@@ -56,7 +56,7 @@ class Claim:
     def __init__(
         self, catalog: Catalog, number: int, checkpoint_id: str, on_end: Callable[[int], None]
     ) -> None:
-        from ckptmgr_aio.forks import ForkSafe  # On demand, so that `ls` starts fast.
+        from ckptmgr_aio.forks import Creator  # On demand, so that `ls` starts fast.
 
         self.number = number
         self.id = checkpoint_id
@@ -67,7 +67,7 @@ class Claim:
         self._url = self._backend.url_of(self._final)
         self.folder = f"{self._tmp}/{os.urandom(8).hex()}" if self._backend.renames else self._final
         self._on_end = on_end
-        self._origin = ForkSafe()
+        self._creator = Creator()
         self._may_clean = True
         self._has_heartbeat = False
         self._ended = threading.Event()
@@ -89,7 +89,7 @@ class Claim:
         self, manifest_bytes: bytes, sizes: Mapping[str, int], *, pinned: bool = False
     ) -> Checkpoint:
         """Check the files, publish, confirm and release. On return the checkpoint is durable."""
-        if self._origin.inherited or self._ended.is_set():
+        if self._creator.is_other or self._ended.is_set():
             raise StorageError(f"The claim on {self._url} has ended, or is another process's")
         try:
             manifest = decode_manifest(manifest_bytes, self._url)
@@ -108,7 +108,7 @@ class Claim:
 
     def abandon(self) -> None:
         """Remove what a failed save left, unless a publish was tried. It never raises."""
-        if self._origin.inherited:
+        if self._creator.is_other:
             return
         self.leave()
         may_clean, self._may_clean = self._may_clean, False
@@ -131,7 +131,7 @@ class Claim:
 
     def leave(self) -> None:
         """Stop the heartbeat, and leave the files to gc."""
-        if not self._origin.inherited and not self._ended.is_set():
+        if not self._creator.is_other and not self._ended.is_set():
             self._ended.set()
             self._on_end(self.number)
 

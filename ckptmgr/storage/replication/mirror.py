@@ -51,6 +51,10 @@ class Primary(ForkSafe):
     def has_committed(self) -> bool:
         return self.last_commit >= 0
 
+    @property
+    def is_unused_in_child(self) -> bool:
+        return self._creator.is_other and not self.has_committed
+
     def to_copy(self, names: Names) -> list[int]:
         """The numbers that the mirrors should hold, newest first."""
         damage = self.run.catalog.damage

@@ -207,9 +207,7 @@ class ReplicatedRun:
     def wait(self) -> None:
         """Finish the copies, which is rank 0's job. Raises if a mirror lacks the newest."""
         # A forked child that saved nothing has no part in its parent's copies.
-        if self._mirrored is None or (
-            self._mirrored.inherited and not self._mirrored.has_committed
-        ):
+        if self._mirrored is None or (self._mirrored.is_unused_in_child):
             return
         late_prunes = None
         # A copy delays the prune of its source, which the other mirrors then keep too. Once the
