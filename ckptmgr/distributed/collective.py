@@ -168,7 +168,7 @@ class Collective:
         return msgspec.msgpack.decode(answer.value, type=kind)
 
     def _same_call(self, calls: list[tuple[str, int, int | None]]) -> int:
-        """After a timeout a late rank is a call behind. It must not join the next one unseen."""
+        """Stop a rank that missed a call by a timeout from silently joining the next one."""
         self.steps = [step for _, _, step in calls]
         if others := [rank for rank, call in enumerate(calls) if call[0] != self._verb]:
             raise errors.CoordinationError(

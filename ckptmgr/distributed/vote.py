@@ -52,7 +52,7 @@ class Vote(ForkSafe):
             return preempted is not None, bool(preempted)
 
     def close(self) -> None:
-        """This rank takes no more turns, so later votes end without a save."""
+        """This rank stops voting, so later votes end without a save."""
         if self._kv_store is None or self._closed.is_set() or self._creator.is_other:
             return
         self._closed.set()

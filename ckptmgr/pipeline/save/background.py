@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class SaveFuture(SafeFuture[Checkpoint]):
-    """Knows whether somebody has taken its outcome."""
+    """A future that records whether its result or error was retrieved."""
 
     taken = False
     thread: threading.Thread | None = None

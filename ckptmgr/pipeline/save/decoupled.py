@@ -38,7 +38,7 @@ def check_reachable(backend: Backend) -> None:
 
 
 class WriterProcess:
-    """It starts with the first save, and again with the save after its death."""
+    """The writer process. It starts at the first save, and at the next one if it died."""
 
     def __init__(self, context: Context, backend: Backend, staging: StagingBuffer) -> None:
         self._context, self._backend, self._staging = context, backend, staging

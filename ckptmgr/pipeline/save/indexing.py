@@ -62,7 +62,7 @@ def features_of(section: Section) -> set[str]:
 
 
 def write_section(committer: Committer, commit: Commit, save: Save) -> Contribution:
-    """Index the files that this rank has written. Among several, its own section is a file."""
+    """Index this rank's files. With several ranks, each writes its section to a file."""
     records = {record.name: record for record in commit.files}
     tensors = {t.name: TensorEntry(t.dtype, t.shape, []) for t in save.layout.tensors if t.per_rank}
     shared, own = Section(), Section(save.captured.per_rank, tensors)

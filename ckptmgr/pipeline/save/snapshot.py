@@ -71,7 +71,7 @@ class Snapshot:
 def _take_out(
     views: list[torch.Tensor | None], shard: Shard, deferred: Container[int]
 ) -> list[torch.Tensor | None]:
-    """Move the deferred of a shard's views to a list of their own."""
+    """Move the views that are copied later into a separate list."""
     later: list[torch.Tensor | None] = [None] * len(views)
     for i, item in enumerate(shard.items):
         if item.tensor in deferred and (view := views[i]) is not None:

@@ -121,7 +121,7 @@ class RestorePlan(Decoder):
         return self.value(node, path, live)
 
     def value(self, node: Node, path: str, live: Any = None) -> Any:
-        """As `owned`, within a state dict: no container is refilled, and no tensor has to fit."""
+        """Plan a value within a state dict: no container is refilled, and no tensor has to fit."""
         tag = node[0] if type(node) is list else None
         if live is not None and tag != "per_rank":
             handler = handler_of(live)

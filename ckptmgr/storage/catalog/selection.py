@@ -86,7 +86,7 @@ class Selection:
         return self._asked is None and self._only is None
 
     def candidates(self) -> Iterator[Found]:
-        """The checkpoints that may be meant, damaged or not, in the order in which to try them."""
+        """The candidate checkpoints, damaged or not, in the order in which to try them."""
         if self._only is not None:
             yield self._only
         elif self._asked is not None:

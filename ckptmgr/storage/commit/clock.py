@@ -22,7 +22,7 @@ class StoreClock:
         self._offset = None
 
     def now(self, *, may_write: bool = True) -> float:
-        """Unix seconds. With nothing to go by it writes a file or, if it may not, guesses."""
+        """Unix seconds. If the store's time is unknown, write a probe file, or use local time."""
         if self._offset is None:
             if not may_write:
                 return time.time()

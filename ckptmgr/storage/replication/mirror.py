@@ -150,7 +150,7 @@ class Mirror(ForkSafe):
             return self._asked
 
     def wait(self, ticket: int) -> str | None:
-        """Wait for that pass while it makes progress. Returns the problem, if there is one."""
+        """Wait for the pass of `ticket` while it makes progress. Returns its problem, if any."""
         if not self._running and self._done < ticket:
             self._attempt()
         # Longer than any one request can take, with its retries.

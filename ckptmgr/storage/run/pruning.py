@@ -152,7 +152,7 @@ class Pruning:
             logger.debug("The index of %s is unreadable: %s", entry.path, error)
 
     def _look(self, numbers: Iterable[int]) -> bool:
-        """Look at those that this prune has not seen yet. False if there were none."""
+        """Read the entries that this prune has not read yet. False if there were none."""
         unseen = [number for number in numbers if number not in self._fresh]
         for entry in self._catalog.look_all(unseen, self._names):
             self._fresh[entry.number] = entry

@@ -114,7 +114,7 @@ def test_a_callback_may_save_while_the_next_save_is_waiting(tmp_path):
     assert saved == [(step, step) for step in range(4)]
 
 
-def test_an_arena_that_is_never_closed_is_unpinned_and_freed(monkeypatch):
+def test_a_staging_buffer_that_is_never_closed_is_unpinned_and_freed(monkeypatch):
     unpinned = []
     monkeypatch.setattr("ckptmgr_aio.device.pin", lambda view: lambda: unpinned.append(len(view)))
     staging = StagingBuffer(shared=True)
