@@ -16,7 +16,7 @@ from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import CacheDir, Context
 from ckptmgr.pipeline.save.background import at_exit
 from ckptmgr.retention import Rule
-from ckptmgr.storage.backends.paths import Location, Options
+from ckptmgr.storage.backends.paths import Location, Options, normalize_url
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 
@@ -87,7 +87,15 @@ class CheckpointManager:
         }
         self._replicated = ReplicatedRun(path, **where)
         self._context = Context(run_url=self._replicated.primary.backend.url, **how)
-        self._reopen = partial(CheckpointManager, path, **where | how)
+        # A copy may be opened in another working folder, so it gets no relative path.
+        where["mirrors"] = [
+            (normalize_url(each[0]), each[1])
+            if isinstance(each, tuple | builtins.list)
+            else normalize_url(each)
+            for each in mirrors
+        ]
+        how["cache_dir"] = self._context.cache_dir
+        self._reopen = partial(CheckpointManager, normalize_url(path), **where | how)
 
     def save(
         self,

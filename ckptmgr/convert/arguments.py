@@ -4,6 +4,7 @@ import os
 
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends import Backend
+from ckptmgr.storage.backends.mangled import refuse_mangled
 from ckptmgr.storage.backends.paths import Location, normalize_url, scheme_of
 
 
@@ -11,7 +12,10 @@ def split(path: Location) -> tuple[str, str]:
     """The folder of a path or URL, and its name there. That is "" for a bucket or the root."""
     url = normalize_url(path)
     if scheme_of(url) is None:
-        return os.path.split(url)
+        folder, name = os.path.split(url)
+        if "://" in (given := os.fspath(path)) and scheme_of(given) is None:
+            refuse_mangled(given, folder, ())  # Made absolute, the folder has lost this sign.
+        return folder, name
     scheme, _, rest = url.partition("://")
     folder, slash, name = rest.rstrip("/").rpartition("/")
     # Elsewhere the first part names a bucket or a host.

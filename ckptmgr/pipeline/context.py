@@ -10,7 +10,7 @@ from ckptmgr.config import CheckpointConfig
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import find_world, global_rank
 from ckptmgr.errors import ConfigError
-from ckptmgr.storage.cache.cache import Cache, open_cache
+from ckptmgr.storage.cache.cache import Cache, anchored, open_cache
 from ckptmgr.storage.io.transfer import Transfer
 
 CacheDir = str | os.PathLike[str] | Literal[False] | None
@@ -36,7 +36,8 @@ class Context:
             raise ConfigError(f"allow_pickle must be True or False, not {self.allow_pickle!r}")
         if not isinstance(self.progress, bool | None):
             raise ConfigError(f"progress must be True, False or None, not {self.progress!r}")
-        self._open_cache()  # Touches nothing, and raises now for a wrong argument.
+        if self._open_cache() is not None:  # Touches nothing, and raises now for a wrong argument.
+            self.cache_dir = anchored(self.cache_dir)
 
     @cached_property
     def cache(self) -> Cache | None:

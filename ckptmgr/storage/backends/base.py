@@ -26,6 +26,13 @@ class Entry:
     modified: float | None = None
 
 
+@dataclass(frozen=True)
+class BrokenLink(Entry):
+    """A symbolic link whose `target` is not there, as when its disk is not mounted."""
+
+    target: str = ""
+
+
 def by_name(entries: Iterable[Entry]) -> tuple[Entry, ...]:
     """A listing in the order of its names."""
     return tuple(sorted(entries, key=lambda entry: entry.name))

@@ -10,7 +10,7 @@ from pathlib import Path
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import CheckpointError, ConfigError, StorageError
 from ckptmgr.storage.backends import paths, posix
-from ckptmgr.storage.backends.base import Backend, Entry, by_name
+from ckptmgr.storage.backends.base import Backend, BrokenLink, Entry, by_name
 from ckptmgr.storage.backends.paths import Options, Parts, exactly, flat
 
 #: Gives a scratch file its final name.
@@ -48,7 +48,10 @@ class DiskBackend(Backend):
 
     def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
         with self._failing("list", folder):
-            return by_name(_scan(self._full(folder), "", recursive))
+            entries = by_name(_scan(self._full(folder), "", recursive))
+            if not entries:
+                self._check_reachable()
+            return entries
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         with (
@@ -115,6 +118,22 @@ class DiskBackend(Backend):
 
     def url_of(self, path: str) -> str:
         return os.path.join(self.url, path) if path else self.url
+
+    def _check_reachable(self) -> None:
+        """Raise if the folder seems empty only because a link to it or its mount is broken."""
+        for path in (self.url, *map(str, Path(self.url).parents)):
+            try:
+                # A stale NFS mount may still answer `stat` from its cache, but not this.
+                os.scandir(path).close() if path == self.url else os.stat(path)
+            except FileNotFoundError:
+                if os.path.islink(path):
+                    raise StorageError(
+                        errno.ENXIO,
+                        f"Cannot list {self.url}: {path} is a link to {os.readlink(path)}, which "
+                        "is not there. Mount its disk, or create that folder if the run is new",
+                    ) from None
+            else:
+                return
 
     def _full(self, path: str) -> str:
         paths.check_inside(path, self.url)
@@ -227,7 +246,12 @@ def _scan(folder: str, prefix: str, recursive: bool) -> Iterator[Entry]:
             else:
                 yield Entry(item.name, is_folder=True, modified=_modified(item))
         elif status := _status(item):
-            yield Entry(prefix + item.name, size=status.st_size, modified=status.st_mtime)
+            fields = prefix + item.name, False, status.st_size, status.st_mtime
+            if not stat.S_ISLNK(status.st_mode):
+                yield Entry(*fields)
+                continue
+            with suppress(FileNotFoundError):
+                yield BrokenLink(*fields, os.readlink(item.path))
 
 
 def _status(item: os.DirEntry[str]) -> os.stat_result | None:

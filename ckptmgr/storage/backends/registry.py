@@ -9,6 +9,7 @@ from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.disk import DiskBackend
+from ckptmgr.storage.backends.mangled import refuse_mangled
 from ckptmgr.storage.backends.paths import normalize_url, scheme_of
 from ckptmgr.storage.backends.schemes import ObjectBackend, RenameBackend
 
@@ -47,6 +48,11 @@ def get_backend(name: str) -> type[Backend]:
     return _backends[name]
 
 
+def backend_names() -> set[str]:
+    """The names of the users' own backends, each of which is also a URL's scheme."""
+    return _backends.keys() - _BUILT_IN.keys()
+
+
 def open_backend(
     path: str | os.PathLike[str],
     *,
@@ -56,6 +62,9 @@ def open_backend(
 ) -> Backend:
     """Open a local path or a URL, with the named backend or else the one that fits it."""
     url = normalize_url(path)
+    if scheme_of(url) is None:
+        given = os.fspath(path)
+        refuse_mangled(url if scheme_of(given) else given, url, backend_names())
     if not isinstance(storage_options, Mapping | None):
         raise ConfigError(f"storage_options must be a dict, not {type(storage_options).__name__}")
     cls = get_backend(_default_for(scheme_of(url)) if backend is None else backend)

@@ -11,7 +11,9 @@ from typing import Any, Literal
 
 from ckptmgr.config import GIB, CheckpointConfig
 from ckptmgr.errors import ConfigError
+from ckptmgr.storage.backends.mangled import mangling_in
 from ckptmgr.storage.backends.os_errors import as_storage_error
+from ckptmgr.storage.backends.registry import backend_names
 from ckptmgr.storage.cache import folders
 from ckptmgr.storage.cache.folders import CacheEntry
 
@@ -34,7 +36,20 @@ def cache_root(cache_dir: CacheDir = None) -> Path:
             f"cache_dir must be a local folder, None for the default, or False for no cache, "
             f"not {'a URL' if text and '://' in str(text) else repr(cache_dir)}"
         )
+    if sign := mangling_in(text, backend_names()):
+        raise ConfigError(f"cache_dir must be a local folder and no URL, but it {sign}")
     return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def anchored(cache_dir: CacheDir | Literal[False]) -> CacheDir | Literal[False]:
+    """`cache_dir` in a form that means the same after `chdir`.
+
+    The default stays None, to be found again by whoever unpickles it, unless it is relative.
+    """
+    default = os.path.expanduser(os.environ.get("CKPTMGR_CACHE_DIR") or "/")
+    if cache_dir is False or (cache_dir is None and os.path.isabs(default)):
+        return cache_dir
+    return cache_root(cache_dir)
 
 
 class Cache:

@@ -1,5 +1,6 @@
 """The status of each number of a run, in one location."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -189,7 +190,9 @@ class Catalog:
     def is_link(self, number: int) -> bool:
         """Whether the folder is a symbolic link, which may lead to another run."""
         root = self.backend.local_path
-        return root is not None and (root / self.layout.final(number)).is_symlink()
+        if root is None:
+            return self._broken_link(number) is not None
+        return (root / self.layout.final(number)).is_symlink()
 
     def each(self, call: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """`call` for each item, several at once."""
@@ -204,6 +207,13 @@ class Catalog:
     def close(self) -> None:
         if self._pool is not None:
             self._pool.close()
+
+    def _broken_link(self, number: int) -> str | None:
+        """The target, if the folder is a link that leads nowhere. If remote, as last listed."""
+        if (root := self.backend.local_path) is not None:
+            path = root / self.layout.final(number)
+            return os.readlink(path) if os.path.islink(path) and not os.path.exists(path) else None
+        return dict(self.last.broken_links).get(number) if self.last else None
 
     def _look_once(self, number: int, has_tmp: bool) -> tuple[CatalogEntry, bool]:
         """The entry, and whether it is certain: a listing may catch a save or deletion halfway."""
@@ -222,6 +232,9 @@ class Catalog:
         )
         if MANIFEST in files:
             return self._read(entry, files)
+        if not files and (target := self._broken_link(number)) is not None:
+            reason = f"{url} is a link to {target}, which is not there"
+            return replace(entry, status="damaged", reason=reason), True
         if markers:
             return _under_way(entry, has_data, markers), True
         if has_data:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.files import name_problem
 from ckptmgr.format.manifest import MANIFEST
-from ckptmgr.storage.backends.base import Entry
+from ckptmgr.storage.backends.base import BrokenLink, Entry
 
 PINNED = "pinned"
 CLAIM = "claim.json"
@@ -56,6 +56,8 @@ class Names:
     #: The listed folder is a checkpoint's own folder, not a run.
     is_checkpoint: bool = False
     has_clock: bool = False
+    #: Those of `finals` that are links which lead nowhere, each with its target.
+    broken_links: frozenset[tuple[int, str]] = frozenset()
 
 
 class RunLayout:
@@ -84,6 +86,7 @@ class RunLayout:
 
     def parse(self, entries: Iterable[Entry]) -> Names:
         finals, tmps, others, top = set[int](), set[int](), set[str](), -1
+        links = set[tuple[int, str]]()
         for entry in entries:
             match = self._pattern.fullmatch(entry.name)
             if match is None:
@@ -92,8 +95,14 @@ class RunLayout:
             top = max(top, int(match[1]))
             if entry.is_folder:
                 (tmps if match[2] else finals).add(int(match[1]))
+            elif isinstance(entry, BrokenLink) and not match[2]:
+                finals.add(int(match[1]))
+                links.add((int(match[1]), entry.target))
         is_checkpoint = top < 0 and _looks_like_checkpoint(others)
-        return Names(frozenset(finals), frozenset(tmps), top, is_checkpoint, self.clock in others)
+        has_clock = self.clock in others
+        return Names(
+            frozenset(finals), frozenset(tmps), top, is_checkpoint, has_clock, frozenset(links)
+        )
 
 
 def _looks_like_checkpoint(names: Collection[str]) -> bool:
