@@ -113,7 +113,7 @@ class Committer:
         report: object = None,
         kind: Any = None,
     ) -> Checkpoint:
-        """Collective: check the files of all ranks, publish the manifest, and prune.
+        """Collective: check the files of all ranks, and publish. Then rank 0 alone prunes.
 
         Rank 0 calls `manifest_of` with each rank's `report`, whose type is `kind`. That call may
         still `write`. The commit sets the manifest's `id` and `nbytes`.
@@ -128,8 +128,6 @@ class Committer:
             checkpoint = commit.claim.publish(data := encode_manifest(filled), sizes)
             if commit.previous is None:
                 self._damage.forbids_reuse = False
-            with commit.progress.phase("prune"):
-                self._replicated.committed(checkpoint)
             return data, checkpoint.path
 
         with commit.progress.phase("commit"):
@@ -139,7 +137,12 @@ class Committer:
         self._last = Previous(path.rpartition("/")[2], commit.checkpoint_id, commit.files)
         if (cache := self._context.cache) is not None:
             cache.settle(commit.checkpoint_id)
-        return checkpoint_of(decode_manifest(data, path), commit.number, path)
+        saved = checkpoint_of(decode_manifest(data, path), commit.number, path)
+        if commit.claim is not None:
+            # The other ranks have their answer, and go on meanwhile.
+            with commit.progress.phase("prune"):
+                self._replicated.committed(saved)
+        return saved
 
     def _claim(self, commit: Commit) -> _Claimed:
         commit.claim = claim = self._replicated.claim(commit.checkpoint_id)
