@@ -17,8 +17,8 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tests.support.stores import Store, fresh_name
@@ -28,6 +28,7 @@ INSTALLED = HERE.parents[1] / ".servers"
 BUCKET = "checkpoints"
 USER = "testaccount"
 SECRET = "made-up-secret-0123456789"
+_SFTP_LOGIN = {"username": USER, "password": SECRET, "allow_agent": False, "look_for_keys": False}
 
 # The server ends when its input does, and so with the process that started it, even a killed one.
 _TIED_TO_PARENT = 'exec 3<&0; (read -r _ <&3; kill -KILL 0) & exec "$@" </dev/null'
@@ -86,8 +87,95 @@ def minio(folder=None, certificates=None):
         health_path = None if certificates else "/minio/health/cluster"
         with _serving(command, environment, health_path) as address:
             endpoint = address.replace("http", "https") if certificates else address
-            options = {"endpoint_url": endpoint, "key": USER, "secret": SECRET}
-            yield Server("s3", endpoint, f"s3://{BUCKET}", options, data / "drive")
+            yield _s3_server(endpoint, data / "drive")
+
+
+def s3_client(place, service="s3"):
+    """botocore's client for a Server or a Store, to set it up. For a `with` block."""
+    import botocore.session
+
+    login = {"aws_access_key_id": USER, "aws_secret_access_key": SECRET}
+    return closing(
+        botocore.session.get_session().create_client(
+            service, region_name="us-east-1", endpoint_url=place.endpoint, **login
+        )
+    )
+
+
+def with_bucket(server, name, *, versioned=False, locked=False):
+    """The S3 server, with a new bucket of that name in place of the usual one."""
+    with s3_client(server) as s3:
+        s3.create_bucket(Bucket=name, **({"ObjectLockEnabledForBucket": True} if locked else {}))
+        if versioned:
+            s3.put_bucket_versioning(Bucket=name, VersioningConfiguration={"Status": "Enabled"})
+        if locked:
+            rule = {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}
+            lock = {"ObjectLockEnabled": "Enabled", "Rule": rule}
+            s3.put_object_lock_configuration(Bucket=name, ObjectLockConfiguration=lock)
+    return replace(server, root_url=f"s3://{name}")
+
+
+def _s3_server(endpoint, folder=None):
+    options = {"endpoint_url": endpoint, "key": USER, "secret": SECRET}
+    return Server("s3", endpoint, f"s3://{BUCKET}", options, folder)
+
+
+@contextmanager
+def rclone(protocol, certificates=None):
+    """A folder served as "s3", "webdav" or "sftp". `certificates` is as for MinIO."""
+    program = _installed("rclone/bin/rclone", "rclone", "micromamba")
+    with _data_folder(None) as data:
+        (data / "drive" / BUCKET).mkdir(parents=True)
+        command = [program, "serve", protocol, data / "drive", "--addr", "127.0.0.1:{port}"]
+        command += ["--config", os.devnull, "--cache-dir", data / "cache"]
+        if protocol == "s3":
+            command += ["--auth-key", f"{USER},{SECRET}"]
+        else:
+            command += ["--user", USER, "--pass", SECRET]
+        if certificates:
+            command += ["--cert", certificates / "public.crt"]
+            command += ["--key", certificates / "private.key"]
+        with _serving(command) as address:
+            endpoint = address.replace("http", "https") if certificates else address
+            if protocol == "s3":
+                yield _s3_server(endpoint, data / "drive")
+            elif protocol == "sftp":
+                yield Server("sftp", endpoint, endpoint.replace("http", "sftp"), _SFTP_LOGIN)
+            else:
+                options = {"base_url": endpoint, "auth": (USER, SECRET)}
+                yield Server("other", endpoint, "webdav:/", options)
+
+
+@contextmanager
+def moto():
+    program = _installed("moto/bin/moto_server", "moto", "the argument `ecosystem`")
+    with _serving([program, "-H", "127.0.0.1", "-p", "{port}"]) as endpoint:
+        yield _s3_server(endpoint)
+
+
+@contextmanager
+def seaweedfs():
+    program = _installed("seaweedfs/bin/weed", "SeaweedFS", "the argument `ecosystem`")
+    with _data_folder(None) as data:
+        command = [program, "server", f"-dir={data}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"]
+        command += ["-master.telemetry=false", "-master.peers=none", "-volume.max=100"]
+        command += ["-master.volumeSizeLimitMB=64", "-volume.minFreeSpace=0", "-filer", "-s3"]
+        command += ["-s3.port={port}", "-s3.port.iceberg=0", f"-s3.port.grpc={_free_port()}"]
+        for part in ("master", "volume", "filer"):
+            command += [f"-{part}.port={_free_port()}", f"-{part}.port.grpc={_free_port()}"]
+        with _serving(command, {"AWS_ACCESS_KEY_ID": USER, "AWS_SECRET_ACCESS_KEY": SECRET}) as url:
+            yield with_bucket(_s3_server(url), BUCKET)
+
+
+@contextmanager
+def ftp():
+    if not importlib.util.find_spec("pyftpdlib"):
+        raise ServerMissingError("The FTP tests need pyftpdlib")
+    with _data_folder(None) as data:
+        command = [sys.executable, "-I", "-m", "pyftpdlib", "-i", "127.0.0.1", "-p", "{port}"]
+        with _serving([*command, "-d", data, "-w", "-u", USER, "-P", SECRET]) as endpoint:
+            options = {"username": USER, "password": SECRET}
+            yield Server("other", endpoint, endpoint.replace("http", "ftp"), options, data)
 
 
 @contextmanager
@@ -130,9 +218,7 @@ def sftp(folder=None):
     with _data_folder(folder) as data:
         command = [sys.executable, "-I", HERE / "sftp_server.py", "{port}", data, USER, SECRET]
         with _serving(command) as endpoint:
-            options = {"username": USER, "password": SECRET}
-            options |= {"allow_agent": False, "look_for_keys": False}
-            yield Server("sftp", endpoint, endpoint.replace("http", "sftp"), options, data)
+            yield Server("sftp", endpoint, endpoint.replace("http", "sftp"), _SFTP_LOGIN, data)
 
 
 @contextmanager
@@ -170,8 +256,7 @@ def _data_folder(parent):
 def _serving(command, environment=None, health_path=None):
     """Run a server on a free port. Another process may take that port first, hence the tries."""
     for _ in range(3):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = _free_port()
         arguments = [str(word).replace("{port}", str(port)) for word in command]
         with tempfile.TemporaryFile() as output:
             process = subprocess.Popen(
@@ -194,6 +279,11 @@ def _serving(command, environment=None, health_path=None):
             output.seek(0)
             said = output.read().decode(errors="replace")[-2000:]
     raise RuntimeError(f"{command[0]} did not start:\n{said}")
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _comes_up(process, port, health_path):

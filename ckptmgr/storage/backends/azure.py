@@ -3,7 +3,7 @@
 import base64
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -31,6 +31,7 @@ _FILE = {"x-ms-meta-is_directory": "false"}
 class AzureBackend(BucketBackend[Client]):
     _mangled = "\\"
     _has_real_folders = False
+    _batch_size = 256
 
     def _split(self, location: str) -> tuple[str, str]:
         first, root = super()._split(location)
@@ -131,6 +132,19 @@ class AzureBackend(BucketBackend[Client]):
 
     def _delete(self, path: str, *expected: FailureKind) -> None:
         self._on_blob("delete", path, BlobClient.delete_blob, FailureKind.ABSENT, *expected)
+
+    def _delete_batch(self, client: Client, timeout: float, keys: Sequence[str]) -> set[str]:
+        async def delete() -> set[str]:
+            parts = await client.container.delete_blobs(*keys, raise_on_any_failure=False)
+            answers = [part async for part in parts]  # In the order of the keys.
+            return {
+                key
+                for key, answer in zip(keys, answers, strict=True)
+                if answer.status_code == 202
+                or answer.headers.get("x-ms-error-code") == "BlobNotFound"
+            }
+
+        return Watch(timeout).run(delete)
 
     def remove_folder(self, folder: str) -> None:
         """Only an account with a hierarchical namespace has folders."""

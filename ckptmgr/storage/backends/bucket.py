@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import re
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import aiohttp
@@ -30,6 +32,8 @@ PART_SIZE = 16 * MIB
 _MOST_PARTS = 10_000
 # A body passes through the transport in pieces of up to 1 MiB, of which it holds a few at a time.
 _IN_TRANSIT = 4 * MIB
+_PASSING = (FailureKind.TRANSIENT, FailureKind.STALLED, FailureKind.EXPIRED)
+_CONTENT_RANGE = re.compile(r"(?:bytes[ =])?(\d+)-(\d+)/(\d+|\*)")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class BucketBackend(RemoteBackend[C]):
 
     #: Characters that fsspec's driver, and so other tools, would not take literally in a URL.
     _mangled_in_url = "?#"
+    #: The most keys that one request deletes. 0 once the server has refused a batch.
+    _batch_size: int
 
     def __init__(self, url: str, storage_options: Options, config: CheckpointConfig) -> None:
         super().__init__(url, storage_options, config)
@@ -82,6 +88,10 @@ class BucketBackend(RemoteBackend[C]):
     @abstractmethod
     def _delete(self, path: str) -> None: ...
 
+    @abstractmethod
+    def _delete_batch(self, client: C, timeout: float, keys: Sequence[str]) -> set[str]:
+        """One try. Returns the keys of which the answer says that they are gone."""
+
     def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
         key = self._key(folder)
         prefix = f"{key}/" if key else ""
@@ -94,7 +104,7 @@ class BucketBackend(RemoteBackend[C]):
                 entries.add(Entry(name[:-1], True) if is_folder else replace(entry, name=name))
         return by_name(entries)
 
-    def _keys(self, folder: str, prefix: str, recursive: bool) -> Iterator[Entry]:
+    def _keys(self, folder: str, prefix: str, recursive: bool) -> Iterable[Entry]:
         token = None
         while True:
             page = self._page(folder, prefix, recursive, token)
@@ -128,6 +138,21 @@ class BucketBackend(RemoteBackend[C]):
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self._delete(path)
+
+    def remove_batch(self, paths: Sequence[str]) -> Sequence[str]:
+        """One try for each batch: `remove` has the retries, and the errors that name a file."""
+        size, keys, gone = self._batch_size, [*map(self._key, paths)], set[str]()
+        if not size or len(paths) < 2:
+            return paths
+        try:
+            for start in range(0, len(keys), size):
+                send = partial(self._delete_batch, keys=keys[start : start + size])
+                gone |= self._attempt(send, self._config.request_timeout)
+        except Failure as failure:
+            logger.debug("Deleting a batch in %s failed: %s", self.url, failure.cause)
+            if failure.kind not in _PASSING:
+                self._batch_size = 0
+        return [path for path, key in zip(paths, keys, strict=True) if key not in gone]
 
     def memory_to_read(self, nbytes: int) -> int:
         return nbytes + min(nbytes, _IN_TRANSIT)
@@ -189,14 +214,32 @@ async def read_response(
         content = await watch.gather(chunks, None)
         return b"" if status == 416 else content  # The range starts past the end of the file.
     length = None if "Content-Encoding" in response.headers else response.content_length
-    return await read_range(watch, chunks, status, length, wanted)
+    sent = response.headers.get("Content-Range")
+    return await read_range(watch, chunks, status, length, sent, wanted)
 
 
 async def read_range(
-    watch: Watch, chunks: AsyncIterator[bytes], status: int, length: int | None, wanted: range
+    watch: Watch,
+    chunks: AsyncIterator[bytes],
+    status: int,
+    length: int | None,
+    content_range: str | None,
+    wanted: range,
 ) -> bytes:
-    """The wanted bytes of an answer. A status of 200 means that the server sends the whole file."""
-    skip = wanted.start if status == 200 else 0
+    """The wanted bytes of an answer, which starts where its Content-Range says, even with a 200.
+
+    A 200 without that header is the whole file.
+    """
+    first = 0 if status == 200 else wanted.start
+    if sent := _CONTENT_RANGE.fullmatch((content_range or "").strip()):
+        first = int(sent[1])
+        # Other bytes, or too few, would be taken for damage.
+        end = wanted.stop if sent[3] == "*" else min(wanted.stop, int(sent[3]))
+        if first > wanted.start or (sent[3] != "*" and int(sent[2]) + 1 < end):
+            raise Failure(
+                FailureKind.TRANSIENT, f"{content_range!r} came for {range_header(wanted)!r}"
+            )
+    skip = wanted.start - first
     if length is None:
         return (await watch.gather(chunks, None, skip))[: wanted.stop - wanted.start]
     return await watch.gather(chunks, max(0, min(length - skip, wanted.stop - wanted.start)), skip)

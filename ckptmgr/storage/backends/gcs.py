@@ -1,7 +1,7 @@
 """Google Cloud Storage, with gcsfs's credentials. `gcs_client` says why the requests are ours."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -26,6 +26,7 @@ _FIELDS = "kind,nextPageToken,prefixes,items(name,size,updated)"
 class GCSBackend(BucketBackend[Client]):
     _is_checked = False
     _had_credentials = False
+    _batch_size = 100
 
     def _connect(self, timeout: float) -> Client:
         fs = self._authenticate()
@@ -142,6 +143,10 @@ class GCSBackend(BucketBackend[Client]):
             self._request("delete", path, delete, FailureKind.ABSENT)
         except FileNotFoundError:
             self._check_bucket(path)
+
+    def _delete_batch(self, client: Client, timeout: float, keys: Sequence[str]) -> set[str]:
+        # Which of them failed does not matter: deleting all again one by one is harmless.
+        return set(keys) if client.delete_all(keys, timeout) else set()
 
     def _check_bucket(self, path: str) -> None:
         """A 404 may be about the bucket, unless that has been seen to exist."""

@@ -8,7 +8,8 @@ detection each rule that out.
 
 import errno
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +89,19 @@ class Client:
         if answer.status >= 300 and (answer.status, method) not in _NOT_ERRORS:
             raise _failure(answer, method, "authorization" in map(str.lower, signed))
         return answer
+
+    def delete_all(self, keys: Sequence[str], timeout: float) -> bool:
+        """One batch request, and whether every object is gone. gcsfs's `rm` expands patterns."""
+        endpoint, body = self.fs.base.removesuffix("/storage/v1/").rstrip("/"), ""
+        for key in keys:
+            target = self.url(f"o/{quoted(key)}").removeprefix(endpoint)
+            body += "--=part=\r\nContent-Type: application/http\r\n\r\n"
+            body += f"DELETE {target} HTTP/1.1\r\n\r\n\r\n"
+        headers = {"Content-Type": 'multipart/mixed; boundary="=part="'}
+        view = memoryview(f"{body}--=part=--".encode())
+        answer = self.send("POST", f"{endpoint}/batch/storage/v1", timeout, view, headers)
+        # A 404 may be about the bucket, so it is left to a single request to say.
+        return len(re.findall(rb"^HTTP/1\.1 20[04]\b", answer.body, re.MULTILINE)) == len(keys)
 
     def close(self) -> None:
         close_on_loop(self._session.close)

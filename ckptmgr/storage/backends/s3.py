@@ -2,7 +2,8 @@
 
 import errno
 import logging
-from collections.abc import AsyncIterator, Iterator
+import re
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -18,29 +19,12 @@ from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.backends.bucket import BucketBackend, Page, range_header, read_range
 from ckptmgr.storage.backends.connection import detach_finalizers
-from ckptmgr.storage.backends.loop import Body, Watch, close_on_loop
-from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
+from ckptmgr.storage.backends.loop import Body, Watch
+from ckptmgr.storage.backends.retry import Failure, FailureKind
+from ckptmgr.storage.backends.s3_client import Client, content_md5, failure_of
 
 logger = logging.getLogger(__name__)
 
-_KINDS = {
-    "NoSuchBucket": FailureKind.NO_BUCKET,
-    "NoSuchKey": FailureKind.ABSENT,
-    "NoSuchUpload": FailureKind.ABSENT,
-    "NotImplemented": FailureKind.UNSUPPORTED,
-    **dict.fromkeys(
-        ("ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"),
-        FailureKind.EXPIRED,
-    ),
-    **dict.fromkeys(
-        (
-            *("SlowDown", "Throttling", "RequestTimeout", "InternalError", "OperationAborted"),
-            *("ConditionalRequestConflict", "IncompleteBody", "BadDigest"),
-            *("XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"),
-        ),
-        FailureKind.TRANSIENT,
-    ),
-}
 _TRANSIENT = (
     boto.ConnectionError,
     boto.HTTPClientError,
@@ -56,32 +40,21 @@ _UNREFRESHED = (
 )
 # Parsing the description of S3 is most of what a new client costs.
 _shared_loader = cache(create_loader)
+_ASKS_FOR_MD5 = re.compile(r"HTTP 400 .*content-?md5", re.IGNORECASE)
+# A listing with more folders than this is compared with the keys, and again when they double.
+_FEW_FOLDERS = 16
 
 
-class _Client:
-    def __init__(self, fs: Any) -> None:
-        self._fs = fs
-        self._clients = {fs.s3}  # With `cache_regions`, s3fs adds one for the bucket's region.
-
-    async def call(self, operation: str, **arguments: Any) -> Any:
-        """As s3fs calls it, with the user's `s3_additional_kwargs`, but only once."""
-        client = await self._fs.get_s3(arguments["Bucket"])
-        self._clients.add(client)
-        model = client.meta.service_model.operation_model(
-            client.meta.method_to_api_mapping[operation]
-        )
-        given = {**self._fs.s3_additional_kwargs, **self._fs.req_kw, **arguments}
-        accepted = {n: given[n] for n in model.input_shape.members if given.get(n) is not None}
-        return await getattr(client, operation)(**accepted)
-
-    def close(self) -> None:
-        for client in self._clients:
-            close_on_loop(client.close)
-
-
-class S3Backend(BucketBackend[_Client]):
+class S3Backend(BucketBackend[Client]):
     _mangled_in_url = "?"
     _has_conditional_writes = True
+    _batch_size = 1000
+    #: Set once the server has asked for a checksum, as it does under object lock.
+    _sends_md5 = False
+    _is_aws = True
+    #: Whether the server may list a prefix whose objects are gone, as MinIO does with versioning.
+    _has_empty_prefixes = False
+    _trusted_folders = _FEW_FOLDERS
 
     def _split(self, location: str) -> tuple[str, str]:
         bucket, root = super()._split(location)
@@ -90,8 +63,8 @@ class S3Backend(BucketBackend[_Client]):
             return f"{bucket}/{name}", root
         return bucket, root
 
-    def _connect(self, timeout: float) -> _Client:
-        async def connect() -> _Client:
+    def _connect(self, timeout: float) -> Client:
+        async def connect() -> Client:
             fs = s3fs.S3FileSystem(
                 **{**self._options, "asynchronous": True, "skip_instance_cache": True}
             )
@@ -109,18 +82,15 @@ class S3Backend(BucketBackend[_Client]):
                 fs.session.register_component("data_loader", loader)
             await fs.set_session()
             detach_finalizers(fs)
-            return _Client(fs)
+            return Client(fs)
 
-        return Watch(timeout).run(connect)
+        client = Watch(timeout).run(connect)
+        self._is_aws = client.is_aws
+        return client
 
     def _explain(self, error: Exception) -> Failure:
         if isinstance(error, boto.ClientError):
-            details = error.response.get("Error", {})
-            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            code = details.get("Code")
-            # A 404 without S3's code is some other server's, and says nothing of the key.
-            kind = _KINDS.get(code, FailureKind.FATAL if status == 404 else kind_of_status(status))
-            return Failure(kind, f"HTTP {status} {code}: {details.get('Message')}")
+            return failure_of(error)
         failure = super()._explain(error)
         if isinstance(error, boto.SSLError) and "CERTIFICATE_VERIFY_FAILED" in failure.cause:
             return Failure(FailureKind.FATAL, failure.cause)
@@ -145,22 +115,68 @@ class S3Backend(BucketBackend[_Client]):
     def _send(
         self, path: str, view: memoryview, operation: str, *expected: FailureKind, **arguments: Any
     ) -> Any:
-        key = self._key(path)
+        key, md5 = self._key(path), content_md5(view) if self._sends_md5 else None
 
-        async def send(client: _Client, watch: Watch) -> Any:
+        async def send(client: Client, watch: Watch) -> Any:
             with Body(view, watch) as body:
                 return await client.call(
-                    operation, Bucket=self._bucket, Key=key, Body=body, **arguments
+                    operation, Bucket=self._bucket, Key=key, Body=body, ContentMD5=md5, **arguments
                 )
 
-        return self._call("write", path, send, *expected)
+        try:
+            answer = self._call("write", path, send, *expected)
+        except StorageError as error:
+            if md5 or not _ASKS_FOR_MD5.search(str(error)):
+                raise
+            self._sends_md5 = True
+            return self._send(path, view, operation, *expected, **arguments)
+        self._note_versioning(answer)
+        return answer
 
-    def _page(self, folder: str, prefix: str, recursive: bool, token: str | None) -> Page:
-        arguments = {"Prefix": prefix} | ({} if recursive else {"Delimiter": "/"})
-        if token:
-            arguments["ContinuationToken"] = token
+    def _note_versioning(self, answer: Any) -> None:
+        if answer.get("VersionId") and not self._is_aws:
+            self._has_empty_prefixes = True
 
-        async def ask(client: _Client, watch: Watch) -> Any:
+    def _keys(self, folder: str, prefix: str, recursive: bool) -> Iterable[Entry]:
+        """Only folders that hold an object. Else every pruned one would cost requests for ever."""
+        if self._has_empty_prefixes and not recursive:
+            return tuple(self._keys_and_their_folders(folder, prefix))
+        listed = tuple(super()._keys(folder, prefix, recursive))
+        folders = {entry.name for entry in listed if entry.name.endswith("/")}
+        if recursive or self._is_aws or len(folders) <= self._trusted_folders:
+            return listed
+        # A reader has seen no version yet, and some servers keep prefixes without versioning.
+        self._trusted_folders = 2 * len(folders)
+        found = tuple(self._keys_and_their_folders(folder, prefix))
+        if folders.difference(entry.name for entry in found):
+            self._has_empty_prefixes = True
+        return found
+
+    def _keys_and_their_folders(self, folder: str, prefix: str) -> Iterator[Entry]:
+        """What a delimiter would give, from the keys. It skips what is left of a large folder."""
+        after = None
+        page = self._page(folder, prefix, True, None)
+        while True:
+            last = ""
+            for entry in page.entries:
+                name, slash, _ = entry.name.removeprefix(prefix).partition("/")
+                last = f"{prefix}{name}{slash}"
+                yield Entry(last) if slash else entry
+            if not page.next_token:
+                return
+            if last.endswith("/") and last != after:
+                after = last
+                page = self._page(folder, prefix, True, None, f"{last}\U0010ffff")
+            else:
+                page = self._page(folder, prefix, True, page.next_token)
+
+    def _page(
+        self, folder: str, prefix: str, recursive: bool, token: str | None, after: str | None = None
+    ) -> Page:
+        arguments = {"Prefix": prefix, "ContinuationToken": token, "StartAfter": after}
+        arguments["Delimiter"] = None if recursive else "/"
+
+        async def ask(client: Client, watch: Watch) -> Any:
             answer = await client.call("list_objects_v2", Bucket=self._bucket, **arguments)
             # botocore takes an empty body, or any page of XML, for a listing of nothing.
             if "IsTruncated" not in answer and "Name" not in answer:
@@ -180,15 +196,14 @@ class S3Backend(BucketBackend[_Client]):
         return Page(entries, answer.get("NextContinuationToken"))
 
     def _size(self, path: str) -> int | None:
-        """By a listing, whose first page has the key if it exists. None if absent."""
-        key = self._key(path)
-        first = self._page(path, key, False, None).entries
-        return next((entry.size for entry in first if entry.name == key), None)
+        """None if absent. By its folder, since a directory bucket lists no other prefix."""
+        folder, _, name = path.rpartition("/")
+        return next((e.size for e in self.list(folder) if e.name == name and not e.is_folder), None)
 
     def _get(self, path: str, wanted: range) -> bytes:
         key = self._key(path)
 
-        async def get(client: _Client, watch: Watch) -> bytes:
+        async def get(client: Client, watch: Watch) -> bytes:
             try:
                 answer = await client.call(
                     "get_object", Bucket=self._bucket, Key=key, Range=range_header(wanted)
@@ -197,11 +212,12 @@ class S3Backend(BucketBackend[_Client]):
                 if error.response["ResponseMetadata"]["HTTPStatusCode"] == 416:
                     return b""
                 raise
+            self._note_versioning(answer)
             status = answer["ResponseMetadata"]["HTTPStatusCode"]
-            length = answer.get("ContentLength")
+            length, sent = answer.get("ContentLength"), answer.get("ContentRange")
             try:
                 chunks = _chunks(answer["Body"])
-                return await read_range(watch, chunks, status, length, wanted)
+                return await read_range(watch, chunks, status, length, sent, wanted)
             finally:
                 answer["Body"].close()
 
@@ -227,12 +243,13 @@ class S3Backend(BucketBackend[_Client]):
             except StorageError as error:
                 if error.errno != errno.ENOTSUP:
                     raise
-            self._has_conditional_writes = False
-            logger.warning(
-                "The server of %s has no conditional writes, so only one job at a time may "
-                "save there",
-                self.url,
-            )
+                self._has_conditional_writes = False
+                logger.warning(
+                    "There are no conditional writes to %s, so only one job at a time may save "
+                    "there. %s",
+                    self.url,
+                    error,
+                )
         if only_if_absent and self._size(path) is not None:
             raise FileExistsError(errno.EEXIST, "File exists", self.url_of(path))
         self._send(path, view, "put_object")
@@ -240,11 +257,14 @@ class S3Backend(BucketBackend[_Client]):
     def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None:
         key = self._key(path)
         upload = self._begin_upload(path, key)
+        # An upload that began with an algorithm must name each part's checksum when it completes.
+        algorithm = (self._options.get("s3_additional_kwargs") or {}).get("ChecksumAlgorithm")
+        echoed = ("ETag", f"Checksum{algorithm.upper()}") if algorithm else ("ETag",)
         with self._undone_on_failure(path, lambda: self._abort(path, upload)):
             sent = []
             for number, part in enumerate(parts, 1):
                 answer = self._send(path, part, "upload_part", UploadId=upload, PartNumber=number)
-                sent.append({"PartNumber": number, "ETag": answer["ETag"]})
+                sent.append({"PartNumber": number} | {n: answer[n] for n in echoed if n in answer})
             try:
                 self._ask(
                     *("write", path, "complete_multipart_upload", FailureKind.ABSENT),
@@ -263,7 +283,7 @@ class S3Backend(BucketBackend[_Client]):
     def _begin_upload(self, path: str, key: str) -> str:
         tries = 0
 
-        async def begin(client: _Client, watch: Watch) -> Any:
+        async def begin(client: Client, watch: Watch) -> Any:
             nonlocal tries
             tries += 1
             return await client.call("create_multipart_upload", Bucket=self._bucket, Key=key)
@@ -272,7 +292,9 @@ class S3Backend(BucketBackend[_Client]):
         if tries > 1:
             # A try whose answer was lost left an empty upload. Finding it may not be permitted.
             with suppress(OSError):
-                found = self._ask("list", path, "list_multipart_uploads", Prefix=key)
+                # A directory bucket takes only a folder as the prefix, and MinIO only a whole key.
+                prefix = key[: key.rfind("/") + 1] if self._bucket.endswith("--x-s3") else key
+                found = self._ask("list", path, "list_multipart_uploads", Prefix=prefix)
                 for other in found.get("Uploads", ()):
                     if other["Key"] == key and other["UploadId"] != upload:
                         self._abort(path, other["UploadId"])
@@ -286,17 +308,30 @@ class S3Backend(BucketBackend[_Client]):
         )
 
     def _delete(self, path: str) -> None:
-        self._ask("delete", path, "delete_object", FailureKind.ABSENT, Key=self._key(path))
+        key = self._key(path)
+        self._note_versioning(
+            self._ask("delete", path, "delete_object", FailureKind.ABSENT, Key=key)
+        )
+
+    def _delete_batch(self, client: Client, timeout: float, keys: Sequence[str]) -> set[str]:
+        batch = {"Objects": [{"Key": key} for key in keys]}
+        answer = Watch(timeout).run(
+            lambda: client.call("delete_objects", Bucket=self._bucket, Delete=batch)
+        )
+        return {item.get("Key") for item in answer.get("Deleted", ())}
 
     def copy(self, source: str, target: str) -> bool:
         origin = {"Bucket": self._bucket, "Key": self._key(source)}
         try:
-            self._ask("copy", source, "copy_object", Key=self._key(target), CopySource=origin)
+            answer = self._ask(
+                "copy", source, "copy_object", Key=self._key(target), CopySource=origin
+            )
         except StorageError as error:
             if error.errno != errno.ENOTSUP:
                 raise
             return False
-        return True
+        # S3 sends its 200 before it copies. Only a result says that the copy was made.
+        return bool(answer.get("CopyObjectResult", {}).get("ETag"))
 
 
 async def _chunks(body: Any) -> AsyncIterator[bytes]:

@@ -113,13 +113,13 @@ def test_no_multipart_upload_is_left_half_done(s3_store, opened):
     assert unfinished_uploads(s3_store, "huge") == []
 
 
-def test_the_users_options_and_the_drivers_checksums_reach_the_server(s3_store, opened):
+def test_the_users_options_and_a_signed_payload_reach_the_server(s3_store, opened):
     s3_store.storage_options["s3_additional_kwargs"] = {"StorageClass": "REDUCED_REDUNDANCY"}
     with s3_store.behind_proxy() as (store, proxy):
         opened(store).write("file", b"1")
     [request] = proxy.log
     assert request.headers["x-amz-storage-class"] == "REDUCED_REDUNDANCY"
-    assert "x-amz-checksum-crc32" in request.headers
+    assert not [name for name in request.headers if "checksum" in name]
     assert len(request.headers["x-amz-content-sha256"]) == 64
 
 
