@@ -88,27 +88,47 @@ def sftp_store(sftp_server):
     return sftp_server.store()
 
 
+@pytest.fixture
+def versioned_store(versioned_server):
+    return versioned_server.store()
+
+
+@pytest.fixture
+def rclone_store(rclone_server):
+    return rclone_server.store()
+
+
+@pytest.fixture(scope="session")
+def versioned_server(s3_server):
+    return servers.with_bucket(s3_server, "versioned", versioned=True)
+
+
+@pytest.fixture(scope="session")
+def rclone_server():
+    yield from serve(servers.rclone("s3"))
+
+
 @pytest.fixture(scope="session")
 def s3_server():
-    yield from _serve(servers.minio())
+    yield from serve(servers.minio())
 
 
 @pytest.fixture(scope="session")
 def gcs_server():
-    yield from _serve(servers.gcs_emulator())
+    yield from serve(servers.gcs_emulator())
 
 
 @pytest.fixture(scope="session")
 def azure_server():
-    yield from _serve(servers.azurite())
+    yield from serve(servers.azurite())
 
 
 @pytest.fixture(scope="session")
 def sftp_server():
-    yield from _serve(servers.sftp())
+    yield from serve(servers.sftp())
 
 
-def _serve(server):
+def serve(server):
     with ExitStack() as stack:
         try:
             running = stack.enter_context(server)

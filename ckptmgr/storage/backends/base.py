@@ -1,7 +1,7 @@
 """What the commit and the transfers need from a store."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -103,6 +103,13 @@ class Backend(ABC):
     @abstractmethod
     def remove(self, path: str) -> None:
         """Delete one file. An absent one is fine."""
+
+    def remove_batch(self, paths: Sequence[str]) -> Sequence[str]:
+        """Delete many files in few requests, in any order. Returns those left for `remove`."""
+        return paths
+
+    def check_writable(self) -> None:  # noqa: B027
+        """Raise `ConfigError`, without a request, if this kind of store can only be read."""
 
     def remove_folder(self, folder: str) -> None:  # noqa: B027
         """Delete `folder` and the folders below it, as far as they hold no file."""
