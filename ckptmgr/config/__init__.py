@@ -113,6 +113,9 @@ class CheckpointConfig(_Block):
     )
     # Hard-link or copy server-side the shards that equal the previous checkpoint's.
     incremental: bool = _setting(True, flag)
+    # A shard is reused only if it was written or read back within this many saves.
+    # None: 8 on a disk, 100 in a bucket.
+    reverify_every: int | None = _setting(None, count)
     # Tensor bytes in one shard. None: 256 MiB if every location is local, else 32 MiB at most.
     shard_size: int | None = _setting(None, size(1))
     # Working memory of one save or load, beyond the snapshot of an async save.

@@ -12,7 +12,7 @@ from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.cache.cache import open_cache
 from ckptmgr.storage.catalog.replica import Replica, open_replica
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.reuse import Previous, Reuse
 from ckptmgr.storage.io.transfer import Transfer
 from tests.support.fake import build_checkpoint
 
@@ -101,6 +101,7 @@ class Written:
     replica: Replica
     records: list[FileRecord]
     stats: object
+    made: Previous
 
     @property
     def id(self):
@@ -108,7 +109,7 @@ class Written:
 
     @property
     def as_previous(self):
-        return Previous(self.replica.folder, self.id, self.records)
+        return Reuse(self.made)
 
 
 def claim(backend, folder):
@@ -119,10 +120,11 @@ def save(transfer, backend, folder, files, previous=None):
     """Write a checkpoint through `transfer`, and put its manifest beside it."""
     checkpoint, progress = build_checkpoint(files), Progress()
     claim(backend, folder)
-    previous = previous and previous.as_previous
-    records = transfer.write(backend, folder, checkpoint.id, checkpoint.sources, progress, previous)
+    reuse = previous.as_previous if previous else Reuse()
+    records = transfer.write(backend, folder, checkpoint.id, checkpoint.sources, progress, reuse)
     backend.create(f"{folder}/{MANIFEST}", checkpoint.manifest_bytes)
-    return Written(open_replica(backend, folder), records, progress.stats())
+    made = reuse.committed(folder, checkpoint.id, records)
+    return Written(open_replica(backend, folder), records, progress.stats(), made)
 
 
 def collect(reader, wanted):

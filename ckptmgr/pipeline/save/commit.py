@@ -19,10 +19,11 @@ from ckptmgr.pipeline.context import Context
 from ckptmgr.storage.catalog.replica import open_replica
 from ckptmgr.storage.commit.claim import Claim, claim_visible
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.reuse import Previous, Reuse
 from ckptmgr.storage.io.sources import Source
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from ckptmgr_aio.cancel import CancelScope
+from ckptmgr_aio.forks import ForkSafe
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Commit:
     number: int = -1
     #: Where the files go, and the checkpoint whose unchanged files may be linked.
     folder: str = ""
-    previous: Previous | None = None
+    reuse: Reuse = field(default_factory=Reuse)
     #: What this rank has written. The publish checks the size of each in the store.
     files: list[FileRecord] = field(default_factory=list)
     #: Only rank 0 has it.
@@ -66,7 +67,7 @@ class _Claimed(Struct):
     url: str
 
 
-class Committer:
+class Committer(ForkSafe):
     """Commits one checkpoint at a time in the primary, on the caller's thread.
 
     Every rank calls `begin`, then `write` as often as it needs, then `publish`. Nothing is
@@ -77,12 +78,15 @@ class Committer:
     def __init__(self, context: Context, replicated: ReplicatedRun) -> None:
         self._context, self._replicated = context, replicated
         self._backend = replicated.primary.backend
-        #: This rank's files of the last commit, which saves the next one reading the index.
-        self._last: Previous | None = None
         self._name = uuid.uuid4().hex
         #: Rank 0's manager that was last seen to share this one's folder.
         self._partner: str | None = None
         self._damage = replicated.primary.catalog.damage
+        super().__init__()
+
+    def _reset(self) -> None:
+        #: This rank's files of the last commit, and when this process wrote or checked each.
+        self._last: Previous | None = None
 
     def begin(self, collective: Collective, progress: Progress, cleanup: ExitStack) -> Commit:
         """Collective: claim the next number. `cleanup` must unwind after `collective` has ended."""
@@ -94,7 +98,7 @@ class Committer:
                 self._check_folder(claimed, collective.rank)
             commit.number, commit.checkpoint_id = claimed.number, claimed.id
             commit.folder = claimed.folder
-            commit.previous = self._previous(claimed, collective.rank)
+            commit.reuse = Reuse(self._previous(claimed, collective.rank))
         return commit
 
     def write(self, commit: Commit, sources: Sequence[Source], *, reuse: bool = True) -> None:
@@ -103,8 +107,8 @@ class Committer:
             # Another rank's failure stops the writes, but never the publish that follows them.
             scope, write = CancelScope(commit.collective.check), self._context.transfer.write
             to = self._backend, commit.folder, commit.checkpoint_id
-            previous = commit.previous if reuse else None
-            commit.files += scope.run(write, *to, sources, commit.progress, previous)
+            reusing = commit.reuse if reuse else None
+            commit.files += scope.run(write, *to, sources, commit.progress, reusing)
 
     def publish(
         self,
@@ -126,7 +130,7 @@ class Committer:
             sizes = {name: size for own, _ in reports for name, size in own.items()} | commit.sizes
             filled = structs.replace(manifest, id=commit.checkpoint_id, nbytes=sum(sizes.values()))
             checkpoint = commit.claim.publish(data := encode_manifest(filled), sizes)
-            if commit.previous is None:
+            if commit.reuse.previous is None:
                 self._damage.forbids_reuse = False
             return data, checkpoint.path
 
@@ -134,7 +138,9 @@ class Committer:
             reports = commit.collective.gather((commit.sizes, report), tuple[dict[str, int], kind])
             data, path = commit.collective.decide(on_rank_0, tuple[bytes, str])
         commit.is_published = True
-        self._last = Previous(path.rpartition("/")[2], commit.checkpoint_id, commit.files)
+        self._last = commit.reuse.committed(
+            path.rpartition("/")[2], commit.checkpoint_id, commit.files
+        )
         if (cache := self._context.cache) is not None:
             cache.settle(commit.checkpoint_id)
         saved = checkpoint_of(decode_manifest(data, path), commit.number, path)
@@ -172,7 +178,8 @@ class Committer:
             return None
         folder, checkpoint_id = claimed.previous
         if self._last is not None and self._last.id == checkpoint_id:
-            return Previous(folder, checkpoint_id, self._damage.intact(folder, self._last.files))
+            intact = self._damage.intact(folder, self._last.files)
+            return structs.replace(self._last, folder=folder, files=intact)
         try:
             replica = open_replica(self._backend, folder)
             reader = self._context.transfer.reader([replica], Progress())

@@ -51,7 +51,7 @@ class WriterProcess:
             self.close()
         try:
             process, connection = self._running or self._start()
-            connection.send(Job(commit.folder, commit.checkpoint_id, extents, commit.previous))
+            connection.send(Job(commit.folder, commit.checkpoint_id, extents, commit.reuse))
             outcome = self._await(process, connection)
         except (EOFError, OSError) as error:
             raise StorageError(
@@ -64,10 +64,13 @@ class WriterProcess:
             raise
         if isinstance(outcome, BaseException):
             raise outcome
-        records, stats = outcome
+        records, checks, stats = outcome
+        commit.reuse.checks |= checks
         commit.progress.count("written", stats.bytes_written)
         commit.progress.count("uploaded", stats.bytes_uploaded)
         commit.progress.count("reused", stats.bytes_reused)
+        commit.progress.count("read", stats.bytes_read)
+        commit.progress.count("downloaded", stats.bytes_downloaded)
         commit.files += records
 
     def close(self) -> int | None:

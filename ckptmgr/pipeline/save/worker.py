@@ -15,7 +15,7 @@ from typing import Any
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.storage.backends import Backend
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.reuse import Reuse
 from ckptmgr.storage.io.sources import MemorySource
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr_aio.cancel import CancelScope
@@ -30,7 +30,7 @@ class Job:
     folder: str
     checkpoint_id: str
     extents: list[tuple[str, int, int]]
-    previous: Previous | None
+    reuse: Reuse
 
 
 class _Worker:
@@ -71,9 +71,9 @@ class _Worker:
         sources = [MemorySource(name, self._memory[at : at + n]) for name, at, n in job.extents]
         progress = Progress()
         records = CancelScope(self._stop.is_set).run(
-            transfer.write, backend, job.folder, job.checkpoint_id, sources, progress, job.previous
+            transfer.write, backend, job.folder, job.checkpoint_id, sources, progress, job.reuse
         )
-        return records, progress.stats()
+        return records, job.reuse.checks, progress.stats()
 
     def _listen(self) -> None:
         # The trainer's forked children inherit the socket, so its death may bring no end of file.

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from ckptmgr.errors import CheckpointError, CheckpointNotFoundError, StorageError
 from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, decode_manifest
+from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.block_sources import BlockSource, Postponed, Unavailable, missing_file
 from ckptmgr.storage.io.requests import ReadRequest
@@ -81,10 +82,15 @@ def verdict(problems: Sequence[tuple[Replica, CheckpointError]]) -> CheckpointEr
 
 
 def _still_there(copy: Replica) -> bool:
+    return is_still_there(copy.backend, copy.path(MANIFEST), copy.manifest.id)
+
+
+def is_still_there(backend: Backend, manifest: str, checkpoint_id: str) -> bool:
+    """Whether the file `manifest` has been neither removed nor replaced by another checkpoint's."""
     try:
-        data = copy.backend.read(copy.path(MANIFEST), 0, MAX_MANIFEST + 1)
+        data = backend.read(manifest, 0, MAX_MANIFEST + 1)
     except FileNotFoundError:
         return False
     with suppress(CheckpointError):
-        return decode_manifest(data, copy.url).id == copy.manifest.id
+        return decode_manifest(data, manifest).id == checkpoint_id
     return True

@@ -130,7 +130,8 @@ class Reader:
 
     def source(self, record: FileRecord) -> Source:
         """One file as a source of verified bytes, for a copy to another place."""
-        return StoredSource(record, partial(self._read, copying=True))
+        is_remote = self._copies.all[0].backend.local_path is None
+        return StoredSource(record, partial(self._read, copying=True), is_remote)
 
     def check_sizes(self, records: Sequence[FileRecord] | None = None) -> None:
         """Raise unless some copy has each file, by default all of them, at exactly its size."""

@@ -1,12 +1,14 @@
-"""Incremental saves: which files of a save does the previous checkpoint hold already?"""
+"""Incremental saves: which files does the previous checkpoint hold, and which are due a check?"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
 
-from ckptmgr.config import MIB
+from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.format.files import BLOCK, DIGEST_SIZE, FileRecord, block_sums
+from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.io.resources import IOResources, whole_blocks
 from ckptmgr.storage.io.sources import Source, StoredSource, bytes_of, steps
 from ckptmgr_aio.cancel import check_cancelled
@@ -15,14 +17,73 @@ from ckptmgr_aio.cancel import check_cancelled
 # cache; smaller ones would spend more time on handing over the GIL.
 _JOB = 16 * MIB
 _STEP = 4 * MIB
+# The defaults of `reverify_every`. A check costs a read on a disk, and a transfer in a bucket.
+_EVERY_ON_DISK = 8
+_EVERY_IN_BUCKET = 100
+
+#: Tells a local file from any other under its path: its inode, its size and when it last changed.
+Stamp = tuple[int, int, int]
+
+
+class Check(msgspec.Struct, frozen=True):
+    """In which of its saves this process wrote a file or read it back, and which file that was."""
+
+    save: int
+    stamp: Stamp | None
 
 
 class Previous(msgspec.Struct, frozen=True):
-    """The checkpoint before this one: its folder in the same backend, its id and its files."""
+    """The checkpoint before this one: its folder in the same backend, its id and its files.
+
+    One that this process made also has its place among the process's saves, and its files' checks.
+    """
 
     folder: str
     id: str
     files: Sequence[FileRecord]
+    save: int = -1
+    checks: Mapping[str, Check] = {}
+
+
+@dataclass
+class Reuse:
+    """What one save or copy may reuse. Its writes add a check for each file that they store."""
+
+    previous: Previous | None = None
+    checks: dict[str, Check] = field(default_factory=dict)
+
+    @property
+    def save(self) -> int:
+        """How many saves of this process led up to this one."""
+        return 0 if self.previous is None else self.previous.save + 1
+
+    def committed(self, folder: str, checkpoint_id: str, files: Sequence[FileRecord]) -> Previous:
+        """This save, as the previous one of the next."""
+        return Previous(folder, checkpoint_id, files, self.save, self.checks)
+
+
+def reverify_every(config: CheckpointConfig, backend: Backend) -> int:
+    default = _EVERY_IN_BUCKET if backend.local_path is None else _EVERY_ON_DISK
+    return config.reverify_every or default
+
+
+def still_trusted(
+    reusable: Mapping[str, FileRecord], previous: Previous, every: int
+) -> dict[str, Check]:
+    """The checks of those `reusable` files that may be reused unread. The others are due.
+
+    Each file has its turn in a cycle of `every` saves, spaced by bytes, so that files which were
+    written together are not all due together.
+    """
+    save, total, before = previous.save + 1, sum(old.size for old in reusable.values()), 0
+    trusted = {}
+    for name, old in sorted(reusable.items(), key=lambda item: (-item[1].size, item[0])):
+        before += old.size
+        turn = -(-before * every // total)
+        check = previous.checks.get(old.name)
+        if check is not None and save - check.save < every and (save - turn) % every:
+            trusted[name] = check
+    return trusted
 
 
 def find_reusable(

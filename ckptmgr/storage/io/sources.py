@@ -75,10 +75,13 @@ class StoredSource:
 
     memory: memoryview | None = None
 
-    def __init__(self, record: FileRecord, read: Callable[[ReadRequests, Sink], None]) -> None:
+    def __init__(
+        self, record: FileRecord, read: Callable[[ReadRequests, Sink], None], is_remote: bool
+    ) -> None:
         self.name = record.name
         self.size = record.size
         self.record = record
+        self.is_remote = is_remote
         self._read = read
 
     def fill(self, view: memoryview, offset: int) -> None:

@@ -13,7 +13,7 @@ from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reader import Reader
 from ckptmgr.storage.io.resources import IOResources
-from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.reuse import Reuse
 from ckptmgr.storage.io.sources import Source
 from ckptmgr.storage.io.uploader import Uploader
 from ckptmgr.storage.io.writer import DiskWriter, FileWriter
@@ -37,10 +37,11 @@ class Transfer:
         checkpoint_id: str,
         sources: Sequence[Source],
         progress: Progress,
-        previous: Previous | None = None,
+        reuse: Reuse | None = None,
     ) -> list[FileRecord]:
         """Store `sources` in `folder`, durably, and return their records in the same order.
 
+        With `reuse`, unchanged files are linked or copied from its previous checkpoint.
         Nothing is still running when this returns or raises.
         """
         _check_names(sources, backend.url_of(folder))
@@ -48,14 +49,16 @@ class Transfer:
         kind = self.config.writer.type
         with progress.bar("Saving", total):
             if kind == "mock":
-                return FileWriter(self._resources, progress, backend, folder).write(sources, None)
+                return FileWriter(self._resources, progress, backend, folder).write(
+                    sources, Reuse()
+                )
             if backend.local_path is not None:
                 writer: FileWriter = DiskWriter(self._resources, progress, backend, folder)
             else:
                 cache, direct = self.cache, kind == "fast"
                 cached = CachedFiles(cache, checkpoint_id, total, direct=direct) if cache else None
                 writer = Uploader(self._resources, progress, backend, folder, cached)
-            return writer.write(sources, previous if self.config.incremental else None)
+            return writer.write(sources, reuse if reuse and self.config.incremental else Reuse())
 
     def reader(
         self, copies: Sequence[Replica], progress: Progress, *, share: bool = False

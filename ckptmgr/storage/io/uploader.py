@@ -1,12 +1,15 @@
 """Stores the files of one save in a remote store and, from the same memory, in the cache."""
 
 import errno
-from collections.abc import Callable, Generator, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 
 from ckptmgr.config import GIB, MIB
-from ckptmgr.format.files import FileRecord
+from ckptmgr.errors import CorruptCheckpointError
+from ckptmgr.format.files import FileRecord, check_range, spans
+from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error, restart_if_dropped
 from ckptmgr.storage.cache.entry import CachedFiles
@@ -42,12 +45,47 @@ class Uploader(FileWriter):
         self._largest = min(fits, max(128 * MIB, 2 * (resources.config.shard_size or 0)), GIB)
         self._part = whole_blocks(min(fits, _PART))
 
-    def can_copy(self, old: str, size: int) -> bool:
+    def has_file(self, path: str, size: int) -> bool:
         # Ask for the last byte and one more: only a file of the right size gives exactly one.
         try:
-            return len(self.backend.read(old, size - 1, size + 1)) == 1 and self._folder_exists()
+            return len(self.backend.read(path, size - 1, size + 1)) == 1
         except FileNotFoundError:
             return False
+
+    def has_folder(self) -> bool:
+        if not self.backend.renames:
+            return True
+        parent, _, name = self.folder.rpartition("/")
+        return bool(self.backend.list(self.folder)) or any(
+            entry.name == name for entry in self.backend.list(parent)
+        )
+
+    def unchanged(self, previous: Previous, copied: Mapping[str, FileRecord]) -> set[str]:
+        # The manifest is written last, so a file that is younger has replaced the checkpoint's own.
+        listed = self.backend.list(previous.folder, recursive=True)
+        times = {entry.name: entry.modified or 0.0 for entry in listed}
+        published = times.get(MANIFEST, -math.inf)
+        return {name for name, old in copied.items() if times.get(old.name, math.inf) <= published}
+
+    def reads_back(self, source: Source) -> bool:
+        # One upload beats a copy and a download, unless it needs a download of its own.
+        return isinstance(source, StoredSource) and source.is_remote
+
+    def read_back(self, path: str, record: FileRecord, where: str) -> None:
+        size = whole_blocks(min(_PART, self.resources.downloads.total // (2 * DRIVER_COPIES)))
+
+        def check(start: int, stop: int) -> None:
+            check_cancelled()
+            with self.resources.downloads.take(0, extra=self.backend.memory_to_read(stop - start)):
+                data = self.backend.read(path, start, stop)
+                self.progress.count("downloaded", len(data))
+                check_range(record, start, stop, data, where)
+
+        for span in spans(record, 0, record.size, size):
+            try:
+                check(*span)
+            except CorruptCheckpointError:
+                check(*span)  # Bytes can go bad on the way, but hardly twice.
 
     def reused(self, source: Source, previous: Previous, old: FileRecord) -> None:
         cached = self._cached
@@ -105,17 +143,9 @@ class Uploader(FileWriter):
         """Upload a file. This makes subfolders, but never the folder of a claim that was lost."""
         nested = "/" in name
         with as_storage_error("write", self.backend.url_of(self.path(name))):
-            if nested and not self._folder_exists():
+            if nested and not self.has_folder():
                 raise FileNotFoundError(errno.ENOENT, "")
             write(parents=nested or not self.backend.renames)
-
-    def _folder_exists(self) -> bool:
-        if not self.backend.renames:
-            return True
-        parent, _, name = self.folder.rpartition("/")
-        return bool(self.backend.list(self.folder)) or any(
-            entry.name == name for entry in self.backend.list(parent)
-        )
 
     @contextmanager
     def _while_caching(self, keep: Callable[[], None]) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """Stores the files of one save: what every destination shares, and the local disk."""
 
+import errno
 import logging
+import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,13 +13,23 @@ from typing import cast
 import msgspec
 
 from ckptmgr.config import MIB
-from ckptmgr.errors import CheckpointError
-from ckptmgr.format.files import FileRecord
+from ckptmgr.errors import CheckpointError, CorruptCheckpointError
+from ckptmgr.format.files import FileRecord, check_range, spans
+from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error
+from ckptmgr.storage.io.fetcher import is_still_there
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.io.resources import IOResources, whole_blocks
-from ckptmgr.storage.io.reuse import Previous, find_reusable
+from ckptmgr.storage.io.resources import SLACK, IOResources, whole_blocks
+from ckptmgr.storage.io.reuse import (
+    Check,
+    Previous,
+    Reuse,
+    Stamp,
+    find_reusable,
+    reverify_every,
+    still_trusted,
+)
 from ckptmgr.storage.io.sources import Digests, Source, bytes_of, steps
 from ckptmgr_aio.cancel import check_cancelled
 from ckptmgr_aio.system import sync, sync_folder
@@ -29,6 +41,10 @@ class FileWriter:
     """Fills and hashes files, and stores nothing: the mock writer, and the base of the others.
 
     One serves one `Transfer.write`. Each file is a job, and several run at once.
+
+    A link or a copy goes by path, and so may take another file than the one whose checksums the
+    save records. It is kept only if it is read back, or if its source was checked lately and is
+    shown, after the copy, to be that same file still.
     """
 
     def __init__(
@@ -41,14 +57,30 @@ class FileWriter:
         self.step = whole_blocks(min(8 * MIB, resources.uploads.total // 4))
         self.limit = resources.config.writer.io_multiplier
 
-    def write(self, sources: Sequence[Source], previous: Previous | None) -> list[FileRecord]:
-        """Store `sources`, taking from `previous` those that it holds already."""
-        reusable = find_reusable(self.resources, sources, previous) if previous else {}
-        jobs = [
-            partial(self._reuse_or_store, source, previous, reusable.get(source.name))
-            for source in sources
-        ]
-        return self.resources.run(jobs, self.limit)
+    def write(self, sources: Sequence[Source], reuse: Reuse) -> list[FileRecord]:
+        """Store `sources`, taking from the previous checkpoint those that it holds already."""
+        previous, run = reuse.previous, partial(self.resources.run, limit=self.limit)
+        wanted, trusted = self._plan(sources, previous) if previous else ({}, {})
+        copied: dict[str, FileRecord] = {}
+        records: dict[str, FileRecord] = {}
+
+        def copy_or_store(source: Source) -> None:
+            if previous and (old := wanted.get(source.name)) and self._copy(previous, old, source):
+                copied[source.name] = old
+            else:
+                records[source.name] = self._write_anew(source, reuse)
+
+        run([partial(copy_or_store, source) for source in sources])
+        if previous and copied:
+            tied = self._tied(previous, {n: old for n, old in copied.items() if n in trusted})
+
+            def keep_or_store(source: Source) -> None:
+                check = trusted[source.name] if source.name in tied else None
+                kept = self._keep(source, reuse, previous, copied[source.name], check)
+                records[source.name] = kept or self._write_anew(source, reuse)
+
+            run([partial(keep_or_store, source) for source in sources if source.name in copied])
+        return [records[source.name] for source in sources]
 
     def store(self, source: Source, digests: Digests) -> None:
         """Store one file, and add all its bytes to `digests`."""
@@ -60,9 +92,29 @@ class FileWriter:
                 use(self.hashed(source, digests, start, stop, buffer))
                 self.progress.advance(stop - start)
 
-    def can_copy(self, old: str, size: int) -> bool:
-        """Whether the store has `old` at that size, and the save's folder still exists."""
+    def has_file(self, path: str, size: int) -> bool:
+        """Whether the store has that file at that size."""
         return False
+
+    def has_folder(self) -> bool:
+        """Whether the save's folder still exists. A copy must not bring it back."""
+        return True
+
+    def stamp(self, path: str) -> Stamp | None:
+        """What tells the file from any other under its path, if the store has that."""
+        return None
+
+    def unchanged(self, previous: Previous, copied: Mapping[str, FileRecord]) -> set[str]:
+        """Those of the `copied` files whose sources are still the ones that were checked."""
+        return set()
+
+    def reads_back(self, source: Source) -> bool:
+        """Whether reading a copy back is cheaper than writing `source` anew."""
+        return False
+
+    def read_back(self, path: str, record: FileRecord, where: str) -> None:
+        """Raise `CorruptCheckpointError` unless the store itself has these bytes at `path`."""
+        raise NotImplementedError
 
     def reused(self, source: Source, previous: Previous, old: FileRecord) -> None:
         """Called once `source` was linked or copied within the store."""
@@ -84,34 +136,88 @@ class FileWriter:
         digests.add(view, start)
         return view
 
-    def _reuse_or_store(
-        self, source: Source, previous: Previous | None, old: FileRecord | None
-    ) -> FileRecord:
-        if previous and old and self._copy(f"{previous.folder}/{old.name}", source):
-            self.reused(source, previous, old)
-            self.progress.count("reused", source.size)
-            self.progress.advance(source.size)
-            return msgspec.structs.replace(old, name=source.name)
+    def _write_anew(self, source: Source, reuse: Reuse) -> FileRecord:
         if not source.size:
             # No step reads an empty file, so let its source check that it is still empty.
             source.fill(memoryview(bytearray()), 0)
         digests = Digests(source)
         self.store(source, digests)
+        reuse.checks[source.name] = Check(reuse.save, self.stamp(self.path(source.name)))
         return digests.record()
 
-    def _copy(self, old: str, source: Source) -> bool:
-        new = self.path(source.name)
-        try:
-            return self.can_copy(old, source.size) and self.backend.copy(old, new)
-        except (OSError, CheckpointError) as error:
-            log.info(
-                "Writing %s again, because the copy of its earlier version failed: %s",
-                self.backend.url_of(new),
-                error,
-            )
-        # What a failed link left may share its inode with the previous checkpoint.
-        self.backend.remove(new)
+    def _plan(
+        self, sources: Sequence[Source], previous: Previous
+    ) -> tuple[dict[str, FileRecord], dict[str, Check]]:
+        """By name, the files to link or copy, and the checks of those that need no reading back."""
+        equal = find_reusable(self.resources, sources, previous)
+        every = reverify_every(self.resources.config, self.backend)
+        trusted = still_trusted(equal, previous, every)
+        names = trusted.keys() | {source.name for source in sources if self.reads_back(source)}
+        wanted = {name: old for name, old in equal.items() if name in names}
+        return (wanted, trusted) if wanted and self._stands(previous) else ({}, {})
+
+    def _keep(
+        self, source: Source, reuse: Reuse, previous: Previous, old: FileRecord, check: Check | None
+    ) -> FileRecord | None:
+        """The record of a copy that holds good. Without a `check` it is read back to see."""
+        stamp = self.stamp(self.path(source.name))
+        if check is None and not self._is_sound(previous, old, source.name):
+            return None
+        reuse.checks[source.name] = Check(reuse.save if check is None else check.save, stamp)
+        self.reused(source, previous, old)
+        self.progress.count("reused", source.size)
+        self.progress.advance(source.size)
+        return msgspec.structs.replace(old, name=source.name)
+
+    def _stands(self, previous: Previous) -> bool:
+        """Whether its folder still holds that checkpoint. False if the store does not say."""
+        with suppress(OSError):
+            return is_still_there(self.backend, f"{previous.folder}/{MANIFEST}", previous.id)
         return False
+
+    def _tied(self, previous: Previous, copied: Mapping[str, FileRecord]) -> set[str]:
+        with suppress(OSError):
+            if copied and (names := self.unchanged(previous, copied)) and self._stands(previous):
+                return names
+        return set()
+
+    def _copy(self, previous: Previous, old: FileRecord, source: Source) -> bool:
+        name, path = source.name, f"{previous.folder}/{old.name}"
+        try:
+            if self.has_file(path, old.size):
+                return self.has_folder() and self.backend.copy(path, self.path(name))
+            self._warn(previous, f"{self.backend.url_of(path)} is missing or has the wrong size")
+        except (OSError, CheckpointError) as error:
+            self._discard(name, error)
+        return False
+
+    def _is_sound(self, previous: Previous, old: FileRecord, name: str) -> bool:
+        """Read the copy back, and remove it unless it is what `old` records."""
+        try:
+            self.read_back(self.path(name), old, self.backend.url_of(previous.folder))
+        except (OSError, CheckpointError) as error:
+            check_cancelled()
+            if not isinstance(error, OSError) or error.errno == errno.EIO:
+                self._warn(previous, str(error))
+            self._discard(name, error)
+            return False
+        return True
+
+    def _warn(self, previous: Previous, problem: str) -> None:
+        # The files of a checkpoint that was removed or replaced meanwhile are not damaged.
+        if self._stands(previous):
+            log.warning(
+                "%s. That checkpoint is damaged, as may be older ones that share the file. This "
+                "one gets a good file of its own, and they are left as they are. "
+                "`ckptmgr verify --all` shows which are affected",
+                problem.rstrip("."),
+            )
+
+    def _discard(self, name: str, why: Exception) -> None:
+        url = self.backend.url_of(self.path(name))
+        log.info("Writing %s anew, because its earlier version cannot be reused: %s", url, why)
+        # It may be a link, and a write through it would change the previous checkpoint.
+        self.backend.remove(self.path(name))
 
 
 class DiskWriter(FileWriter):
@@ -121,7 +227,7 @@ class DiskWriter(FileWriter):
     def _root(self) -> Path:
         return cast(Path, self.backend.local_path)
 
-    def write(self, sources: Sequence[Source], previous: Previous | None) -> list[FileRecord]:
+    def write(self, sources: Sequence[Source], reuse: Reuse) -> list[FileRecord]:
         top = self._root / self.folder
         below = sorted({p for source in sources for p in Path(source.name).parents[:-1]})
         if not self.backend.renames:
@@ -131,18 +237,56 @@ class DiskWriter(FileWriter):
             # Never with its parents: if the claim's folder is gone, the save has lost its claim.
             with as_storage_error("create", top / name):
                 (top / name).mkdir(exist_ok=True)
-        records = super().write(sources, previous)
+        records = super().write(sources, reuse)
         for folder in [*(top / name for name in reversed(below)), top] if sources else ():
             with as_storage_error("sync", folder):
                 sync_folder(str(folder))
         return records
 
-    def can_copy(self, old: str, size: int) -> bool:
-        with suppress(OSError):
-            found = (self._root / old).lstat()
-            is_whole = stat.S_ISREG(found.st_mode) and found.st_size == size
-            return is_whole and (self._root / self.folder).is_dir()
+    def has_file(self, path: str, size: int) -> bool:
+        with suppress(FileNotFoundError):
+            found = (self._root / path).lstat()
+            if not stat.S_ISREG(found.st_mode):
+                raise OSError(f"{self._root / path} is no regular file")
+            return found.st_size == size
         return False
+
+    def has_folder(self) -> bool:
+        return (self._root / self.folder).is_dir()
+
+    def stamp(self, path: str) -> Stamp | None:
+        with suppress(OSError):
+            found = (self._root / path).lstat()
+            return found.st_ino, found.st_size, found.st_mtime_ns
+        return None
+
+    def unchanged(self, previous: Previous, copied: Mapping[str, FileRecord]) -> set[str]:
+        def is_same(name: str, old: FileRecord) -> bool:
+            # A link speaks for itself. A backend's true copy is another file, so its source does.
+            is_link = (self._root / self.path(name)).lstat().st_nlink > 1
+            stamp = self.stamp(self.path(name) if is_link else f"{previous.folder}/{old.name}")
+            return stamp is not None and stamp == previous.checks[old.name].stamp
+
+        return {name for name, old in copied.items() if is_same(name, old)}
+
+    def reads_back(self, source: Source) -> bool:
+        return True
+
+    def read_back(self, path: str, record: FileRecord, where: str) -> None:
+        resources = self.resources
+
+        def check(start: int, stop: int) -> None:
+            with resources.chunks.take(stop - start + SLACK) as buffer:
+                check_range(record, start, stop, file.read(buffer, start, stop), where)
+            self.progress.count("read", stop - start)
+
+        with as_storage_error("read", f"{where}/{record.name}"):
+            _drop_from_page_cache(self._root / path)
+            with resources.block_io.open(self._root / path) as file:
+                if file.size != record.size:
+                    raise CorruptCheckpointError(f"{where}/{record.name} has the wrong size")
+                ranges = spans(record, 0, record.size, resources.chunk)
+                resources.run([partial(check, *span) for span in ranges], resources.depth)
 
     def store(self, source: Source, digests: Digests) -> None:
         path = self._root / self.path(source.name)
@@ -170,3 +314,10 @@ class DiskWriter(FileWriter):
             else:
                 self.resources.block_io.write(path, source.size, fill, durable=True)
         self.progress.count("written", source.size)
+
+
+def _drop_from_page_cache(path: Path) -> None:
+    """Where there is no direct I/O, good bytes in memory would hide bad ones on the disk."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

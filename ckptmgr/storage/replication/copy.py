@@ -20,9 +20,10 @@ from ckptmgr.storage.catalog.names import ALIVE, CLAIM, number_in_name
 from ckptmgr.storage.commit.claim import claim_owner
 from ckptmgr.storage.commit.removal import remove_tmp
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.io.reuse import Previous
+from ckptmgr.storage.io.reuse import Previous, Reuse
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.run.run import Run, open_run
+from ckptmgr_aio.forks import ForkSafe
 
 logger = logging.getLogger(__name__)
 
@@ -65,17 +66,20 @@ def copy_checkpoints(
         return _copy_all([entry], copier, progress, may_vanish=False)
 
 
-class Copier:
+class Copier(ForkSafe):
     """Commits copies in `target`. A file that an earlier copy there holds is not sent again.
 
-    A reused file is not read, so it passes its damage on. That is why only this copier's own copies
-    are reused, and what the target held before only if it `trusts_target`.
+    It reuses files as a save does, and each copy counts as one save towards `reverify_every`.
+    What the target held before this copier's first copy is reused only if it `trusts_target`.
     """
 
     def __init__(self, target: Run, transfer: Transfer, *, trusts_target: bool = False) -> None:
         self.target = target
         self._transfer = transfer
         self._trusts_target = trusts_target
+        super().__init__()
+
+    def _reset(self) -> None:
         #: Its copy with the highest number, and its most recent one. A new checkpoint resembles
         #: the first, and an older one that it catches up on resembles the second.
         self._made: dict[int, Previous] = {}
@@ -87,19 +91,17 @@ class Copier:
             damage.forbids_reuse, self._trusts_target, self._made = False, False, {}
         reader = self._transfer.reader([replica], progress)
         records = reader.files()
-        previous = self._previous(source.number) if target.config.incremental else None
+        reuse = Reuse(self._previous(source.number) if target.config.incremental else None)
         claim = target.claim(replica.manifest.id, number=number)
         try:
             sources = [reader.source(record) for record in records]
-            self._transfer.write(
-                target.backend, claim.folder, claim.id, sources, progress, previous
-            )
+            self._transfer.write(target.backend, claim.folder, claim.id, sources, progress, reuse)
             sizes = {record.name: record.size for record in records}
             copied = claim.publish(replica.manifest_bytes, sizes, pinned=source.pinned)
         except BaseException:
             claim.abandon()
             raise
-        made = Previous(target.catalog.layout.final(claim.number), claim.id, records)
+        made = reuse.committed(target.catalog.layout.final(claim.number), claim.id, records)
         self._made = {**dict(sorted(self._made.items())[-1:]), claim.number: made}
         return copied
 

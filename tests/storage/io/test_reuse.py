@@ -187,3 +187,64 @@ def test_a_repair_in_the_cache_leaves_the_linked_entry_alone(memory_store, tmp_p
     old.write_bytes(flipped(FROZEN, BLOCK))
     assert load(transfer, second.replica)[1].bytes_downloaded == BLOCK
     assert (old.read_bytes(), new.read_bytes()) == (flipped(FROZEN, BLOCK), FROZEN)
+
+
+def chain(transfer, backend, files, count, last=None):
+    """Further saves of the same files, each with the names that it did not take on trust."""
+    for number in range(int(last.replica.folder) + 1 if last else 0, 1000)[:count]:
+        last = save(transfer, backend, str(number), files, last)
+        checks = last.made.checks
+        yield last, {name for name in files if checks[name].save == last.made.save}
+
+
+def test_checks_are_spread_by_bytes_and_none_is_older_than_reverify_every(backend):
+    files = {f"f{i}": blocks(1, i) for i in range(8)}
+    saves = list(chain(make_transfer(reverify_every=4), backend, files, 10))[1:]
+    for start in range(len(saves) - 3):
+        assert sorted(n for _, due in saves[start : start + 4] for n in due) == sorted(files)
+    for saved, due in saves:
+        stats, index = saved.stats, saved.replica.manifest.index.size
+        moved = stats.bytes_read if backend.local_path else stats.bytes_uploaded
+        assert len(due) == 2 and 2 * BLOCK <= moved <= 2 * BLOCK + index
+        assert stats.bytes_reused >= (8 if backend.local_path else 6) * BLOCK
+
+
+def test_by_default_a_file_is_checked_every_8_saves_on_a_disk_and_100_in_a_bucket(backend):
+    every = 8 if backend.local_path else 100
+    saves = chain(make_transfer(), backend, {"f": FROZEN}, every + 2)
+    assert [i for i, (_, due) in enumerate(saves) if due] == [0, every]
+
+
+@pytest.mark.parametrize("when", ["before", "during the copy"])
+@pytest.mark.parametrize("what", ["checkpoint", "file"])
+def test_a_copy_is_tied_to_the_file_that_was_checked(backend, when, what, caplog):
+    transfer, other = make_transfer(), flipped(FROZEN, BLOCK)
+    first = save(transfer, backend, "1", {"f": FROZEN})
+
+    def replace(verb="copy", path="1/f"):
+        if (verb, path) == ("copy", "1/f"):
+            backend.inner.write("1/f", other)
+            if what == "checkpoint":
+                backend.inner.write("1/manifest.json", build_checkpoint({}).manifest_bytes)
+
+    if when == "before":
+        replace()
+    else:
+        backend.before = replace
+    save(transfer, backend, "2", {"f": FROZEN}, first)
+    assert (stored_bytes(backend, "2/f"), stored_bytes(backend, "1/f")) == (FROZEN, other)
+    assert ("is damaged" in caplog.text) == (what == "file")
+
+
+def test_a_copy_from_a_remote_store_reads_a_due_file_back_in_the_target(memory_store, caplog):
+    origin, target = Watched(memory_store.sibling().open()), memory_store.open()
+    transfer, checkpoint = make_transfer(reverify_every=1), build_checkpoint({"f": FROZEN})
+    reader = transfer.reader([checkpoint.put(origin, "2")], Progress())
+    first = save(transfer, target, "1", {"f": FROZEN})
+    for folder, data in (("2", FROZEN), ("3", flipped(FROZEN, 7))):
+        target.write("1/f", data)
+        origin.calls.clear()
+        sources = [reader.source(checkpoint.record("f"))]
+        transfer.write(target, folder, ID, sources, Progress(), first.as_previous)
+        assert stored_bytes(target, f"{folder}/f") == FROZEN
+        assert bool(origin.calls) == ("fails its checksum" in caplog.text) == (data != FROZEN)
