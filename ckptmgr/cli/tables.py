@@ -36,6 +36,8 @@ def amount_of(checkpoints: Sequence["Checkpoint"]) -> str:
 
 def _row(number: int, checkpoint: "Checkpoint | None", status: str, pinned: bool) -> list[Cell]:
     marks = [status] * (status != "ok") + ["pinned"] * pinned
+    if checkpoint is not None and checkpoint.saw_nan:
+        marks.append("NaN")
     state = Styled(", ".join(marks), STYLES.get(marks[0], "red") if marks else "")
     if checkpoint is None:
         return [str(number), "", "", "", state, ""]

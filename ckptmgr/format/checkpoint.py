@@ -25,7 +25,8 @@ class Stats:
 class Checkpoint:
     """One committed checkpoint. It is accepted wherever a number is.
 
-    `stats` is set on the record that a save or a resume returns.
+    `stats` is set on the record that a save or a resume returns. `saw_nan` is true if the save saw
+    NaN in its sample of the parameters.
     """
 
     number: int
@@ -39,6 +40,7 @@ class Checkpoint:
     world_size: int
     pinned: bool = False
     stats: Stats | None = field(default=None, compare=False, repr=False)
+    saw_nan: bool = False
 
 
 def checkpoint_of(manifest: Manifest, number: int, path: str, pinned: bool = False) -> Checkpoint:
@@ -54,4 +56,5 @@ def checkpoint_of(manifest: Manifest, number: int, path: str, pinned: bool = Fal
         nbytes=manifest.nbytes,
         world_size=manifest.world_size,
         pinned=pinned,
+        saw_nan=manifest.saw_nan,
     )

@@ -38,6 +38,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     nbytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
     index: FileRecord
     requires: tuple[str, ...] = ()
+    saw_nan: bool = False
 
 
 class _Version(msgspec.Struct):

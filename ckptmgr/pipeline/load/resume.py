@@ -1,5 +1,6 @@
 """The two uses of the load path: into live objects on all ranks, and into new ones on one."""
 
+import logging
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from ckptmgr.state.load.new_values import plan_load
 from ckptmgr.state.load.restore import Restore, judge, plan_restore
 from ckptmgr.state.load.strict import strict_names
 from ckptmgr.storage.catalog.selection import Selection
+
+logger = logging.getLogger(__name__)
 
 
 def resume_objects(
@@ -47,6 +50,12 @@ def resume_objects(
         ).run()
     if loaded is not None and context.cache is not None:
         context.cache.settle(loaded[0].id)
+    if loaded is not None and loaded[0].saw_nan and collective.rank == 0:
+        logger.warning(
+            "%s has NaN among its parameters, and the training goes on from them. To go back, "
+            "resume with the number of a checkpoint whose saw_nan is false",
+            loaded[0].path,
+        )
     return loaded and loaded[0]
 
 

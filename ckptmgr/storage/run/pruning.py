@@ -77,9 +77,15 @@ class Pruning:
     def thorough(self, verify: bool, progress: Progress) -> list[CatalogEntry]:
         """What to remove, after a look at every checkpoint and a check of the newest."""
         self._look(self._names.finals)
+        has_newest = False
         for number in sorted(self._fresh, reverse=True):
-            if self._counts(number) and self._is_whole(self._fresh[number], verify, progress):
-                break
+            # If the newest saw NaN, the last good one must be whole too.
+            if not self._counts(number) or (has_newest and self._saw_nan(number)):
+                continue
+            if self._is_whole(self._fresh[number], verify, progress):
+                has_newest = True
+                if not self._saw_nan(number):
+                    break
         return self._removable(self._decide()[1])
 
     def remove(self, entries: Iterable[CatalogEntry]) -> list[Checkpoint]:
@@ -94,17 +100,23 @@ class Pruning:
         return removed[::-1]
 
     def _decide(self) -> tuple[list[int], list[int]]:
-        """The intact numbers that the rule keeps, and the numbers to remove. Both newest first."""
+        """The intact numbers that the rule keeps, and the numbers to remove.
+
+        Both are newest first, except that the newest without NaN leads those that are kept.
+        """
         numbers = sorted(self._names.finals)
         there = [n for n in numbers if (entry := self._entry(n)) is None or entry.exists]
         intact = [number for number in there if self._counts(number)]
         if not intact:
             return [], []
-        keepers = self._select(intact) | {intact[-1]}
+        # One that was never seen counts as good. It comes first, so that it is looked at.
+        last_good = next((n for n in reversed(intact) if not self._saw_nan(n)), intact[-1])
+        keepers = self._select(intact) | {intact[-1], last_good}
         # A damaged checkpoint displaces no other, but stays as long as an intact one would.
         others = self._select(there) if len(there) > len(intact) else set()
         kept = keepers | others | {there[-1], *self._spare}
-        return sorted(keepers, reverse=True), [n for n in reversed(numbers) if n not in kept]
+        ordered = [last_good, *sorted(keepers - {last_good}, reverse=True)]
+        return ordered, [n for n in reversed(numbers) if n not in kept]
 
     def _select(self, numbers: list[int]) -> set[int]:
         chosen = kept_by_number(self._rule, numbers)
@@ -121,6 +133,10 @@ class Pruning:
         if number in self._catalog.damage.numbers or (entry and self._is_newer(entry)):
             return False
         return entry is None or (entry.status == "ok" and not entry.condemned)
+
+    def _saw_nan(self, number: int) -> bool:
+        entry = self._entry(number)
+        return bool(entry and entry.checkpoint and entry.checkpoint.saw_nan)
 
     def _can_go(self, entry: CatalogEntry) -> bool:
         # Without an atomic rename, removing it before its writer confirms would fail that save.
