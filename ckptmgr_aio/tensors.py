@@ -9,7 +9,7 @@ import torch
 
 from ckptmgr_aio import system
 from ckptmgr_aio.buffers import aligned_buffer
-from ckptmgr_aio.device import DeviceCopier, pin
+from ckptmgr_aio.device import DeviceCopier, pin, wait_for_pinned
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +38,15 @@ class DeviceMemory:
 def tensor_bytes(value: Any, *, writable: bool) -> memoryview | DeviceMemory:
     """The bytes of a tensor's elements, or of a whole storage."""
     if isinstance(value, torch.Tensor):
+        wait_for_pinned([value])
         tensor = _dense(value, writable)
         storage = tensor.untyped_storage()
         start, size = int(tensor.storage_offset()) * tensor.element_size(), tensor.nbytes
     else:
         storage = value.untyped()
         start, size = 0, storage.nbytes()
+        if storage.device.type == "cpu":
+            wait_for_pinned([_as_tensor(storage)])
     if storage.device.type == "meta":
         raise ValueError("a tensor on the meta device has no bytes; give it a real device first")
     if not size:
@@ -51,12 +54,15 @@ def tensor_bytes(value: Any, *, writable: bool) -> memoryview | DeviceMemory:
     if start + size > storage.nbytes():
         raise ValueError("this tensor's storage was freed or shrunk, so its bytes are gone")
     if storage.device.type != "cpu":
-        whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        return DeviceMemory(whole[start : start + size])
+        return DeviceMemory(_as_tensor(storage)[start : start + size])
     # Not through NumPy, which would make the storage unresizable for good.
     array: Any = (ctypes.c_ubyte * size).from_address(storage.data_ptr() + start)
     array.owner = storage
     return memoryview(array).cast("B")
+
+
+def _as_tensor(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _dense(tensor: torch.Tensor, writable: bool) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """Moves tensor elements to and from runs of row-major bytes."""
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from ckptmgr.format.boxes import Box, Shape, flat_boxes, intersect, slices, whole
 from ckptmgr.format.dtypes import DTYPES
 from ckptmgr.state.records import Block
-from ckptmgr_aio.device import DeviceCopier
+from ckptmgr_aio.device import CopyBatch
 
 # Releasing the GIL and taking it again costs more than a small copy does.
 _SMALL = 1 << 16
@@ -47,15 +47,15 @@ def view_of(blocks: list[Block], box: Box) -> torch.Tensor:
     return tensor.detach()[slices(box, offset)]
 
 
-def copy_out(tensor: torch.Tensor, start: int, view: memoryview, copier: DeviceCopier) -> None:
-    """Fill `view` with the tensor's row-major bytes from byte `start`: any strides, any device."""
+def copy_out(tensor: torch.Tensor, start: int, view: memoryview, batch: CopyBatch) -> None:
+    """Fill `view` with the tensor's row-major bytes from byte `start`, by the end of `batch`."""
     shape = tuple(tensor.shape)
     with torch.inference_mode():
         for stored, live in _pairs(view, start, tensor.dtype, shape, whole(shape), tensor):
             if live.is_cpu:
                 stored.copy_(live)
             else:
-                copier.to_host(stored, live)
+                batch.to_host(stored, live)
 
 
 def copy_in(
@@ -65,7 +65,7 @@ def copy_in(
     shape: Shape,
     box: Box,
     target: torch.Tensor,
-    copier: DeviceCopier,
+    upload: Callable[[torch.Tensor, torch.Tensor], None],
 ) -> None:
     """`view` has bytes from `start` of an array of `shape`. What lies in `box` goes to `target`."""
     with torch.inference_mode():
@@ -73,7 +73,7 @@ def copy_in(
             if live.is_cpu:
                 live.copy_(stored)
             else:
-                copier.to_device(live, stored)
+                upload(live, stored)
 
 
 def _pairs(

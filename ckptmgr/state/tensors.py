@@ -108,5 +108,6 @@ def may_overlap_itself(tensor: torch.Tensor) -> bool:
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Equality for tensors of one dtype and shape under which NaN equals itself."""
-    a, b = (torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(t) for t in (a, b))
+    device = a.device if a.device == b.device else torch.device("cpu")
+    a, b = (torch.empty(t.shape, dtype=t.dtype, device=device).copy_(t) for t in (a, b))
     return torch.equal(a.view(-1).view(torch.uint8), b.view(-1).view(torch.uint8))

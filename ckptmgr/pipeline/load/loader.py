@@ -1,5 +1,6 @@
 """The one load path: choose, check, read and apply. On damage, all ranks fall back together."""
 
+import gc
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -50,6 +51,15 @@ class _FallBackError(Exception):
 
     def __init__(self, error: CheckpointError) -> None:
         self.error = error
+
+
+def _without_frames(error: CheckpointError) -> CheckpointError:
+    """`error` and its causes lose their tracebacks, whose frames hold the tensors of a load."""
+    chain: list[BaseException] = [error]
+    for link in chain:
+        link.__traceback__ = None
+        chain += [e for e in (link.__cause__, link.__context__) if e and e not in chain]
+    return error
 
 
 @dataclass
@@ -107,10 +117,14 @@ class Loader(Generic[R]):
             try:
                 checkpoint, result = self._attempt(choice, opened, progress)
             except _FallBackError as fall_back:
-                self.selection.reject(choice[0], fall_back.error)
+                damage = _without_frames(fall_back.error)
             else:
                 logger.info("Loaded %s (step %s)", checkpoint.path, checkpoint.step)
                 return replace(checkpoint, stats=progress.stats()), result
+            # The attempt's new tensors, such as all the state of a fresh optimizer, are held by
+            # cycles. A device may have no room for the next attempt's beside them.
+            gc.collect()
+            self.selection.reject(choice[0], damage)
 
     def _attempt(
         self, choice: tuple[int, str], opened: Opened | None, progress: Progress

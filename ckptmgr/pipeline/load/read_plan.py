@@ -1,7 +1,8 @@
 """Fills target tensors from a checkpoint, reading only the ranges that they need."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from math import prod
 from operator import attrgetter
@@ -18,7 +19,7 @@ from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.pipeline.memory import TORCH_DTYPES, address, copy_in, devices_of, move
 from ckptmgr.state.records import Target
 from ckptmgr_aio.buffers import address_of
-from ckptmgr_aio.device import DeviceCopier
+from ckptmgr_aio.device import DeviceCopier, wait_for_pinned
 
 
 class _Move(msgspec.Struct, gc=False):
@@ -72,7 +73,6 @@ class ReadPlan:
             name: list(accumulate([m.stop for m in moves], max))
             for name, moves in self._moves.items()
         }
-        self._copier = DeviceCopier(devices_of(block for t in targets for _, block in t.blocks))
 
     def wanted(self) -> list[tuple[FileRecord, list[tuple[int, int]]]]:
         """The ranges to read of each file."""
@@ -80,14 +80,24 @@ class ReadPlan:
 
     def run(self) -> None:
         """Read, verify and copy."""
+        blocks = [block for target in self._targets for _, block in target.blocks]
+        wait_for_pinned(blocks)
+        copier = DeviceCopier(devices_of(blocks))
         try:
-            self._saved.reader.read(self.wanted(), self._take)
+            with copier.uploads(sum(record.size for record in self._records.values())) as upload:
+                self._saved.reader.read(self.wanted(), partial(self._take, upload))
         finally:
             # Copies by address bypass autograd, which must still learn that the values changed.
             live = [block for t in self._targets if t.is_live for _, block in t.blocks]
             torch.autograd.graph.increment_version(live)
 
-    def _take(self, record: FileRecord, offset: int, view: memoryview) -> None:
+    def _take(
+        self,
+        upload: Callable[[torch.Tensor, torch.Tensor], None],
+        record: FileRecord,
+        offset: int,
+        view: memoryview,
+    ) -> None:
         self.started = True
         moves = self._moves[record.name]
         end, base = offset + len(view), address_of(view) - offset
@@ -103,7 +113,7 @@ class ReadPlan:
             else:
                 box = m.box or whole(m.shape)
                 part = view[start - offset : stop - offset]
-                copy_in(part, start - m.start, m.dtype, m.shape, box, m.target, self._copier)
+                copy_in(part, start - m.start, m.dtype, m.shape, box, m.target, upload)
 
 
 def torch_dtype(dtype: str, name: str, saved: SavedCheckpoint) -> torch.dtype:

@@ -8,6 +8,7 @@ import torch
 from ckptmgr._compat import torch as compat
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.state.records import LocalTensor
+from ckptmgr_aio.device import copies_in_background
 from ckptmgr_aio.locks import ReleaseOnError
 
 # An operation moves a version counter when it ends, so one that ran into the copy shows only
@@ -30,8 +31,8 @@ class StepGuard:
             for value in state.values()
         )
         watched = {i: t for i, t in enumerate(tensors) if id(t.live) in owned}
-        #: The positions of the tensors whose copy can wait. Inference tensors have no counter.
-        self.deferred = {i for i, t in watched.items() if not t.live.is_inference()}
+        #: The positions of the tensors whose copy can wait.
+        self.deferred = {i for i, t in watched.items() if _can_wait(t)}
         self._versions = [(watched[i], _version(watched[i])) for i in self.deferred]
         self._optimizers = optimizers
         self._hooks: list[torch.utils.hooks.RemovableHandle] = []
@@ -84,6 +85,12 @@ class StepGuard:
         with ReleaseOnError(self._lock), self._lock:
             versions, self._versions = self._versions, []
             self._changed += [t.name for t, version in versions if _version(t) != version]
+
+
+def _can_wait(tensor: LocalTensor) -> bool:
+    if tensor.live.is_inference():  # It has no version counter.
+        return False
+    return not tensor.blocks or copies_in_background(tensor.blocks[0][1].device)
 
 
 def _version(tensor: LocalTensor) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -38,7 +38,7 @@ from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.sources import FileSource
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from ckptmgr_aio.cancel import CancelScope
-from ckptmgr_aio.device import DeviceCopier
+from ckptmgr_aio.device import DeviceCopier, wait_for_pinned
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.locks import ReleaseOnError
 from ckptmgr_aio.pool import Pool
@@ -180,6 +180,7 @@ class Saver(ForkSafe):
         self._background.raise_failure()
         progress = Progress(bars)
         with progress.phase("capture"):
+            wait_for_pinned(metrics.values() if isinstance(metrics, Mapping) else ())
             labels = read_labels(step, metrics, metadata)
             backend = self._replicated.primary.backend
             captured = capture(
@@ -189,6 +190,8 @@ class Saver(ForkSafe):
                 world_size=collective.size,
                 scratch=lambda: stack.enter_context(backend.temporary_folder()),
             )
+            # After the capture, since a `state_dict` may itself queue copies to the host.
+            wait_for_pinned(block for tensor in captured.tensors for _, block in tensor.blocks)
         with progress.phase("plan"):
             agreement = agree(collective, captured, context.config.tag_validation)
             layout = self._planner.lay_out(collective, captured.tensors)

@@ -8,13 +8,13 @@ from mmap import PAGESIZE
 
 import torch
 
-from ckptmgr.pipeline.memory import devices_of
+from ckptmgr.pipeline.memory import copy_out, devices_of
 from ckptmgr.pipeline.save.layout import ShardLayout
 from ckptmgr.pipeline.save.packing import Shard
 from ckptmgr.pipeline.save.source import ShardSource
 from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.storage.io.sources import MemorySource, steps
-from ckptmgr_aio.device import DeviceCopier
+from ckptmgr_aio.device import CopyBatch, DeviceCopier
 from ckptmgr_aio.pool import Pool, run_all
 
 _CHUNK = 32 << 20
@@ -26,18 +26,22 @@ _Views = list[list[torch.Tensor | None]]
 
 
 class Snapshot:
-    """`copy_now` takes all but the tensors numbered in `deferred`, and `copy_rest` takes those."""
+    """`copy_now` takes all but the tensors numbered in `deferred`, and `copy_rest` takes those.
+
+    Each queues all its copies from CUDA devices, copies the host's tensors meanwhile, and then
+    waits once for each device.
+    """
 
     def __init__(
         self, layout: ShardLayout, staging: StagingBuffer, pool: Pool, deferred: Container[int]
     ) -> None:
         self._shards, self._pool = layout.shards, pool
         views = [layout.views(shard) for shard in self._shards]
-        devices = devices_of(view for shard in views for view in shard)
-        self._copier = DeviceCopier(devices)
+        self._devices = devices_of(view for shard in views for view in shard)
+        self._copier = DeviceCopier(self._devices)
         sizes = [shard.size + -shard.size % PAGESIZE for shard in self._shards]
         *starts, total = accumulate(sizes, initial=0)
-        memory = staging.reserve(total, pinned=any(device.type == "cuda" for device in devices))
+        memory = staging.reserve(total, next((d for d in self._devices if d.type == "cuda"), None))
         #: The name, start and size of each file within the staging buffer.
         self.extents = [(s.name, at, s.size) for s, at in zip(self._shards, starts, strict=True)]
         self._memory = [memory[at : at + size] for _, at, size in self.extents]
@@ -60,12 +64,25 @@ class Snapshot:
 
     def _copy(self, views: _Views, threads: int) -> None:
         jobs = []
-        for shard, tensors, memory in zip(self._shards, views, self._memory, strict=False):
-            if any(tensor is not None for tensor in tensors):
-                source = ShardSource(shard, tensors, self._copier)
-                for start, stop in steps(0, shard.size, _CHUNK):
-                    jobs.append(partial(source.fill, memory[start:stop], start))
-        run_all(self._pool, jobs, limit=threads)
+        with self._copier.batch(sum(map(len, self._memory))) as batch:
+            for shard, tensors, memory in zip(self._shards, views, self._memory, strict=False):
+                if any(tensor is not None for tensor in tensors):
+                    if self._devices:
+                        _queue_device_copies(tensors, shard, memory, batch)
+                    source = ShardSource(shard, tensors, self._copier)
+                    for start, stop in steps(0, shard.size, _CHUNK):
+                        jobs.append(partial(source.fill, memory[start:stop], start))
+            run_all(self._pool, jobs, limit=threads)
+
+
+def _queue_device_copies(
+    views: list[torch.Tensor | None], shard: Shard, memory: memoryview, batch: CopyBatch
+) -> None:
+    """Hand `batch` those of a shard's views that are on an accelerator, and leave the others."""
+    for i, view in enumerate(views):
+        if view is not None and not view.is_cpu:
+            copy_out(view, 0, memory[shard.bounds[i] : shard.bounds[i + 1]], batch)
+            views[i] = None
 
 
 def _take_out(

@@ -8,7 +8,7 @@ import torch
 from ckptmgr.pipeline.memory import address, copy_out, move
 from ckptmgr.pipeline.save.packing import Shard
 from ckptmgr_aio.buffers import address_of
-from ckptmgr_aio.device import DeviceCopier
+from ckptmgr_aio.device import CopyBatch, DeviceCopier
 
 
 class ShardSource:
@@ -24,6 +24,10 @@ class ShardSource:
 
     def fill(self, view: memoryview, offset: int) -> None:
         """Fill `view` with the file's bytes from `offset` on."""
+        with self._copier.batch(len(view)) as batch:
+            self._fill(view, offset, batch)
+
+    def _fill(self, view: memoryview, offset: int, batch: CopyBatch) -> None:
         header, bounds, tensors = self._shard.header, self._shard.bounds, self._tensors
         end = offset + len(view)
         if offset < len(header):
@@ -40,4 +44,4 @@ class ShardSource:
             if source := address(tensor):
                 move(base + start, source + start - first, stop - start)
             else:
-                copy_out(tensor, start - first, view[start - offset : stop - offset], self._copier)
+                copy_out(tensor, start - first, view[start - offset : stop - offset], batch)

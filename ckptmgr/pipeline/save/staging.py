@@ -8,8 +8,12 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ckptmgr_aio.buffers import aligned_buffer
+
+if TYPE_CHECKING:
+    import torch
 
 _MADV_WIPEONFORK = 18
 
@@ -36,16 +40,16 @@ class StagingBuffer:
             self._close_descriptor = self._at_the_latest(partial(os.close, self._descriptor))
         return self._descriptor
 
-    def reserve(self, nbytes: int, pinned: bool) -> memoryview:
-        """At least `nbytes`. Earlier views must no longer be in use."""
+    def reserve(self, nbytes: int, pin_for: "torch.device | None") -> memoryview:
+        """At least `nbytes`, pinned if a device is given. Earlier views must be out of use."""
         if nbytes > len(self._view):
             self._release()
             # Untouched pages are free, so a state that grows a little costs no new mapping.
             self._view = self._allocate(nbytes + nbytes // 64 + (1 << 20))
-        if pinned and self._unpin is None:
+        if pin_for is not None and self._unpin is None:
             from ckptmgr_aio.device import pin
 
-            self._unpin = self._at_the_latest(pin(self._view))
+            self._unpin = self._at_the_latest(pin(self._view, pin_for))
         return self._view
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from ckptmgr.format import tree
 from ckptmgr.state.handler import BY_TAG, Unsupported
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, register
 from ckptmgr.state.handlers.scalars import dtype_text, parse_dtype
+from ckptmgr_aio.device import wait_for_pinned
 
 Array = np.ndarray[Any, Any]
 
@@ -49,6 +50,10 @@ class ArrayHandler(Handler):
             return BY_TAG["object_array"].encode(encoder, value, path)
         if array.dtype.hasobject:
             raise Unsupported(f"the NumPy dtype {array.dtype} holds Python objects")
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        wait_for_pinned([owner])  # The array may be the `numpy()` of a pinned tensor.
         dtype, data = dtype_text(array.dtype), encode_data(encoder, array, path)
         if type(value) is np.ndarray:
             return ["ndarray", dtype, list(array.shape), data]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ckptmgr._compat import torch as compat
+from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.decode import needs_bytes
@@ -39,8 +40,20 @@ class GeneratorHandler(Handler):
 
     def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
         state = _inline(decoder, node[2], path, partial(unpack, node[1]))
-        with decoder.parsing(path):
-            return new_generator(node[1], state) if isinstance(decoder, RestorePlan) else state
+        if not isinstance(decoder, RestorePlan):
+            return state
+        if not node[1].startswith("torch:") or node[1] == "torch:cpu":
+            with decoder.parsing(path):
+                return new_generator(node[1], state)
+        try:
+            return new_generator(node[1], state)
+        except Exception as error:
+            # This machine is at fault, and not the checkpoint: an older one would do no better.
+            raise UnsupportedTypeError(
+                f"{decoder.where(path)} is a generator of the device "
+                f"{node[1].removeprefix('torch:')[:50]!r}, which cannot be made here. Resume on a "
+                "machine with that device, or leave its object out. load() gives its state."
+            ) from error
 
     def restore(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
         kind = generator_kind(live)
