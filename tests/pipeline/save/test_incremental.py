@@ -123,19 +123,17 @@ def rot(folder):
     return path, path.read_bytes()
 
 
-@pytest.mark.parametrize("place", ["path", "mirror"])
-def test_a_run_that_was_wiped_and_made_again_lends_no_file(store, tmp_path, place, caplog):
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [("disk", "path"), ("disk", "mirror"), ("s3", "path"), ("s3", "mirror"), ("outside", "path")],
+)
+def test_a_run_that_was_wiped_and_made_again_lends_no_file(request, tmp_path, kind, place, caplog):
+    store = request.getfixturevalue(f"{kind}_store")
     backend = store.open()
     mine, theirs = ({"w": torch.full((50_000,), value)} for value in (1.0, 2.0))
-    options = {
-        "storage_options": store.storage_options,
-        "backend": store.backend,
-        "cache_dir": False,
-    }
+    options = {**store.kwargs, "cache_dir": False}
     if place == "path":
         manager = CheckpointManager(store.url, **options)
-    elif store.backend:
-        pytest.skip("a mirror's backend is chosen by its URL")
     else:
         manager = CheckpointManager(tmp_path, mirrors=[(store.url, store.storage_options)])
     with manager, CheckpointManager(store.url, **options) as other:
@@ -171,7 +169,7 @@ def test_rot_is_found_within_reverify_every_saves_and_the_old_file_is_left_alone
     assert [CheckpointManager(run).verify(n).number for n in (3, 4)] == [3, 4]
     assert saved.stats.bytes_reused > 0.98 * saved.nbytes and not saved.stats.bytes_read
     assert path.read_bytes() == rotten
-    assert caplog.text.count(f"{path} fails its checksum") == 1
+    assert caplog.text.count(f"{run}/checkpoint.2/{path.name} fails its checksum") == 1
 
 
 @pytest.mark.parametrize("place", ["path", "mirror"])
