@@ -160,3 +160,20 @@ def test_relative_paths_keep_their_meaning_after_chdir(
         assert bool(saved[1].stats.bytes_reused) == (manager is remote)
     assert sorted(os.listdir(cwd)) == ["cache", "config.json", "one", "run", "two"]
     assert not os.listdir(elsewhere)
+
+
+def test_links_that_lead_nowhere_are_seen_over_sftp(sftp_server, caplog):
+    store = sftp_server.store()
+    folder = Path(sftp_server.folder, store.url.split("/", 3)[3])
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.symlink_to("unmounted")
+    for url in (store.url, f"{store.url}/below"):
+        manager = CheckpointManager(url, **store.kwargs)
+        with manager, pytest.raises(StorageError, match="is a link to"):
+            manager.resume({"x": 0})
+    folder.unlink()
+    with CheckpointManager(store.url, **store.kwargs) as manager:
+        manager.save({"x": 1})
+        (folder / "checkpoint.1").symlink_to("unmounted")
+        assert manager.resume({"x": 0}).number == 0
+    assert "checkpoint.1 is a link to" in caplog.text

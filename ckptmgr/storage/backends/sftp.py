@@ -108,7 +108,14 @@ class SFTPBackend(RemoteBackend[_Client]):
 
     def list(self, folder: str, *, recursive: bool = False) -> tuple[Entry, ...]:
         full = self._key(folder)
-        return self._do("list", folder, lambda ftp: by_name(steps.scan(ftp, full, "", recursive)))
+
+        def scan(ftp: Any) -> tuple[Entry, ...]:
+            entries = by_name(steps.scan(ftp, full, "", recursive))
+            if not entries and not folder:
+                steps.check_reachable(ftp, full)
+            return entries
+
+        return self._do("list", folder, scan)
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         full = self._key(path)

@@ -1,5 +1,6 @@
 """Steps on an open SFTP channel. Each is one try, and raises what paramiko raises."""
 
+import errno
 import posixpath
 import stat
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ckptmgr._compat.paramiko import fsync
-from ckptmgr.storage.backends.base import Entry
+from ckptmgr.storage.backends.base import BrokenLink, Entry
 from ckptmgr.storage.backends.paths import scratch_name
 from ckptmgr.storage.backends.retry import Failure, FailureKind
 
@@ -48,12 +49,31 @@ def scan(ftp: Any, folder: str, prefix: str, recursive: bool) -> Iterator[Entry]
         if is_link:
             with suppress(FileNotFoundError):
                 status = ftp.stat(full)
-        if not stat.S_ISDIR(status.st_mode):
+        if stat.S_ISLNK(status.st_mode):
+            yield BrokenLink(name, False, status.st_size, status.st_mtime, _target(ftp, full))
+        elif not stat.S_ISDIR(status.st_mode):
             yield Entry(name, False, status.st_size, status.st_mtime)
         elif not recursive:
             yield Entry(name, True, 0, status.st_mtime)
         elif not is_link:
             yield from scan(ftp, full, f"{name}/", True)
+
+
+def check_reachable(ftp: Any, folder: str) -> None:
+    """Raise if `folder` seems absent only because a link on the way to it leads nowhere."""
+    while folder != "/" and not _exists(ftp, folder):
+        with suppress(FileNotFoundError):
+            if stat.S_ISLNK(ftp.lstat(folder).st_mode):
+                cause = f"{folder} is a link to {_target(ftp, folder)}, which is not there"
+                raise Failure(FailureKind.FATAL, cause, errno.ENXIO)
+        folder = posixpath.dirname(folder)
+
+
+def _target(ftp: Any, link: str) -> str:
+    """A server that confines its users may refuse to tell."""
+    with suppress(FileNotFoundError), _unless_refused():
+        return str(ftp.readlink(link))
+    return "another place"
 
 
 def _items(ftp: Any, folder: str) -> Any:
