@@ -3,7 +3,8 @@
 - `app`: the list of commands, error reporting and exit statuses.
 - `listing`: ls, latest and verify. `removing`: prune, rm, gc, pin and unpin.
 - `moving`: cp, export and import.
-- `show`, `diff`, `cache`, `bench`: one command each. `compare` does the arithmetic of diff.
+- `show`, `diff`, `cache`, `bench`, `check`: one command each. `compare` does the arithmetic of
+  diff, and `own_folder` gives bench and check a folder to work in.
 - `options`: the shared arguments.
 - `output`: all printing. `tables` formats checkpoints, and `describe` formats one value.
 """

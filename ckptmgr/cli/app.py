@@ -11,7 +11,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from ckptmgr import __version__
 from ckptmgr._compat.typer import skip_validation
-from ckptmgr.cli import bench, cache, diff, listing, moving, removing, show
+from ckptmgr.cli import bench, cache, check, diff, listing, moving, removing, show
 from ckptmgr.cli.options import with_store_options
 from ckptmgr.cli.output import ClosedPipe, Failure, note, say
 from ckptmgr.errors import CheckpointError, ConfigError
@@ -45,6 +45,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "import": moving.import_,
     "cache": cache.cache,
     "bench": bench.bench,
+    "check": check.check,
 }
 # These must answer at once, and take only text and flags.
 _TEXT_ONLY = ("ls", "latest")

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import takewhile
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,11 +11,11 @@ from typer import Argument, Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
-from ckptmgr.errors import ConfigError, StorageError
+from ckptmgr.cli.own_folder import own_folder
+from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
     from ckptmgr.manager import CheckpointManager
-    from ckptmgr.storage.run.run import Run
 
 _TENSOR_BYTES = 16 << 20
 _LABELS = {"save": "save", "load": "load", "async_blocked": "save_async blocks for"}
@@ -51,7 +50,7 @@ def bench(
     settings = replace(opt.settings(store.config), incremental=False)
     if settings.writer.type == "mock":
         raise ConfigError("writer.type is 'mock', which stores nothing that could be loaded")
-    with store.open(path) as run, _own_folder(run) as name:
+    with store.open(path) as run, own_folder(run, "bench") as name:
         from ckptmgr.manager import CheckpointManager
 
         with CheckpointManager(
@@ -91,29 +90,6 @@ def _size(text: str) -> int:
             f"{out.size_text(memory)} of memory"
         )
     return nbytes - nbytes % 4
-
-
-@contextmanager
-def _own_folder(run: "Run") -> Iterator[str]:
-    """A name that nothing in the run has. All below it is removed when the block ends."""
-    from ckptmgr.storage.commit.removal import remove_tree
-
-    name, root = f"ckptmgr-bench-{os.urandom(8).hex()}", run.backend.local_path
-    if run.backend.list(name):
-        raise out.Failure(f"{run.backend.url_of(name)} is there already. Try again")
-    absent = list(
-        takewhile(lambda p: not os.path.lexists(p), (root, *root.parents) if root else ())
-    )
-    try:
-        yield name
-    finally:
-        try:
-            remove_tree(run.catalog, name)
-        except StorageError as error:
-            out.note(f"warning: Could not remove {run.backend.url_of(name)}: {error}")
-        for folder in absent:
-            with suppress(OSError):  # Someone else has put something there meanwhile.
-                folder.rmdir()
 
 
 def _measure(manager: "CheckpointManager", nbytes: int, rounds: int) -> dict[str, list[float]]:

@@ -9,6 +9,7 @@ endpoints and connections from, such as s3fs.
 - `remote`: the base class of remote backends, built on `connection` (a shared client), `retry`
   (the retry policy) and `redact` (errors without secrets).
 - `bucket`: the base class of S3, GCS and Azure, built on `loop` (the event loop, stall detection).
+- `mangled`: spots a URL that has become a local path. `probes`: what `ckptmgr check` tries.
 - `paths`, `os_errors`, `temporary`: helpers for paths and URLs, local errors and temporary folders.
 """
 
