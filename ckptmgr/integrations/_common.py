@@ -72,8 +72,8 @@ class Saves:
         metrics: Mapping[str, float],
         metadata: Mapping[str, Any],
     ) -> None:
-        """Save in the background, once the last save is durable."""
-        self.join()
+        """Save in the background. If the last save failed, this one is made before that raises."""
+        self._pending = None  # Its failure is left untaken, for the manager to raise.
         self._pending = self.manager.save_async(objs, step=step, metrics=metrics, metadata=metadata)
 
     def watch_best(self, step: int, metric: str, mode: str) -> None:

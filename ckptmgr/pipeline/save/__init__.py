@@ -5,6 +5,7 @@
 - `agreement.py`, `fingerprint.py`: check that the ranks hold the same where they should.
 - `layout.py`, `plan.py`, `packing.py`: which rank writes which slice, and into which shard.
 - `source.py`: a shard's bytes, taken from the live tensors.
+- `nan_sample.py`: looks for NaN in the parameters among those bytes.
 - `commit.py`: begin, write and publish, on all ranks.
 - `indexing.py`: the index and the manifest.
 

@@ -2,9 +2,9 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from ckptmgr._compat.python import before_threads_end
 from ckptmgr.format.checkpoint import Checkpoint
@@ -91,13 +91,46 @@ class Background(ForkSafe):
 
     def raise_failure(self) -> None:
         """Raise the failure of the last save, unless it was taken already. It must be idle."""
+        if (error := self._take_failure()) is not None:
+            raise error
+
+    @contextmanager
+    def raising_failure_afterwards(self) -> Iterator[None]:
+        """`raise_failure`, but only once the save in the block has ended: it may be the job's last.
+
+        A background save is waited for, since the error may end the process or its peers. If that
+        save fails too, its own error is raised, with the earlier one as its context.
+        """
+        earlier = self._take_failure()
+        if earlier is None:
+            yield
+            return
+        try:
+            yield
+            self.join()
+            self.raise_failure()
+        except BaseException as error:
+            _add_context(error, earlier)
+            raise
+        logger.warning("This checkpoint is saved. The error that follows is of the save before it")
+        raise earlier
+
+    def _take_failure(self) -> BaseException | None:
         future = self._future
         if not self.is_current:  # Else others have yet to wait for this callback.
             self._future = None
-        if future is None or future.cancelled():
-            return
-        if not future.taken and (error := future.exception()) is not None:
-            raise error
+        if future is None or future.cancelled() or future.taken:
+            return None
+        return future.exception()
+
+
+def _add_context(error: BaseException, earlier: BaseException) -> None:
+    """Put `earlier` at the end of the chain that a traceback of `error` shows."""
+    chain = [error]
+    while (context := chain[-1].__context__) is not None and context not in chain:
+        chain.append(context)
+    if context is None and earlier not in chain:
+        chain[-1].__context__ = earlier
 
 
 _at_exit: dict[object, tuple[Creator, Callable[[], None]]] = {}

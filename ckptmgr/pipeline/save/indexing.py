@@ -18,6 +18,7 @@ from ckptmgr.pipeline.save.agreement import Agreement
 from ckptmgr.pipeline.save.commit import Commit, Committer
 from ckptmgr.pipeline.save.labels import Labels
 from ckptmgr.pipeline.save.layout import ShardLayout
+from ckptmgr.pipeline.save.nan_sample import NanSample
 from ckptmgr.pipeline.save.packing import Scope
 from ckptmgr.state.records import Captured
 from ckptmgr.storage.io.progress import Progress
@@ -35,6 +36,7 @@ class Save:
     agreement: Agreement
     layout: ShardLayout
     cleanup: ExitStack
+    sample: NanSample
 
 
 class Contribution(msgspec.Struct, array_like=True):
@@ -46,6 +48,7 @@ class Contribution(msgspec.Struct, array_like=True):
     shared: Section
     entry: RankEntry
     requires: set[str]
+    saw_nan: bool = False
 
 
 def features_of(section: Section) -> set[str]:
@@ -85,7 +88,7 @@ def write_section(committer: Committer, commit: Commit, save: Save) -> Contribut
     else:
         name = index.section_name(save.collective.rank)
         entry = RankEntry(file=_write(committer, commit, name, own))
-    return Contribution(shared, entry, features_of(own))
+    return Contribution(shared, entry, features_of(own), save.sample.saw_nan)
 
 
 def write_index(
@@ -108,7 +111,8 @@ def write_index(
             tensors[name].pieces += pieces
     joined = Index(shared, [c.entry for c in contributions], plan.tilings, save.captured.is_list)
     requires = features_of(shared).union(*(c.requires for c in contributions))
-    return manifest_of(commit, save, _write(committer, commit, index.INDEX, joined), requires)
+    manifest = manifest_of(commit, save, _write(committer, commit, index.INDEX, joined), requires)
+    return msgspec.structs.replace(manifest, saw_nan=any(c.saw_nan for c in contributions))
 
 
 def manifest_of(commit: Commit, save: Save, record: FileRecord, requires: set[str]) -> Manifest:

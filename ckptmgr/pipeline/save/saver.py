@@ -29,6 +29,7 @@ from ckptmgr.pipeline.save.indexing import (
 )
 from ckptmgr.pipeline.save.labels import read_labels, step_or_none
 from ckptmgr.pipeline.save.layout import Planner
+from ckptmgr.pipeline.save.nan_sample import NanSample
 from ckptmgr.pipeline.save.overlap import StepGuard
 from ckptmgr.pipeline.save.snapshot import COPY_THREADS, Snapshot
 from ckptmgr.pipeline.save.source import ShardSource
@@ -77,7 +78,9 @@ class Saver(ForkSafe):
                 ShardSource(shard, tensors, copier)
                 for shard, tensors in zip(save.layout.shards, views, strict=True)
             ]
-            return self._store(save, partial(self._committer.write, sources=sources))
+            return self._store(
+                save, partial(self._committer.write, sources=save.sample.watching(sources))
+            )
 
     def save_async(
         self, objs: Any, step: Any, metrics: Any, metadata: Any, overlap: bool
@@ -149,7 +152,8 @@ class Saver(ForkSafe):
                     "A save was called in the middle of another, as from a signal handler. "
                     "Save from the training loop instead: SaveSchedule tells it of a signal."
                 )
-            yield
+            with self._background.raising_failure_afterwards():
+                yield
 
     def _remove_guards(self) -> None:
         while self._guards:
@@ -177,7 +181,6 @@ class Saver(ForkSafe):
         collective = context.collective("save", step_or_none(step))
         cleanup = stack.enter_context(ExitStack())
         stack.enter_context(collective)
-        self._background.raise_failure()
         progress = Progress(bars)
         with progress.phase("capture"):
             wait_for_pinned(metrics.values() if isinstance(metrics, Mapping) else ())
@@ -195,7 +198,9 @@ class Saver(ForkSafe):
         with progress.phase("plan"):
             agreement = agree(collective, captured, context.config.tag_validation)
             layout = self._planner.lay_out(collective, captured.tensors)
-        return Save(collective, progress, labels, captured, agreement, layout, cleanup)
+        return Save(
+            collective, progress, labels, captured, agreement, layout, cleanup, NanSample(layout)
+        )
 
     def _finish(
         self, stack: ExitStack, save: Save, snapshot: Snapshot, guard: StepGuard
@@ -208,6 +213,7 @@ class Saver(ForkSafe):
                     self._process.write, snapshot.extents, commit
                 )
             guard.check()
+            save.sample.read_whole(snapshot.sources)
 
         with stack:
             with save.progress.phase("overlap"):
@@ -231,6 +237,11 @@ class Saver(ForkSafe):
             finish = partial(write_index, committer, commit, save)
             saved = committer.publish(commit, finish, report, Contribution)
             logger.info("Saved %s (step %s)", saved.path, saved.step)
+        if saved.saw_nan and save.collective.rank == 0:
+            logger.warning(
+                "%s has NaN among its parameters. Pruning keeps the newest checkpoint without NaN",
+                saved.path,
+            )
         stats = save.progress.stats()
         if writer.show_statistics:
             _show(stats)
