@@ -113,7 +113,8 @@ class Selection:
         if self._first_damage is not None:
             raise CorruptCheckpointError(
                 f"Every checkpoint of {self._primary.backend.url} is damaged. The newest: "
-                f"{self._first_damage}. Restore one from a backup, or delete them to start afresh."
+                f"{self._first_damage}. Keep them: a store that misreads looks the same, which "
+                "`ckptmgr check` shows. Restore one from a backup, or start afresh at another path."
             ) from self._first_damage
 
     def latest(self) -> Checkpoint | None:

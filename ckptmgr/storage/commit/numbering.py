@@ -59,7 +59,9 @@ def take_given(sweep: Sweep, checkpoint_id: str, number: int) -> None:
     url = backend.url_of(final)
     slot = catalog.look(number)
     if slot.exists:
-        raise StorageError(f"{url} is there already, and is never overwritten. Delete it first")
+        raise StorageError(
+            f"{url} is there already, and is never overwritten. Choose another target"
+        )
     if not slot.claimed and not all(map(is_ours, files_in(catalog, final))):
         raise ConfigError(f"{url} holds files that belong to no checkpoint. Move them away first")
     _clear_the_way(sweep, checkpoint_id, number)

@@ -131,13 +131,13 @@ def is_there(source: CatalogEntry, there: CatalogEntry) -> bool:
     if there.checkpoint is None or there.status != "ok":
         raise ConflictError(
             f"{there.path} cannot be read, and is never overwritten: {there.reason}. "
-            "Delete it to have it copied again"
+            "To have it copied again, move it out of the run"
         )
     if source.checkpoint is not None and source.checkpoint.id != there.checkpoint.id:
         raise ConflictError(
             f"{there.path} is another checkpoint than {source.path}: its id is "
             f"{there.checkpoint.id}, not {source.checkpoint.id}. It is never overwritten. "
-            "Delete it, or choose another target"
+            "Choose another target, or move it out of the run"
         )
     return True
 
