@@ -29,6 +29,18 @@ NUMPY_TYPES: dict[str, type] = {cls.__name__: cls for cls in np.sctypeDict.value
 NUMPY_TYPES |= {"bool": np.bool_, "bool_": np.bool_}
 
 
+def _device(text: str) -> torch.device:
+    try:
+        return torch.device(text)
+    except RuntimeError:
+        if not re.fullmatch(r"[a-z]\w{0,49}(:\d{1,2})?", text):
+            raise
+        raise UnsupportedFormatError(
+            f"The checkpoint names the device {text!r}, which this torch does not know. "
+            "Import the package that adds it to load it."
+        ) from None
+
+
 def _named_dtype(known: dict[str, Any], library: str, name: str) -> Any:
     if name not in known:
         raise UnsupportedFormatError(
@@ -140,7 +152,7 @@ _CODECS: list[tuple[str, tuple[type, ...], Callable[[Any], str], Callable[[str],
         lambda value: str(value).removeprefix("torch."),
         partial(_named_dtype, TORCH_DTYPES, "torch"),
     ),
-    ("torch_device", (torch.device,), str, torch.device),
+    ("torch_device", (torch.device,), str, _device),
     ("torch_size", (torch.Size,), lambda value: " ".join(map(str, value)), _torch_size),
 ]
 TEXT_TAGS = {cls: tag for tag, classes, _, _ in _CODECS for cls in classes}
