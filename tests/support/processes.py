@@ -34,8 +34,8 @@ class Died:
     status: int
 
 
-def run_ranks(size, function, *args, hosted_by_rank_0=None):
-    """Each rank's result of `function(rank, *args)`, in a gloo group. An exception fails the test.
+def run_ranks(size, function, *args, hosted_by_rank_0=None, backend="gloo"):
+    """Each rank's result of `function(rank, *args)`, in one group. An exception fails the test.
 
     This process hosts the store, as a launcher does, unless a port for rank 0 is given.
     """
@@ -45,8 +45,8 @@ def run_ranks(size, function, *args, hosted_by_rank_0=None):
         else dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
     )
     port = hosted_by_rank_0 or host.port
-    calls = [(_as_rank, (rank, size, port, host is None, function, args)) for rank in range(size)]
-    return _run(calls)
+    common = size, port, host is None, backend, function, args
+    return _run([(_as_rank, (rank, *common)) for rank in range(size)])
 
 
 def run_process(function, *args):
@@ -102,11 +102,11 @@ def _main(connection, environment, function, args):
     connection.send_bytes(data.getvalue())
 
 
-def _as_rank(rank, size, port, rank_0_hosts, function, args):
+def _as_rank(rank, size, port, rank_0_hosts, backend, function, args):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     store = dist.TCPStore("127.0.0.1", port, size, rank_0_hosts and rank == 0)
     timeout = timedelta(seconds=90)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
     # A rank that closed its connections at once would fail one that gloo is still connecting.
     store.set(f"connected/{rank}", "")
     store.wait([f"connected/{other}" for other in range(size)])
