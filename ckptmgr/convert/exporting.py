@@ -219,7 +219,7 @@ def _write_tensors(
         group = dict(sorted(group.items(), key=lambda item: -item[1].itemsize))
         header = encode_header(group, {key: ties[key] for key in group if key in ties})
         nbytes = sum(tensor.nbytes for tensor in group.values())
-        return Stream(len(header) + nbytes, parts(header, list(group.values())))
+        return Stream(len(header) + nbytes, partial(parts, header, list(group.values())))
 
     with progress.bar("Exporting", total):
         if shard_size is None:

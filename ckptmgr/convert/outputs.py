@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.convert.arguments import has_file
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends import Backend, posix
-from ckptmgr.storage.backends.os_errors import as_storage_error
+from ckptmgr.storage.backends.os_errors import as_storage_error, restart_if_dropped
 from ckptmgr.storage.backends.paths import join, scratch_name
 from ckptmgr.storage.io.resources import whole_blocks
 from ckptmgr_aio import AioHandle, FastFileWriter, FastFileWriterConfig, PyFileWriter
@@ -24,16 +25,17 @@ _WEIGHTS = re.compile(r"model((-[0-9a-f]{8})?-\d{5,}-of-\d{5,})?\.safetensors")
 
 
 class Stream(NamedTuple):
-    """A file of known size. Each part is valid until the next is taken."""
+    """A file of known size. `parts()` starts it anew, and each part is valid until the next."""
 
     size: int
-    parts: Iterable[memoryview]
+    parts: Callable[[], Iterable[memoryview]]
 
 
 class Output:
     """The file or folder `name` within a backend."""
 
     def __init__(self, backend: Backend, name: str, config: CheckpointConfig, overwrite: bool):
+        backend.check_writable()
         self.url = backend.url_of(name)
         self._backend = backend
         self._name = name
@@ -75,9 +77,13 @@ class Output:
             with self._writer(path, str(path)) as writer:
                 write(writer)
             part = whole_blocks(min(self._config.memory_budget // 4, 32 * MIB))
-            with open(path, "rb") as file:
-                parts = (memoryview(data) for data in iter(lambda: file.read(part), b""))
-                self.stream_file(Stream(path.stat().st_size, parts))
+
+            def parts() -> Iterator[memoryview]:
+                with open(path, "rb") as file:
+                    while data := file.read(part):
+                        yield memoryview(data)
+
+            self.stream_file(Stream(path.stat().st_size, parts))
 
     def write_folder(self, shards: Sequence[Stream], index: Callable[[list[str]], bytes]) -> None:
         """Store shards, and last the index that `index` makes from their names."""
@@ -124,17 +130,17 @@ class Output:
 
     def _put(self, path: str, stream: Stream, replace: bool) -> None:
         if self._backend.local_path is None:
-            parts = stream.parts if replace else self._while_free(path, stream)
-            self._backend.write_parts(path, stream.size, parts)
+            parts = stream.parts if replace else partial(self._while_free, path, stream)
+            restart_if_dropped(lambda: self._backend.write_parts(path, stream.size, parts()))
             return
         with self._placing(self._backend.local_path / path, replace) as writer:
-            for part in stream.parts:
+            for part in stream.parts():
                 writer.write(part)
 
     def _while_free(self, path: str, stream: Stream) -> Iterator[memoryview]:
         """A large upload cannot be conditional, so look again just before its last part."""
         left = stream.size
-        for part in stream.parts:
+        for part in stream.parts():
             left -= len(part)
             if not left and has_file(self._backend, path):
                 raise self._taken()

@@ -45,11 +45,13 @@ class Server:
     root_url: str
     storage_options: dict
     folder: Path | None = None
+    has_atomic_create: bool = True
 
     def store(self):
         """A fresh, empty prefix."""
         url = f"{self.root_url}/{fresh_name()}"
-        return Store(self.kind, url, dict(self.storage_options), endpoint=self.endpoint)
+        options = dict(self.storage_options)
+        return Store(self.kind, url, options, None, self.endpoint, self.has_atomic_create)
 
 
 def isolate_environment():
@@ -138,12 +140,13 @@ def rclone(protocol, certificates=None):
         with _serving(command) as address:
             endpoint = address.replace("http", "https") if certificates else address
             if protocol == "s3":
-                yield _s3_server(endpoint, data / "drive")
+                server = _s3_server(endpoint, data / "drive")
             elif protocol == "sftp":
-                yield Server("sftp", endpoint, endpoint.replace("http", "sftp"), _SFTP_LOGIN)
+                server = Server("sftp", endpoint, endpoint.replace("http", "sftp"), _SFTP_LOGIN)
             else:
                 options = {"base_url": endpoint, "auth": (USER, SECRET)}
-                yield Server("other", endpoint, "webdav:/", options)
+                server = Server("other", endpoint, "webdav:/", options)
+            yield replace(server, has_atomic_create=False)
 
 
 @contextmanager

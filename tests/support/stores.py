@@ -22,6 +22,8 @@ class Store:
     storage_options: dict = field(default_factory=dict)
     backend: str | None = None
     endpoint: str | None = None
+    #: False for a server that cannot refuse the second of two racing writers.
+    has_atomic_create: bool = True
 
     @property
     def kwargs(self):

@@ -100,8 +100,9 @@ class Client:
         headers = {"Content-Type": 'multipart/mixed; boundary="=part="'}
         view = memoryview(f"{body}--=part=--".encode())
         answer = self.send("POST", f"{endpoint}/batch/storage/v1", timeout, view, headers)
-        # A 404 may be about the bucket, so it is left to a single request to say.
-        return len(re.findall(rb"^HTTP/1\.1 20[04]\b", answer.body, re.MULTILINE)) == len(keys)
+        return len(re.findall(rb"^HTTP/1\.1 (?:200|204|404)\b", answer.body, re.MULTILINE)) == len(
+            keys
+        )
 
     def close(self) -> None:
         close_on_loop(self._session.close)

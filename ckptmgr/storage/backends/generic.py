@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 import fsspec
+from fsspec.implementations.arrow import ArrowFSWrapper
 
 from ckptmgr._compat.fsspec import options_in_url
 from ckptmgr.config import CheckpointConfig
@@ -19,7 +20,9 @@ from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated", "modified", "timeModified")
 
 
-class _Client:
+class Client:
+    """A driver's file system."""
+
     def __init__(self, fs: Any) -> None:
         self.fs = fs
 
@@ -27,7 +30,7 @@ class _Client:
         """fsspec has no call for it: a file system closes when its last reference goes."""
 
 
-class GenericBackend(RemoteBackend[_Client]):
+class GenericBackend(RemoteBackend[Client]):
     """`create` is only as atomic as the driver makes it, and timeouts are the driver's own."""
 
     # Drivers parse these as a URL's, or expand them as a pattern.
@@ -53,9 +56,9 @@ class GenericBackend(RemoteBackend[_Client]):
         # fsspec's own `mv` copies and then deletes.
         self.renames = self._class.mv is not fsspec.AbstractFileSystem.mv
 
-    def _connect(self, timeout: float) -> _Client:
+    def _connect(self, timeout: float) -> Client:
         ours = {"skip_instance_cache": True}
-        return _Client(self._class(**{**self._options, **ours}))
+        return Client(self._class(**{**self._options, **ours}))
 
     def _explain(self, error: Exception) -> Failure:
         failure = super()._explain(error)
@@ -79,11 +82,15 @@ class GenericBackend(RemoteBackend[_Client]):
     def read(self, path: str, start: int, stop: int) -> bytes:
         full = self._key(path)
 
-        def read(client: _Client, timeout: float) -> bytes:
+        def read(client: Client, timeout: float) -> bytes:
             client.fs.invalidate_cache()
             # Drivers differ on a range past the end, and some allocate all of it.
             end = min(stop, client.fs.info(full)["size"])
-            content = bytes(client.fs.cat_file(full, start=start, end=end)) if start < end else b""
+            if start >= end:
+                return b""
+            # For a read from 0, Arrow's driver (HDFS) opens a stream in which it then cannot seek.
+            options = {"seekable": True} if isinstance(client.fs, ArrowFSWrapper) else {}
+            content = bytes(client.fs.cat_file(full, start=start, end=end, **options))
             if len(content) < end - start:
                 raise Failure(FailureKind.TRANSIENT, "the body ended early")
             return content
@@ -93,7 +100,7 @@ class GenericBackend(RemoteBackend[_Client]):
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
         full, parents = self._key(path), parents or not self.renames
 
-        def write(client: _Client, timeout: float) -> None:
+        def write(client: Client, timeout: float) -> None:
             self._prepare(client.fs, full, parents)
             client.fs.pipe_file(full, bytes(data))
 
@@ -107,7 +114,7 @@ class GenericBackend(RemoteBackend[_Client]):
             with local.open("wb") as file:
                 file.writelines(exactly(size, parts, self.url_of(path)))
 
-            def upload(client: _Client, timeout: float) -> None:
+            def upload(client: Client, timeout: float) -> None:
                 self._prepare(client.fs, full, parents)
                 client.fs.put_file(str(local), full)
 
@@ -116,7 +123,7 @@ class GenericBackend(RemoteBackend[_Client]):
     def create(self, path: str, data: bytes) -> None:
         full = self._key(path)
 
-        def create(client: _Client, timeout: float) -> None:
+        def create(client: Client, timeout: float) -> None:
             # fsspec's own check would take any error for "absent".
             if _exists(client.fs, full):
                 raise FileExistsError(path)
@@ -139,7 +146,7 @@ class GenericBackend(RemoteBackend[_Client]):
     def remove(self, path: str) -> None:
         full = self._key(path)
 
-        def remove(client: _Client, timeout: float) -> None:
+        def remove(client: Client, timeout: float) -> None:
             try:
                 client.fs.rm_file(full)
             except NotImplementedError:
@@ -157,7 +164,7 @@ class GenericBackend(RemoteBackend[_Client]):
     def rename(self, source: str, target: str) -> None:
         old, new = self._key(source), self._key(target)
 
-        def rename(client: _Client, timeout: float) -> None:
+        def rename(client: Client, timeout: float) -> None:
             fs = client.fs
             if not _exists(fs, old):
                 raise FileNotFoundError(source)
@@ -171,6 +178,17 @@ class GenericBackend(RemoteBackend[_Client]):
                 raise Failure(FailureKind.FATAL, "the store did not carry out the rename")
 
         self._request("rename", source, rename, FailureKind.ABSENT, FailureKind.EXISTS)
+
+
+class HubBackend(GenericBackend):
+    """The Hugging Face Hub, which is only read."""
+
+    def check_writable(self) -> None:
+        raise ConfigError(
+            f"Cannot write to {self.url}: on the Hugging Face Hub each file is a commit of its "
+            "own, and a deleted one stays in the history. Save to a disk or a bucket, and upload "
+            "an export"
+        )
 
 
 def _exists(fs: Any, full: str) -> bool:

@@ -18,7 +18,7 @@ _BUILT_IN: dict[str, type[Backend]] = {
     "object": ObjectBackend,
     "rename": RenameBackend,
 }
-_RENAMING_SCHEMES = frozenset({"sftp", "ssh", "hdfs", "arrow_hdfs", "webhdfs"})
+_RENAMING_SCHEMES = frozenset({"sftp", "ssh", "hdfs", "arrow_hdfs", "webhdfs", "ftp"})
 _backends = dict(_BUILT_IN)
 
 

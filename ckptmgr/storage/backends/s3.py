@@ -48,6 +48,8 @@ _FEW_FOLDERS = 16
 class S3Backend(BucketBackend[Client]):
     _mangled_in_url = "?"
     _has_conditional_writes = True
+    #: Whether the server is known to honour If-None-Match. Some ignore it, and say nothing.
+    _honours_conditions = False
     _batch_size = 1000
     #: Set once the server has asked for a checksum, as it does under object lock.
     _sends_md5 = False
@@ -86,6 +88,7 @@ class S3Backend(BucketBackend[Client]):
 
         client = Watch(timeout).run(connect)
         self._is_aws = client.is_aws
+        self._honours_conditions |= client.is_aws
         return client
 
     def _explain(self, error: Exception) -> Failure:
@@ -188,6 +191,8 @@ class S3Backend(BucketBackend[Client]):
             return answer
 
         answer = self._call("list", folder, ask)
+        if answer["ResponseMetadata"]["HTTPHeaders"].get("server") == "MinIO":
+            self._honours_conditions = True
         entries = [Entry(item["Prefix"]) for item in answer.get("CommonPrefixes", ())]
         entries += [
             Entry(item["Key"], False, item["Size"], item["LastModified"].timestamp())
@@ -236,6 +241,9 @@ class S3Backend(BucketBackend[Client]):
             return False
 
     def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None:
+        is_atomic = self._has_conditional_writes and self._honours_conditions
+        if only_if_absent and not is_atomic and self._size(path) is not None:
+            raise FileExistsError(errno.EEXIST, "File exists", self.url_of(path))
         if only_if_absent and self._has_conditional_writes:
             try:
                 self._send(path, view, "put_object", FailureKind.EXISTS, IfNoneMatch="*")
@@ -250,8 +258,8 @@ class S3Backend(BucketBackend[Client]):
                     self.url,
                     error,
                 )
-        if only_if_absent and self._size(path) is not None:
-            raise FileExistsError(errno.EEXIST, "File exists", self.url_of(path))
+                self._put(path, view, only_if_absent=True)
+                return
         self._send(path, view, "put_object")
 
     def _put_parts(self, path: str, size: int, parts: Iterator[memoryview]) -> None:

@@ -19,11 +19,20 @@ _BY_SCHEME: dict[str | None, tuple[str, str, str]] = {
     **dict.fromkeys(("gs", "gcs"), ("gcs", "GCSBackend", '".[gcs]"')),
     **dict.fromkeys(("az", "abfs", "abfss"), ("azure", "AzureBackend", '".[azure]"')),
     **dict.fromkeys(("sftp", "ssh"), ("sftp", "SFTPBackend", "paramiko")),
+    **dict.fromkeys(("webdav", "dav"), ("webdav", "WebDAVBackend", "webdav4")),
+    "ftp": ("ftp", "FTPBackend", "fsspec"),
+    "hf": ("generic", "HubBackend", "fsspec"),
 }
 
 
 def _open(renames: bool, url: str, storage_options: Options, config: CheckpointConfig) -> Backend:
     url = normalize_url(url)
+    if scheme_of(url) in ("http", "https"):
+        raise ConfigError(
+            f"{scheme_of(url)}:// URLs are not supported, since HTTP cannot list a folder. "
+            "Download the files first, or use the store's own URL, such as s3://bucket/run with "
+            "endpoint_url in storage_options"
+        )
     module, name, requirement = _BY_SCHEME.get(scheme_of(url), _GENERIC)
     try:
         cls = getattr(import_module(f"{__package__}.{module}"), name)
@@ -69,7 +78,9 @@ class _ByScheme(Backend):
 
     list, read, write, write_parts = map(_inherited, ("list", "read", "write", "write_parts"))
     create, copy, close, url_of = map(_inherited, ("create", "copy", "close", "url_of"))
+    # Not `remove_batch`, which would bypass a subclass's `remove`.
     remove, remove_folder = map(_inherited, ("remove", "remove_folder"))
+    check_writable = _inherited("check_writable")
     memory_to_read, memory_to_write = map(_inherited, ("memory_to_read", "memory_to_write"))
 
 

@@ -221,6 +221,9 @@ class Catalog:
         url = self.backend.url_of(folder)
         files = {file.name for file in self.backend.list(folder)}
         has_data = any(map(is_data, files))
+        if has_data and MANIFEST not in files and {*filter(is_data, files)} == {"files"}:
+            # Some stores go on listing a folder whose files are gone.
+            has_data = any(is_data(e.name) for e in self.backend.list(folder, recursive=True))
         markers = self.markers(number) if has_tmp else set()
         entry = CatalogEntry(
             number=number,

@@ -98,7 +98,8 @@ def remove_tmp(catalog: Catalog, number: int, markers: Collection[str]) -> None:
 
 
 def remove_files(catalog: Catalog, folder: str, names: Collection[str]) -> None:
-    catalog.each(catalog.backend.remove, [f"{folder}/{name}" for name in names])
+    backend = catalog.backend
+    catalog.each(backend.remove, backend.remove_batch([f"{folder}/{name}" for name in names]))
 
 
 def files_in(catalog: Catalog, folder: str) -> list[str]:

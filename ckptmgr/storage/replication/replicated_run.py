@@ -62,6 +62,9 @@ class ReplicatedRun:
         self.primary = Run(opened, prefix, config)
         #: The primary, and then the mirrors.
         self.runs = (self.primary, *_open_mirrors(mirrors, self.primary))
+        # A rule or a mirror shows the intent to write, so do not wait for the first save to refuse.
+        for run in self.runs if self.rule is not None else self.runs[1:]:
+            run.backend.check_writable()
         self._fan_out = FanOut([run.catalog for run in self.runs])
         self._mirrored: Primary | None = None
         self._mirrors: tuple[Mirror, ...] = ()

@@ -78,6 +78,7 @@ class Run:
 
     def claim(self, checkpoint_id: str, *, at_least: int = 0, number: int | None = None) -> Claim:
         """Begin a save under the next number, or a copy under the given one."""
+        self.backend.check_writable()
         if number is None:
             number = take_next(self._sweep(), checkpoint_id, at_least)
         else:

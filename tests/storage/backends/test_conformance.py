@@ -9,30 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 
-import fsspec
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 
 from ckptmgr.errors import StorageError
+from tests.support import drivers  # noqa: F401
 from tests.support.stores import KINDS, Store
 
 DATA = random.Random(0).randbytes(300_000)
 
 
-class OtherFileSystem(LocalFileSystem):
-    """Stands for a file system of fsspec's that has no driver of ours."""
-
-    protocol = "other"
-
-    @classmethod
-    def _strip_protocol(cls, path):
-        return path.removeprefix("other://").rstrip("/")
-
-
-fsspec.register_implementation("other", OtherFileSystem, clobber=True)
-
-
-@pytest.fixture(params=[*KINDS, "mount", "mount-rename", "other-object", "other-rename"])
+@pytest.fixture(
+    params=[*KINDS, "versioned", "rclone", "mount", "mount-rename", "other-object", "other-rename"]
+)
 def place(request, tmp_path):
     if request.param.startswith("mount"):
         name = request.param.partition("-")[2] or "object"
@@ -117,6 +105,8 @@ def test_create_never_replaces(backend, first):
 def test_one_of_eight_racers_creates(place, backend):
     if place.kind == "other":
         pytest.skip("fsspec's own create checks and then writes")
+    if not place.has_atomic_create:
+        pytest.skip("this server supports one writer at a time")
     start = threading.Barrier(8)
 
     def race(path, racer):
@@ -187,6 +177,14 @@ def test_parts_that_fail_or_do_not_add_up_leave_no_file(backend):
         with pytest.raises(StorageError, match=str(size)):
             backend.write_parts("file", size, [memoryview(DATA)])
     assert files(backend) == {}
+
+
+def test_a_batch_deletes_only_its_files_or_leaves_them_to_remove(backend):
+    paths = ["a/1", "a/b/2", "a/sp ace&<é>%41"]
+    for path in (*paths, "a/kept"):
+        backend.write(path, b"1")
+    left = backend.remove_batch(paths)
+    assert set(files(backend)) == {*left, "a/kept"}
 
 
 def test_remove_folder_spares_files(backend):

@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -6,7 +7,7 @@ import torch
 from google.auth.exceptions import DefaultCredentialsError
 from google.oauth2.credentials import Credentials
 
-from ckptmgr import CheckpointManager
+from ckptmgr import CheckpointManager, export_checkpoint
 from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends import bucket
@@ -125,6 +126,21 @@ def test_a_save_starts_a_large_file_again_if_its_upload_is_gone(gcs_store):
         manager.save({"file": InFolder(tensor.numpy().tobytes())})
         assert len(proxy.requests("POST", "resumable")) == 2
         manager.verify()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
+def test_an_export_starts_again_if_its_upload_is_gone(gcs_store, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(bucket, "PART_SIZE", MIB)
+    with CheckpointManager(tmp_path / "run") as manager:
+        manager.save({"w": torch.arange(MIB // 2)})
+    export_checkpoint(tmp_path / "run", tmp_path / name)
+    with gcs_store.behind_proxy() as (store, proxy), closing(store.open()) as backend:
+        proxy.inject(Reply(410), skip=1, method="PUT")
+        export_checkpoint(
+            tmp_path / "run", f"{store.url}/{name}", target_options=store.storage_options
+        )
+        assert len(proxy.requests("POST", "resumable")) == 2
+        assert backend.read(name, 0, 1 << 30) == (tmp_path / name).read_bytes()
 
 
 class InFolder:

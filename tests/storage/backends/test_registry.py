@@ -110,6 +110,8 @@ def test_local_paths_are_made_absolute_and_stay_literal(tmp_path, monkeypatch):
         ("s3://bucket/a\nb", None, r"'\n'"),
         ("sftp://host/a#b", None, "'#'"),
         ("ftp://host/run[1]", None, "'['"),
+        ("https://127.0.0.1/run", None, "cannot list a folder"),
+        ("webdav://run", None, "base_url"),
         ("nothing://run", None, "no driver for nothing://"),
         ("s3://bucket/run", "disk", "needs a local path"),
         ("s3://bucket/run", "rename", "no atomic rename"),
@@ -162,3 +164,32 @@ def test_a_local_path_imports_no_driver(tmp_path):
         "print(*{'torch', 'fsspec', 'tenacity', 'asyncio'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
+
+
+def test_the_hub_is_never_written_and_says_so_before_any_request(tmp_path, monkeypatch):
+    pytest.importorskip("huggingface_hub")
+    from ckptmgr import CheckpointManager, export_checkpoint
+    from ckptmgr.storage.backends.generic import HubBackend
+
+    monkeypatch.setattr(HubBackend, "_connect", lambda *_: pytest.fail("It made a request"))
+    url = "hf://someone/model/run"
+    with CheckpointManager(tmp_path) as manager:
+        manager.save({"step": 1})
+    for write in (
+        lambda: CheckpointManager(url, keep=1),
+        lambda: CheckpointManager(tmp_path, mirrors=[url]),
+        lambda: CheckpointManager(url, cache_dir=False).save({"step": 1}),
+        lambda: export_checkpoint(tmp_path, f"{url}.pt"),
+    ):
+        with pytest.raises(ConfigError, match="Save to a disk or a bucket"):
+            write()
+
+
+def test_a_command_on_an_http_url_ends_with_the_reason(tmp_path, capsys):
+    from ckptmgr.cli.app import run
+
+    url = "http://127.0.0.1/run"  # It is refused before any request.
+    for arguments in (["ls", url], ["import", f"{url}/model.safetensors", str(tmp_path)]):
+        assert run(arguments) != 0
+        [line] = capsys.readouterr().err.splitlines()
+        assert line.startswith("error: ") and "cannot list a folder" in line

@@ -2,11 +2,9 @@
 
 import json
 import re
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-import botocore.session
 import pytest
 import torch
 
@@ -20,25 +18,13 @@ HUGE = memoryview(bytes(17 * MIB))
 DOCS = Path(__file__).parents[3] / "docs" / "clouds.md"
 
 
-def client_of(store, service):
-    return closing(
-        botocore.session.get_session().create_client(
-            service,
-            region_name="us-east-1",
-            endpoint_url=store.endpoint,
-            aws_access_key_id=servers.USER,
-            aws_secret_access_key=servers.SECRET,
-        )
-    )
-
-
 def restricted(store, *, may_write):
     """The store, with temporary credentials under the policy that the docs give."""
     text = re.search(r"```json\n(.*?)```", DOCS.read_text(), re.S)[1]
     text = text.replace("my-bucket", servers.BUCKET).replace("my-run", store.url.rpartition("/")[2])
     policy = json.loads(text)
     policy["Statement"] = [s for s in policy["Statement"] if may_write or s["Sid"] != "Write"]
-    with client_of(store, "sts") as sts:
+    with servers.s3_client(store, "sts") as sts:
         keys = sts.assume_role(
             RoleArn="arn:aws:iam::000000000000:role/any",
             RoleSessionName="test",
@@ -51,7 +37,7 @@ def restricted(store, *, may_write):
 
 
 def unfinished_uploads(store, path):
-    with client_of(store, "s3") as s3:
+    with servers.s3_client(store, "s3") as s3:
         key = f"{store.url.rpartition('/')[2]}/{path}"
         return s3.list_multipart_uploads(Bucket=servers.BUCKET, Prefix=key).get("Uploads", [])
 
@@ -125,7 +111,7 @@ def test_the_users_options_and_a_signed_payload_reach_the_server(s3_store, opene
 
 def test_marks_for_folders_are_not_files(s3_store, opened):
     name = s3_store.url.rpartition("/")[2]
-    with client_of(s3_store, "s3") as s3:
+    with servers.s3_client(s3_store, "s3") as s3:
         for key in (f"{name}/", f"{name}/folder/"):
             s3.put_object(Bucket=servers.BUCKET, Key=key)
     backend = opened(s3_store)

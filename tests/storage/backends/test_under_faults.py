@@ -59,7 +59,9 @@ def test_every_request_of_a_run_stays_within_its_prefix(proxied):
             manager.unpin(step)
         manager.gc()
         inside = f"{store.url.rpartition('/')[2]}/"
-        assert [request.target for request in proxy.log if inside not in request.target] == []
+        # A batch has its keys in the body, and test_conformance.py checks what it deletes.
+        batches = proxy.requests("POST", r"batch|\?delete")
+        assert [r.target for r in proxy.log if inside not in r.target and r not in batches] == []
     proxy.reset()
     with open_manager(store) as reader:
         reader.list()
