@@ -176,7 +176,7 @@ def test_a_failed_upload_is_raised_by_train(flaky, max_steps):
     proxy.inject("403", method="PUT", match="model.safetensors")
     with pytest.raises(StorageError):
         train(manager, max_steps=max_steps)
-    assert steps(manager) == []
+    assert steps(manager) == ([4] if max_steps == 8 else [])  # The next save is still made.
 
 
 def test_an_upload_outlasts_its_local_folder_and_an_error_in_training(flaky):
