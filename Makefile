@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-ecosystem lint soak bench check-release
+.PHONY: demo test test-ecosystem test-gpu lint soak bench check-release
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
@@ -13,6 +13,9 @@ test: lint .servers
 # Some environments only: make test-ecosystem ARGS="lowest newest"
 test-ecosystem: .venv/.dev .servers
 	$(BIN)/python -m tests.ecosystem $(ARGS)
+
+test-gpu: .venv/.dev
+	$(BIN)/python -m tests.gpu $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -30,12 +30,14 @@ SECTIONS = {
     "torch_files": "aio",
     "command": "command",
 }
+# These run only when they are named.
+ON_GPU = {"stall_on_gpu": "stall"}
 
 
 def run_section(name, args):
     servers.isolate_environment()
     warnings.filterwarnings("ignore", module="torch.distributed.checkpoint")
-    section = getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)
+    section = getattr(importlib.import_module(f"benchmarks.{(SECTIONS | ON_GPU)[name]}"), name)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         bench = Bench(Path(folder), args.rounds, args.scale)
         try:
@@ -57,7 +59,7 @@ def main():
     )
     parser.add_argument("--docs", action="store_true", help="put the last results into the docs")
     args = parser.parse_args()
-    if unknown := set(args.sections) - SECTIONS.keys():
+    if unknown := set(args.sections) - SECTIONS.keys() - ON_GPU.keys():
         parser.error(f"there is no section {min(unknown)}")
     for folder in (BENCH, args.folder):
         folder.mkdir(parents=True, exist_ok=True)

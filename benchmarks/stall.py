@@ -19,15 +19,31 @@ from tests.support import servers
 COPY = "one copy into reused memory"
 
 
-def stall(bench):
-    objs = states.trainable(bench.scale)
+def stall_on_gpu(bench):
+    if not torch.cuda.is_available():
+        raise SystemExit("stall_on_gpu needs a CUDA GPU.")
+    stall(bench, "cuda:0")
+
+
+def stall(bench, device="cpu"):
+    on_gpu = device != "cpu"
+    objs = states.trainable(bench.scale, device)
     tensors = states.tensors_of(objs)
     flat = {str(i): tensor for i, tensor in enumerate(tensors)}
-    copies = [tensor.clone() for tensor in tensors]
+    copies = [torch.empty(t.shape, dtype=t.dtype, pin_memory=on_gpu) for t in tensors]
     manager = CheckpointManager(bench.folder / OURS, keep=1)
+
+    def settle():
+        if on_gpu:
+            torch.cuda.synchronize(device)
+
+    def copy():
+        torch._foreach_copy_(copies, tensors, non_blocking=on_gpu)
+        settle()
 
     def ours(overlap):
         states.change(tensors)
+        settle()
         seconds = timed(manager.save_async, objs, overlap=overlap)
         if overlap:
             time.sleep(1)  # Forward and backward, as on an accelerator.
@@ -42,12 +58,13 @@ def stall(bench):
         future.result()
         return seconds
 
+    stager = (BlockingAsyncStager if on_gpu else _ReusedStager)(True)
     contenders = {
         "save_async": partial(ours, False),
         "save_async with overlap": partial(ours, True),
-        COPY: partial(timed, torch._foreach_copy_, copies, tensors),
+        COPY: partial(timed, copy),
         "dcp.async_save": theirs,
-        "dcp.async_save, reused stager": partial(theirs, async_stager=_ReusedStager(True)),
+        "dcp.async_save, reused stager": partial(theirs, async_stager=stager),
     }
     seconds = bench.race("Time that the loop stands still", contenders, 2 * bench.rounds + 1)
     for one, other, bound in (

@@ -20,9 +20,9 @@ def reference(scale=1.0, copies=1):
     return {f"tensor.{i}": tensor for i, tensor in enumerate(one + more)}
 
 
-def trainable(scale=1.0):
+def trainable(scale=1.0, device="cpu"):
     """The reference state as a module and its AdamW."""
-    model = torch.nn.ParameterList([torch.rand(shape) for shape in gpt2_shapes(scale)])
+    model = torch.nn.ParameterList([torch.rand(shape) for shape in gpt2_shapes(scale)]).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     for p in model:
         moments = {name: torch.rand_like(p) for name in ("exp_avg", "exp_avg_sq")}
