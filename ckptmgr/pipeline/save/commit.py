@@ -2,26 +2,29 @@
 
 import logging
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec import Struct, structs
 
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.rendezvous import polling
-from ckptmgr.errors import CheckpointError, CoordinationError
+from ckptmgr.errors import CheckpointError, CoordinationError, StorageError
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
 from ckptmgr.format.files import FileRecord
 from ckptmgr.format.manifest import Manifest, decode_manifest, encode_manifest
 from ckptmgr.pipeline.context import Context
+from ckptmgr.storage.backends.os_errors import is_full
 from ckptmgr.storage.catalog.replica import open_replica
 from ckptmgr.storage.commit.claim import Claim, claim_visible
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous, Reuse
 from ckptmgr.storage.io.sources import Source
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
+from ckptmgr.storage.run.space import describe_leftovers, full_error, with_room
 from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.forks import ForkSafe
 
@@ -47,6 +50,9 @@ class Commit:
     #: Only rank 0 has it.
     claim: Claim | None = None
     is_published: bool = False
+    #: The disk was full on this rank, and whether the save may then start again.
+    full: StorageError | None = None
+    may_retry: bool = False
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -65,6 +71,18 @@ class _Claimed(Struct):
     previous: tuple[str, str] | None
     manager: str
     url: str
+
+
+class _Full(Struct):
+    """Rank 0's answer when a rank found the disk full. `why` is for the ranks that did not."""
+
+    has_room: bool
+    why: str
+    leftovers: str
+
+
+class _TryAgain(Exception):
+    """The disk was full, and rank 0 has made room. Every rank starts the commit again."""
 
 
 class Committer(ForkSafe):
@@ -87,6 +105,31 @@ class Committer(ForkSafe):
     def _reset(self) -> None:
         #: This rank's files of the last commit, and when this process wrote or checked each.
         self._last: Previous | None = None
+
+    def commit(
+        self,
+        collective: Collective,
+        progress: Progress,
+        cleanup: ExitStack,
+        write: Callable[[Commit], object],
+        manifest_of: Callable[[Commit, list[Any]], Manifest],
+        kind: Any,
+    ) -> Checkpoint:
+        """Collective: `begin`, `write`, which returns this rank's report, and `publish`.
+
+        If any rank finds the disk full and rank 0 can make room, all start again, once.
+        """
+
+        def attempt(may_retry: bool) -> Checkpoint:
+            commit, report = self.begin(collective, progress, cleanup), None
+            commit.may_retry = may_retry
+            with _noting_full(commit):
+                report = write(commit)
+            return self.publish(commit, partial(manifest_of, commit), report, kind)
+
+        with suppress(_TryAgain):
+            return attempt(may_retry=True)
+        return attempt(may_retry=False)
 
     def begin(self, collective: Collective, progress: Progress, cleanup: ExitStack) -> Commit:
         """Collective: claim the next number. `cleanup` must unwind after `collective` has ended."""
@@ -123,20 +166,38 @@ class Committer(ForkSafe):
         still `write`. The commit sets the manifest's `id` and `nbytes`.
         """
 
-        def on_rank_0() -> tuple[bytes, str]:
+        def publish() -> tuple[bytes, str]:
             if commit.claim is None:
                 raise CoordinationError("Only rank 0, which holds the claim, can publish")
-            manifest = manifest_of([report for _, report in reports])
-            sizes = {name: size for own, _ in reports for name, size in own.items()} | commit.sizes
+            manifest = manifest_of([report for _, (report,), _ in reports])
+            sizes = {
+                name: size for own, _, _ in reports for name, size in own.items()
+            } | commit.sizes
             filled = structs.replace(manifest, id=commit.checkpoint_id, nbytes=sum(sizes.values()))
             checkpoint = commit.claim.publish(data := encode_manifest(filled), sizes)
             if commit.reuse.previous is None:
                 self._damage.forbids_reuse = False
             return data, checkpoint.path
 
+        def on_rank_0() -> tuple[bytes, str] | _Full:
+            full = {rank: why for rank, (_, _, why) in enumerate(reports) if why}
+            if not full:
+                with _noting_full(commit):
+                    return publish()
+            return self._make_room(commit, *min(full.items(), default=(0, str(commit.full))))
+
         with commit.progress.phase("commit"):
-            reports = commit.collective.gather((commit.sizes, report), tuple[dict[str, int], kind])
-            data, path = commit.collective.decide(on_rank_0, tuple[bytes, str])
+            # A rank that found the disk full has no report.
+            mine = commit.sizes, [] if commit.full else [report], str(commit.full or "")
+            reports = commit.collective.gather(mine, tuple[dict[str, int], list[kind], str])
+            answer = commit.collective.decide(on_rank_0, tuple[bytes, str] | _Full)
+        if isinstance(answer, _Full):
+            if answer.has_room:
+                raise _TryAgain
+            if commit.full is not None:
+                raise full_error(commit.full, answer.leftovers) from commit.full
+            raise CoordinationError(f"{answer.why.rstrip('.')}.{answer.leftovers}")
+        data, path = answer
         commit.is_published = True
         self._last = commit.reuse.committed(
             path.rpartition("/")[2], commit.checkpoint_id, commit.files
@@ -151,13 +212,24 @@ class Committer(ForkSafe):
         return saved
 
     def _claim(self, commit: Commit) -> _Claimed:
-        commit.claim = claim = self._replicated.claim(commit.checkpoint_id)
+        replicated = self._replicated
+        take = partial(replicated.claim, commit.checkpoint_id)
+        commit.claim = claim = with_room(replicated.primary, take, replicated.make_room)
         reuses = self._context.config.incremental and not self._damage.forbids_reuse
         replica = self._replicated.previous() if reuses else None
         previous = None if replica is None else (replica.folder, replica.manifest.id)
         return _Claimed(
             claim.number, claim.id, claim.folder, previous, self._name, self._backend.url
         )
+
+    def _make_room(self, commit: Commit, rank: int, error: str) -> _Full:
+        """On rank 0. Every rank has reported, so none is writing, and the save's files can go."""
+        if commit.claim is not None:
+            commit.claim.abandon()
+        if commit.may_retry and self._replicated.make_room():
+            return _Full(True, "", "")
+        why = f"rank {rank} failed in save: StorageError: {error}"
+        return _Full(False, why, describe_leftovers(self._replicated.primary))
 
     def _check_folder(self, claimed: _Claimed, rank: int) -> None:
         """In another folder this rank's files would be lost, or replace those of a checkpoint."""
@@ -198,3 +270,14 @@ class Committer(ForkSafe):
             claim.abandon() if commit.collective.all_left else claim.leave()
         if (cache := self._context.cache) is not None:
             cache.discard(commit.checkpoint_id)
+
+
+@contextmanager
+def _noting_full(commit: Commit) -> Iterator[None]:
+    """End the block if the disk is full, and leave the error for the ranks to agree on."""
+    try:
+        yield
+    except StorageError as error:
+        if not is_full(error):
+            raise
+        commit.full = error

@@ -14,6 +14,7 @@ from ckptmgr.errors import ConfigError
 from ckptmgr.format.checkpoint import Checkpoint, Stats, checkpoint_of
 from ckptmgr.format.files import describe
 from ckptmgr.format.index import INDEX
+from ckptmgr.format.manifest import Manifest
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.memory import devices_of
 from ckptmgr.pipeline.save.agreement import agree
@@ -222,20 +223,24 @@ class Saver(ForkSafe):
 
     def _store(self, save: Save, write_shards: Callable[[Commit], None]) -> Checkpoint:
         committer, writer = self._committer, self._context.config.writer
+
+        def write(commit: Commit) -> Contribution:
+            with save.progress.phase("write"):
+                write_shards(commit)
+                committer.write(commit, [FileSource(f.name, f.path) for f in save.agreement.files])
+                return write_section(committer, commit, save)
+
+        def finish(commit: Commit, reports: list[Contribution]) -> Manifest:
+            return write_index(committer, commit, save, reports)
+
         if writer.type == "mock":
             logger.warning("writer.type is mock: this save is timed, and NO checkpoint is stored")
-            commit = Commit(save.collective, save.progress)
-        else:
-            commit = committer.begin(save.collective, save.progress, save.cleanup)
-        with save.progress.phase("write"):
-            write_shards(commit)
-            committer.write(commit, [FileSource(f.name, f.path) for f in save.agreement.files])
-            report = write_section(committer, commit, save)
-        if writer.type == "mock":
+            write(commit := Commit(save.collective, save.progress))
             saved = checkpoint_of(manifest_of(commit, save, describe(INDEX, b""), set()), -1, "")
         else:
-            finish = partial(write_index, committer, commit, save)
-            saved = committer.publish(commit, finish, report, Contribution)
+            saved = committer.commit(
+                save.collective, save.progress, save.cleanup, write, finish, Contribution
+            )
             logger.info("Saved %s (step %s)", saved.path, saved.step)
         if saved.saw_nan and save.collective.rank == 0:
             logger.warning(

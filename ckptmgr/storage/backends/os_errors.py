@@ -26,6 +26,11 @@ def restart_if_dropped(upload: Callable[[], None]) -> None:
     return upload()
 
 
+def is_full(error: OSError) -> bool:
+    """Whether the disk, or the user's quota on it, has no room left."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 @contextmanager
 def as_storage_error(verb: str, path: object) -> Iterator[None]:
     """Turn an OSError into a StorageError that names the path and the cause, with its errno."""

@@ -4,5 +4,6 @@
 - `claim.py`: sends the claim's heartbeat, then checks, publishes, confirms and releases.
 - `removal.py`: deletes checkpoints and unfinished saves, behind a `remove` marker.
 - `sweep.py`: finds what dead writers and removers left behind.
+- `liveness.py`: proves that a writer on this machine is dead, before its heartbeat is stale.
 - `clock.py`: the store's time, by which a heartbeat is stale.
 """

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from ckptmgr.errors import StorageError
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
@@ -25,14 +26,21 @@ _MAX_CLAIM = 4096
 _CLEANING_SECONDS = 3.0
 
 
-def claim_owner(backend: Backend, tmp: str) -> str | None:
-    """The id in the claim of a `.tmp` folder: None without a claim, "" if it cannot be parsed."""
+def read_claim(backend: Backend, tmp: str) -> dict[str, Any] | None:
+    """The claim of a `.tmp` folder: None without one, and empty if it cannot be parsed."""
     try:
-        return str(json.loads(backend.read(f"{tmp}/{CLAIM}", 0, _MAX_CLAIM))["id"])
+        claim = json.loads(backend.read(f"{tmp}/{CLAIM}", 0, _MAX_CLAIM))
     except FileNotFoundError:
         return None
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return ""
+    except (ValueError, RecursionError):
+        return {}
+    return claim if isinstance(claim, dict) else {}
+
+
+def claim_owner(backend: Backend, tmp: str) -> str | None:
+    """The id in the claim of a `.tmp` folder: None without a claim, "" if it cannot be parsed."""
+    claim = read_claim(backend, tmp)
+    return None if claim is None else str(claim.get("id", ""))
 
 
 def claim_visible(backend: Backend, prefix: str, number: int, checkpoint_id: str) -> bool:
@@ -56,7 +64,9 @@ class Claim:
     def __init__(
         self, catalog: Catalog, number: int, checkpoint_id: str, on_end: Callable[[int], None]
     ) -> None:
-        from ckptmgr_aio.forks import Creator  # On demand, so that `ls` starts fast.
+        # On demand, so that `ls` starts fast.
+        from ckptmgr.storage.commit.liveness import WriterLock
+        from ckptmgr_aio.forks import Creator
 
         self.number = number
         self.id = checkpoint_id
@@ -72,6 +82,7 @@ class Claim:
         self._has_heartbeat = False
         self._ended = threading.Event()
         self._heartbeat_lock = threading.Lock()
+        self._writer_lock = WriterLock(self._backend, f"{self._tmp}/{CLAIM}")
 
     def start(self) -> None:
         """Make the folder for the files, and start the heartbeat."""
@@ -133,6 +144,7 @@ class Claim:
         """Stop the heartbeat, and leave the files to gc."""
         if not self._creator.is_other and not self._ended.is_set():
             self._ended.set()
+            self._writer_lock.close()
             self._on_end(self.number)
 
     def _publish_by_rename(self, manifest_bytes: bytes, sizes: Mapping[str, int]) -> None:

@@ -1,8 +1,11 @@
 """The store's clock, by which claims grow stale. This machine's may be hours off."""
 
 import math
+import os
 import time
 
+from ckptmgr.errors import StorageError
+from ckptmgr.storage.backends.os_errors import as_storage_error, is_full
 from ckptmgr.storage.catalog.catalog import Catalog
 
 
@@ -41,7 +44,16 @@ class StoreClock:
         backend, folder = self._catalog.backend, self._catalog.layout.clock
         # Another collector may take the file away before it is listed.
         for _ in range(5):
-            backend.write(f"{folder}/now", b"")
+            try:
+                backend.write(f"{folder}/now", b"")
+            except StorageError as error:
+                if not is_full(error) or backend.local_path is None:
+                    raise
+                # Touching the run's folder takes no space.
+                with as_storage_error("touch", backend.local_path):
+                    os.utime(backend.local_path)
+                    self.learn(backend.local_path.stat().st_mtime)
+                break
             if entries := backend.list(folder):
                 self.learn(entries[-1].modified)
                 break

@@ -5,9 +5,7 @@ A claim that is the highest name after it was made, with nothing beside it, has 
 """
 
 import json
-import os
 import random
-import socket
 import time
 
 from ckptmgr.errors import ConfigError, StorageError
@@ -100,8 +98,10 @@ def _clear_the_way(sweep: Sweep, checkpoint_id: str, number: int) -> None:
 
 
 def _create(catalog: Catalog, number: int, checkpoint_id: str) -> bool:
+    from ckptmgr.storage.commit.liveness import this_writer  # On demand: `ls` must start fast.
+
     tmp = catalog.layout.tmp(number)
-    claim = {"id": checkpoint_id, "host": socket.gethostname(), "pid": os.getpid()}
+    claim = {"id": checkpoint_id, **this_writer(catalog.backend)}
     try:
         catalog.backend.create(f"{tmp}/{CLAIM}", json.dumps(claim).encode())
     except FileExistsError:

@@ -8,9 +8,15 @@ import os
 from collections.abc import Collection
 from contextlib import suppress
 
-from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
+from ckptmgr.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+    UnsupportedFormatError,
+)
 from ckptmgr.format.index import INDEX
 from ckptmgr.format.manifest import MANIFEST
+from ckptmgr.storage.backends.os_errors import is_full
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.names import (
     CLAIM,
@@ -45,7 +51,14 @@ def remove_checkpoint(catalog: Catalog, slot: CatalogEntry, names: Names) -> boo
 
 def collect(catalog: Catalog, number: int, *, highest: bool) -> bool:
     """Delete an unfinished save, or finish a deletion. False if a checkpoint appeared meanwhile."""
-    marker = _mark(catalog, number)
+    try:
+        marker = _mark(catalog, number)
+    except StorageError as error:
+        if not is_full(error) or not catalog.backend.renames:
+            raise
+        # No room for the marker. Staged files need none: once renamed, they cannot be published.
+        remove_staged(catalog, number)
+        marker = _mark(catalog, number)
     markers = _set_staged_aside(catalog, number)
     files = files_in(catalog, catalog.layout.final(number))
     if MANIFEST in files:

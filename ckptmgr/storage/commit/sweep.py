@@ -14,12 +14,16 @@ from ckptmgr.storage.commit.removal import collect, only_markers, remove_tmp, re
 
 @dataclass(frozen=True)
 class Sweep:
-    """One pass over the `.tmp` folders. A heartbeat older than `timeout` seconds is stale."""
+    """One pass over the `.tmp` folders. A heartbeat older than `timeout` seconds is stale.
+
+    The claims numbered in `dead` are collected whatever their age.
+    """
 
     catalog: Catalog
     clock: StoreClock
     timeout: float
     dry_run: bool = False
+    dead: Collection[int] = ()
 
     def run(self, names: Names, spare: Collection[int] = ()) -> list[str]:
         """Returns the folders that it cleared. `spare` are the claims of this very process."""
@@ -48,7 +52,8 @@ class Sweep:
         catalog, highest = self.catalog, number >= names.top
         entries = catalog.backend.list(catalog.layout.tmp(number))
         markers = {entry.name for entry in entries}
-        if markers and not has_marker(markers) and not self.is_stale(entries):
+        may_live = markers and not has_marker(markers) and number not in self.dead
+        if may_live and not self.is_stale(entries):
             return False
         files = {entry.name for entry in catalog.backend.list(catalog.layout.final(number))}
         if MANIFEST in files:

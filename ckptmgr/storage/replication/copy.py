@@ -1,8 +1,9 @@
 """Copies checkpoints between stores: verified, atomic, and byte for byte."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from ckptmgr.config import read_config
@@ -23,6 +24,7 @@ from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous, Reuse
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.run.run import Run, open_run
+from ckptmgr.storage.run.space import make_room, with_room
 from ckptmgr_aio.forks import ForkSafe
 
 logger = logging.getLogger(__name__)
@@ -84,8 +86,21 @@ class Copier(ForkSafe):
         #: the first, and an older one that it catches up on resembles the second.
         self._made: dict[int, Previous] = {}
 
-    def copy(self, source: CatalogEntry, number: int | None, progress: Progress) -> Checkpoint:
-        """Commit the bytes of `source` under `number`, or else under the next one."""
+    def copy(
+        self,
+        source: CatalogEntry,
+        number: int | None,
+        progress: Progress,
+        free: Callable[[], bool] | None = None,
+    ) -> Checkpoint:
+        """Commit the bytes of `source` under `number`, or else under the next one.
+
+        If the target is full, it tries again once `free` has made room: by default, by collecting.
+        """
+        copy = partial(self._copy, source, number, progress)
+        return with_room(self.target, copy, free or partial(make_room, self.target))
+
+    def _copy(self, source: CatalogEntry, number: int | None, progress: Progress) -> Checkpoint:
         replica, target = source.open(), self.target
         if (damage := target.catalog.damage).forbids_reuse:
             damage.forbids_reuse, self._trusts_target, self._made = False, False, {}

@@ -84,6 +84,15 @@ class ReplicatedRun:
         tops = [names.top for run in self.runs[1:] if (names := run.catalog.last)]
         return self.primary.claim(checkpoint_id, at_least=max(tops, default=-1) + 1)
 
+    def make_room(self) -> bool:
+        """Free what a full primary can spare. True if anything went."""
+        from ckptmgr.storage.run.space import make_room  # On demand, so that `ls` starts fast.
+
+        if self._mirrored is None:
+            return make_room(self.primary, self.rule)
+        with self._mirrored.pruning() as held:
+            return make_room(self.primary, self.rule, held)
+
     def committed(self, checkpoint: Checkpoint) -> None:
         """Prune by the rule, and wake the mirrors. A failure warns, since the save is safe."""
         try:

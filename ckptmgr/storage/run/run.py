@@ -77,7 +77,10 @@ class Run:
         return None
 
     def claim(self, checkpoint_id: str, *, at_least: int = 0, number: int | None = None) -> Claim:
-        """Begin a save under the next number, or a copy under the given one."""
+        """Begin a save under the next number, or a copy under the given one.
+
+        Stale saves are collected before it writes, since it may need their space.
+        """
         self.backend.check_writable()
         if number is None:
             number = take_next(self._sweep(), checkpoint_id, at_least)
@@ -86,6 +89,11 @@ class Run:
         claim = Claim(self.catalog, number, checkpoint_id, self._claimed.discard)
         self._claimed.add(number)
         claim.start()
+        try:
+            self._sweep_quietly(self.catalog.last or self.catalog.names())
+        except BaseException:
+            claim.abandon()
+            raise
         return claim
 
     def prune(
@@ -141,11 +149,17 @@ class Run:
     def unpin(self, number: int | Checkpoint) -> None:
         pins.unpin(self.catalog, self.catalog.look(as_number(number)).require(number))
 
-    def gc(self, older_than: timedelta | float | None = None, dry_run: bool = False) -> Paths:
+    def gc(
+        self,
+        older_than: timedelta | float | None = None,
+        dry_run: bool = False,
+        *,
+        dead: Collection[int] = (),
+    ) -> Paths:
         """Remove what dead writers left, and return the `.tmp` folders that it cleared."""
         timeout = self.config.claim_timeout if older_than is None else as_seconds(older_than)
         self._clock.forget()
-        sweep = Sweep(self.catalog, self._clock, timeout, dry_run)
+        sweep = Sweep(self.catalog, self._clock, timeout, dry_run, dead)
         return sweep.run(self.catalog.names(), self._claimed.copy())
 
     def close(self) -> None:
