@@ -8,7 +8,7 @@ from typer import Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
-from ckptmgr.cli.tables import list_entries
+from ckptmgr.cli.tables import list_entries, status_of
 from ckptmgr.errors import (
     CheckpointNotFoundError,
     ConfigError,
@@ -31,7 +31,7 @@ def ls(
 ) -> None:
     """List the checkpoints of a run, oldest first.
 
-    It marks those that are pinned, unfinished, or damaged as far as a listing shows.
+    It marks the pinned, the unfinished, a losing branch, and damage that a listing shows.
 
     \b
     Examples:
@@ -39,15 +39,17 @@ def ls(
       ckptmgr ls s3://bucket/run -o endpoint_url=http://localhost:9000
       ckptmgr ls runs/a --json | jq '.[-1].step'
     """
+    from ckptmgr.storage.catalog.ranking import losing_note, mark_losing
 
     with store.open(path) as run:
         own = run.catalog.own_folder()
         entries = run.catalog.each(partial(_size_checked, run), [own] if own else run.survey())
+    entries = mark_losing({run.catalog: entries})[run.catalog]
     if as_json and everything:
         out.say_json([_with_status(entry) for entry in entries])
         return
     if as_json:
-        out.say_json([entry.checkpoint for entry in entries if entry.status == "ok"])
+        out.say_json([entry.checkpoint for entry in entries if status_of(entry) == "ok"])
     elif entries:
         list_entries(entries)
     else:
@@ -55,6 +57,8 @@ def ls(
     for entry in entries:
         if entry.exists and entry.status != "ok":
             out.note(f"warning: {entry.reason}")
+    if losing := [entry.number for entry in entries if entry.losing]:
+        out.note(f"warning: {losing_note(run.catalog, losing)}")
 
 
 def latest(store: opt.Store, path: opt.RunOrFolder, as_json: opt.Json = False) -> None:
@@ -168,4 +172,4 @@ def _verdict(entry: "CatalogEntry") -> str:
 def _with_status(entry: "CatalogEntry") -> dict[str, Any]:
     known = {"number": entry.number, "path": entry.path, "pinned": entry.pinned}
     record = out.record_of(entry.checkpoint) if entry.checkpoint else known
-    return record | {"status": entry.status, "reason": entry.reason or None}
+    return record | {"status": status_of(entry), "reason": entry.reason or None}

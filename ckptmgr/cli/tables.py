@@ -10,7 +10,13 @@ if TYPE_CHECKING:
     from ckptmgr.format.checkpoint import Checkpoint
     from ckptmgr.storage.catalog.catalog import CatalogEntry
 
-STYLES = {"ok": "green", "pinned": "cyan", "unfinished": "yellow", "newer format": "yellow"}
+STYLES = {
+    "ok": "green",
+    "pinned": "cyan",
+    "unfinished": "yellow",
+    "newer format": "yellow",
+    "losing branch": "yellow",
+}
 _COLUMNS = (
     Column("N", right=True),
     Column("step", right=True),
@@ -26,7 +32,11 @@ def list_checkpoints(checkpoints: Iterable["Checkpoint"], stderr: bool = False) 
 
 
 def list_entries(entries: Iterable["CatalogEntry"], stderr: bool = False) -> None:
-    table(_COLUMNS, [_row(e.number, e.checkpoint, e.status, e.pinned) for e in entries], stderr)
+    table(_COLUMNS, [_row(e.number, e.checkpoint, status_of(e), e.pinned) for e in entries], stderr)
+
+
+def status_of(entry: "CatalogEntry") -> str:
+    return "losing branch" if entry.losing and entry.status == "ok" else entry.status
 
 
 def amount_of(checkpoints: Sequence["Checkpoint"]) -> str:

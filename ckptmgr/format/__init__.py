@@ -1,6 +1,7 @@
 """The records of the stored format, and the pure rules that check them. See docs/format.md.
 
 - `manifest`: manifest.json, and the format's version.
+- `history`: the ancestry and the generation that a manifest records.
 - `features`: the table of names that a manifest of format 2 can require.
 - `index`: index.json, which says where each tensor's bytes are.
 - `tree`: the grammar of the typed trees in an index.

@@ -11,6 +11,7 @@ from xxhash import xxh3_128_hexdigest
 from ckptmgr.errors import CorruptCheckpointError
 from ckptmgr.format.features import FEATURES, unsupported
 from ckptmgr.format.files import FileRecord, check_record
+from ckptmgr.format.history import History
 
 FORMATS = (1, 2)
 MANIFEST = "manifest.json"
@@ -38,6 +39,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     nbytes: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
     index: FileRecord
     requires: tuple[str, ...] = ()
+    history: History | None = None
     saw_nan: bool = False
 
 

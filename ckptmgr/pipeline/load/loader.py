@@ -130,7 +130,7 @@ class Loader(Generic[R]):
         self, choice: tuple[int, str], opened: Opened | None, progress: Progress
     ) -> tuple[Checkpoint, Any]:
         def prepare() -> tuple[Opened, SavedCheckpoint, R, ReadPlan]:
-            own = opened or self.selection.find(choice[0]).open()
+            own = opened or self.selection.find(*choice).open()
             if own[0].id != choice[1]:
                 raise CheckpointNotFoundError(f"{own[0].path} is another checkpoint here")
             reader = self.context.transfer.reader(own[1], progress, share=self.collective.size > 1)
@@ -224,6 +224,6 @@ class Loader(Generic[R]):
 
     def _still_there(self, choice: tuple[int, str]) -> bool:
         try:
-            return self.selection.find(choice[0]).open()[0].id == choice[1]
+            return self.selection.find(*choice).open()[0].id == choice[1]
         except CheckpointNotFoundError:
             return False

@@ -4,6 +4,7 @@
 - `replica`: one stored copy of a checkpoint, with its verified manifest.
 - `catalog`: the status of each number in one location.
 - `fan_out`: queries the catalogs of the primary and the mirrors in parallel.
+- `ranking`: decides between locations whose histories have diverged.
 - `selection`: chooses the checkpoint to read, and falls back from damage.
 - `damage`: the record of the damage that reads have found.
 """

@@ -59,6 +59,8 @@ class CatalogEntry:
     claimed: bool = False
     #: It has a `remove` marker: a removal has begun.
     condemned: bool = False
+    #: It is on a losing branch. Only a comparison of histories sets this, and no plain look.
+    losing: bool = False
 
     @property
     def exists(self) -> bool:

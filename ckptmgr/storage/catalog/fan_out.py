@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from ckptmgr.errors import StorageError
+from ckptmgr.format.history import Spans, joined
 from ckptmgr.storage.catalog.catalog import Catalog
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ class FanOut:
         self.catalogs = tuple(catalogs)
         #: Whether the mirrors were ever asked for a listing.
         self.has_listed = False
+        #: The losing branches that comparisons of these catalogs have found.
+        self.losing: dict[str, tuple[int, int]] = {}
         self._pools: dict[Catalog, Pool] = {}
         self._open: dict[Catalog, set[futures.Future[Any]]] = {c: set() for c in catalogs}
         self._down: set[Catalog] = set()
@@ -86,6 +89,10 @@ class FanOut:
     def prefetch(self, query: Callable[[Catalog], object], seconds: float) -> None:
         """Query the mirrors only to fill their catalogs, and wait at most `seconds`."""
         futures.wait([self._submit(catalog, query) for catalog in self.catalogs[1:]], seconds)
+
+    def note_losing(self, spans: Spans) -> None:
+        # In place, since several threads may add at once.
+        self.losing.update(joined({w: self.losing.get(w, spans[w]) for w in spans}, spans))
 
     def close(self) -> None:
         """End the idle threads. One that still waits for a mirror ends by itself."""

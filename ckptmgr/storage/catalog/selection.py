@@ -17,12 +17,21 @@ from ckptmgr.retention import as_number
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.fan_out import Answers, FanOut
 from ckptmgr.storage.catalog.names import Names, number_in_name
+from ckptmgr.storage.catalog.ranking import (
+    Branches,
+    Ranking,
+    find_head,
+    losing_note,
+    mark_losing,
+    rank,
+)
 from ckptmgr.storage.catalog.replica import Replica
 
 logger = logging.getLogger(__name__)
 
 Opened = tuple[Checkpoint, list[Replica]]
 """A checkpoint, and every replica of it in the order in which to read them."""
+_Seen = dict[tuple[Catalog, int], CatalogEntry]
 
 # A newer format comes before damage, because it stops a resume and damage does not.
 _PRECEDENCE = ("ok", "newer format", "damaged", "unfinished", "absent")
@@ -35,12 +44,29 @@ class Found:
     entries: Mapping[Catalog, CatalogEntry]
 
     @classmethod
-    def of(cls, number: int, answers: Answers[CatalogEntry]) -> "Found":
-        """Raises if a location that failed may hold the only good replica: that is not damage."""
-        if not any(map(_is_ok, answers.values.values())):
+    def of(
+        cls, number: int, answers: Answers[CatalogEntry], checkpoint_id: str | None = None
+    ) -> "Found":
+        """Where two histories share the number, it means `checkpoint_id`, or else the winner's.
+
+        Raises if a location that failed may hold the only good replica: that is not damage.
+        """
+        entries = answers.values
+        if any(e.checkpoint and e.checkpoint.id == checkpoint_id for e in entries.values()):
+            entries = {
+                catalog: entry
+                for catalog, entry in entries.items()
+                if entry.checkpoint is None or entry.checkpoint.id == checkpoint_id
+            }
+            is_enough = any(entry.status == "ok" for entry in entries.values())
+        else:
+            is_enough = any(map(_is_ok, entries.values()))
+        if not is_enough:
             answers.require_all(f"Checkpoint {number} cannot be read")
         answers.warn()
-        return cls(answers.values)
+        if any(entry.exists and not entry.losing for entry in entries.values()):
+            entries = {catalog: entry for catalog, entry in entries.items() if not entry.losing}
+        return cls(entries)
 
     @property
     def best(self) -> CatalogEntry:
@@ -66,8 +92,9 @@ class Selection:
     """What one call means by a path and a number, among the primary and the mirrors.
 
     With a number it means that checkpoint alone. With none it means the newest, and falls back to
-    older ones. `or_folder` lets the path be one checkpoint's own folder instead of a run. To select
-    by a label, pick a record from `list_checkpoints` and pass it as the number.
+    older ones, but never to a losing branch. `or_folder` lets the path be one checkpoint's own
+    folder instead of a run. To select by a label, pick a record from `list_checkpoints` and pass
+    it as the number.
 
     Making one touches nothing. It serves one call, on one thread. It never concludes that a run is
     empty, or wholly damaged, unless every location has answered.
@@ -79,6 +106,9 @@ class Selection:
         self._fan_out, self._asked, self._or_folder = fan_out, number, or_folder
         self._primary = fan_out.catalogs[0]
         self._first_damage: CheckpointError | None = None
+        #: How the locations' histories compared, and the last candidate that `readable` gave.
+        self.ranking: Ranking | None = None
+        self.chosen: Found | None = None
 
     @property
     def falls_back(self) -> bool:
@@ -109,6 +139,7 @@ class Selection:
             except CorruptCheckpointError as error:
                 self.reject(found.best.number, error, record=record)
             else:
+                self.chosen = found
                 yield opened
         if self._first_damage is not None:
             raise CorruptCheckpointError(
@@ -121,9 +152,9 @@ class Selection:
         """The first that is readable, or None if the run is empty."""
         return next((checkpoint for checkpoint, _ in self.readable(record=False)), None)
 
-    def find(self, number: int) -> Found:
+    def find(self, number: int, checkpoint_id: str | None = None) -> Found:
         """The candidate that another rank has chosen. This does not list the run."""
-        return self._only or Found.of(number, look_up(self._fan_out, number))
+        return self._only or Found.of(number, look_up(self._fan_out, number), checkpoint_id)
 
     def reject(self, number: int, error: CheckpointError, *, record: bool = True) -> None:
         """A candidate is damaged or gone. Raises `error` unless the selection falls back."""
@@ -159,13 +190,15 @@ class Selection:
 
     def _by_number(self, asked: int | Checkpoint) -> Found:
         number = as_number(asked)
-
-        def look(catalog: Catalog) -> CatalogEntry:
-            if catalog is not self._primary:
-                catalog.names()  # A save may follow, and must be numbered above the mirror's.
-            return catalog.look(number)
-
-        found = Found.of(number, self._fan_out.ask(look, _is_ok))
+        among, failed = self._fan_out.catalogs, {}
+        if among[1:]:
+            # The number may be in two histories. And a save may follow, which must outrank both.
+            listings = self._fan_out.ask(Catalog.names, lambda names: number in names.finals)
+            self._rank(listings.values)
+            among, failed = tuple(listings.values), listings.errors
+        answers = self._fan_out.ask(lambda c: self._marked(c.look(number)), _is_ok, among)
+        answers.errors.update(failed)
+        found = Found.of(number, answers, id_of(asked))
         if not found.best.exists:
             # This raises a better error if the path is a checkpoint's own folder.
             self._fan_out.ask(Catalog.names, bool, [self._primary])
@@ -173,7 +206,7 @@ class Selection:
         return found
 
     def _newest_first(self) -> Iterator[Found]:
-        """Each number that holds a checkpoint, from the highest down. This is the ranking.
+        """Each checkpoint of the history that wins, from the highest number down.
 
         It lists again before each, so a caller whose checkpoint was pruned gets its successor. It
         ends only once the listings repeat: one alone may miss both the old and the new checkpoint.
@@ -194,18 +227,55 @@ class Selection:
             if recent[-rounds:] == [answers.values] * rounds:
                 break
             recent = [*recent[-1:], answers.values]
+            # After a round with no candidate, the ranking may rest on a checkpoint that has gone.
+            seen = self._rank(answers.values) if self.ranking is None or recent[1:] else {}
             for number in sorted(numbers, reverse=True):
-                if (found := self._look_listed(number, answers.values)).best.exists:
+                found = self._look_listed(number, answers.values, seen)
+                if found.best.exists and not found.best.losing:
                     given.add(number)
                     recent = []
                     yield found
                     break
         failed.require_all("It is unknown whether the run has an intact checkpoint")
 
-    def _look_listed(self, number: int, listings: Mapping[Catalog, Names]) -> Found:
+    def _rank(self, listings: Mapping[Catalog, Names]) -> _Seen:
+        """Compare the locations' newest manifests, and return the entries that this has read."""
+        seen: _Seen = {}
+
+        def look(catalog: Catalog, number: int) -> CatalogEntry | None:
+            if (catalog, number) not in seen and number in listings[catalog].finals:
+                seen[catalog, number] = catalog.look(number, listings[catalog])
+            return seen.get((catalog, number))
+
+        def look_in_time(catalog: Catalog, number: int) -> CatalogEntry | None:
+            answer = self._fan_out.ask(lambda c: look(c, number), bool, [catalog])
+            answer.require_all("The histories of the run cannot be compared")
+            return answer.values[catalog]
+
+        among = [catalog for catalog, names in listings.items() if names.finals]
+        heads = self._fan_out.ask(lambda c: find_head(c, listings[c].finals, look), bool, among)
+        heads.warn()
+        self.ranking = rank(heads.values.values(), look_in_time, self._fan_out.losing.copy())
+        if self.ranking is not None:
+            self._fan_out.note_losing(self.ranking.history.losing)
+            for loser in self.ranking.losers:
+                logger.warning("%s", self.ranking.report(loser))
+        return seen
+
+    def _marked(self, entry: CatalogEntry) -> CatalogEntry:
+        return Branches(self.ranking.history if self.ranking else None).mark(entry)
+
+    def _look_listed(self, number: int, listings: Mapping[Catalog, Names], seen: _Seen) -> Found:
+        def look(catalog: Catalog) -> CatalogEntry:
+            entry = seen.get((catalog, number)) or catalog.look(number, listings[catalog])
+            return self._marked(entry)
+
         among = [catalog for catalog, names in listings.items() if number in names.finals]
-        answers = self._fan_out.ask(lambda c: c.look(number, listings[c]), _is_ok, among)
-        return Found.of(number, answers)
+        return Found.of(number, self._fan_out.ask(look, _is_ok, among))
+
+
+def id_of(asked: int | Checkpoint) -> str | None:
+    return asked.id if isinstance(asked, Checkpoint) else None
 
 
 def look_up(fan_out: FanOut, number: int) -> Answers[CatalogEntry]:
@@ -214,12 +284,15 @@ def look_up(fan_out: FanOut, number: int) -> Answers[CatalogEntry]:
 
 
 def list_checkpoints(fan_out: FanOut) -> list[Checkpoint]:
-    """The checkpoints of all locations, oldest first. One that cannot be read gives a warning."""
+    """The checkpoints of all locations, oldest first. A losing or unreadable one only warns."""
     answers = fan_out.ask(Catalog.survey, lambda entries: any(e.exists for e in entries))
     by_number: dict[int, dict[Catalog, CatalogEntry]] = {}
-    for catalog, entries in answers.values.items():
+    for catalog, entries in mark_losing(answers.values, fan_out.losing.copy()).items():
+        if losing := [entry.number for entry in entries if entry.losing]:
+            logger.warning("%s", losing_note(catalog, losing))
         for entry in entries:
-            by_number.setdefault(entry.number, {})[catalog] = entry
+            if not entry.losing:
+                by_number.setdefault(entry.number, {})[catalog] = entry
     best = [entry for n in sorted(by_number) if (entry := Found(by_number[n]).best).exists]
     if not best:
         answers.require_all("It is unknown whether the run has a checkpoint")
@@ -231,4 +304,4 @@ def list_checkpoints(fan_out: FanOut) -> list[Checkpoint]:
 
 
 def _is_ok(entry: CatalogEntry) -> bool:
-    return entry.status == "ok"
+    return entry.status == "ok" and not entry.losing

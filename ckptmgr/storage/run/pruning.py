@@ -5,7 +5,7 @@ and the newest that stay, are read from the store again. All the others cost no 
 """
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime, timezone
 
 from ckptmgr.errors import (
@@ -18,6 +18,7 @@ from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.retention import Rule, kept_by, kept_by_number
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.names import Names
+from ckptmgr.storage.catalog.ranking import Branches, history_of
 from ckptmgr.storage.commit.removal import remove_checkpoint
 from ckptmgr.storage.io.contents import reading
 from ckptmgr.storage.io.progress import Progress
@@ -34,13 +35,24 @@ _RECHECKS = 8
 
 
 class Pruning:
-    """One application of `rule` to the listing `names`. It never removes a number in `spare`."""
+    """One application of `rule` to the listing `names`. It never removes a number in `spare`.
 
-    def __init__(self, catalog: Catalog, rule: Rule, names: Names, spare: Collection[int]) -> None:
+    It passes over losing branches: those of `branches`, or else those that the newest rejects.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        rule: Rule,
+        names: Names,
+        spare: Collection[int],
+        branches: Branches | None = None,
+    ) -> None:
         self._catalog = catalog
         self._rule = rule
         self._names = names
         self._spare = spare
+        self._given = branches
         self._now = datetime.now(timezone.utc)
         self._fresh: dict[int, CatalogEntry] = {}
         self._cached = {
@@ -77,8 +89,9 @@ class Pruning:
     def thorough(self, verify: bool, progress: Progress) -> list[CatalogEntry]:
         """What to remove, after a look at every checkpoint and a check of the newest."""
         self._look(self._names.finals)
+        losing = self._losing()
         has_newest = False
-        for number in sorted(self._fresh, reverse=True):
+        for number in sorted(self._fresh.keys() - losing, reverse=True):
             # If the newest saw NaN, the last good one must be whole too.
             if not self._counts(number) or (has_newest and self._saw_nan(number)):
                 continue
@@ -88,8 +101,10 @@ class Pruning:
                     break
         return self._removable(self._decide()[1])
 
-    def remove(self, entries: Iterable[CatalogEntry]) -> list[Checkpoint]:
+    def remove(self, entries: Sequence[CatalogEntry]) -> list[Checkpoint]:
         """Newest first, so that one which can never be deleted holds up no later prune."""
+        if self._given is not None:
+            self._given.before_removal(entries)
         removed = [
             entry.checkpoint
             for entry in sorted(entries, key=lambda entry: -entry.number)
@@ -104,7 +119,7 @@ class Pruning:
 
         Both are newest first, except that the newest without NaN leads those that are kept.
         """
-        numbers = sorted(self._names.finals)
+        numbers = sorted(self._names.finals - self._losing())
         there = [n for n in numbers if (entry := self._entry(n)) is None or entry.exists]
         intact = [number for number in there if self._counts(number)]
         if not intact:
@@ -117,6 +132,16 @@ class Pruning:
         kept = keepers | others | {there[-1], *self._spare}
         ordered = [last_good, *sorted(keepers - {last_good}, reverse=True)]
         return ordered, [n for n in reversed(numbers) if n not in kept]
+
+    def _losing(self) -> set[int]:
+        entries = self._cached | self._fresh
+        branches = self._given
+        if branches is None:
+            newest = sorted(self._names.finals & entries.keys(), reverse=True)
+            branches = Branches(next(filter(None, (history_of(entries[n]) for n in newest)), None))
+        if self._look(branches.suspects(self._names.finals - entries.keys())):
+            entries |= self._fresh
+        return {n for n in self._names.finals & entries.keys() if branches.is_losing(entries[n])}
 
     def _select(self, numbers: list[int]) -> set[int]:
         chosen = kept_by_number(self._rule, numbers)
