@@ -5,7 +5,8 @@ endpoints and connections from, such as s3fs.
 
 - `base`: the `Backend` interface. `registry`: backends by name. `schemes`: backends by URL scheme.
 - `disk`, `mount`, `memory`, `s3`, `gcs`, `azure`, `sftp`, `generic`: one backend each.
-- `posix`, `gcs_client`, `azure_client`, `sftp_steps`: single system calls and requests for them.
+- `ftp`, `webdav`: the generic backend, with corrections for those two drivers.
+- `posix`, `s3_client`, `gcs_client`, `azure_client`, `sftp_steps`: single calls and requests.
 - `remote`: the base class of remote backends, built on `connection` (a shared client), `retry`
   (the retry policy) and `redact` (errors without secrets).
 - `bucket`: the base class of S3, GCS and Azure, built on `loop` (the event loop, stall detection).

@@ -3,7 +3,8 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import paramiko  # type: ignore[import-untyped, unused-ignore]
@@ -20,8 +21,10 @@ from ckptmgr.storage.backends.retry import Failure, FailureKind
 
 T = TypeVar("T")
 
-# OpenSSH allows ten on one connection.
+# OpenSSH allows ten on one connection. An upload in parts keeps its channel while it waits for the
+# next part, which may itself need a channel, so those have their own share.
 _MOST_CHANNELS = 8
+_MOST_UPLOADS = 2
 
 
 class _Client:
@@ -32,10 +35,11 @@ class _Client:
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._idle.put(fs.ftp)
         self._slots = threading.Semaphore(_MOST_CHANNELS)
+        self._upload_slots = threading.Semaphore(_MOST_UPLOADS)
 
     @contextmanager
-    def channel(self, timeout: float) -> Iterator[Any]:
-        with self._slots:
+    def channel(self, timeout: float, *, for_upload: bool = False) -> Iterator[Any]:
+        with self._upload_slots if for_upload else self._slots:
             try:
                 ftp = self._idle.get_nowait()
             except queue.Empty:
@@ -62,6 +66,32 @@ class _Client:
 
     def close(self) -> None:
         self._ssh.close()
+
+
+class _Upload:
+    """A file that stays open from part to part, since some servers cannot add to a closed one.
+
+    A try that fails gives up the file and its channel, and the next one opens them again.
+    """
+
+    def __init__(self, full: str, parents: bool) -> None:
+        self.held = ExitStack()
+        self._full, self._parents = full, parents
+        self._sent = 0
+        self._open: tuple[Any, Any] | None = None
+
+    def add(self, part: memoryview, is_last: bool, client: _Client, timeout: float) -> None:
+        with self.held.pop_all() as held:
+            opened, self._open = self._open, None
+            if opened is None:
+                ftp = held.enter_context(client.channel(timeout, for_upload=True))
+                file = steps.open_at(ftp, self._full, self._sent, self._parents)
+                opened = ftp, held.enter_context(file)
+            steps.write(*opened, part, durable=is_last)
+            if not is_last:
+                self.held.push(held.pop_all())
+                self._open = opened
+        self._sent += len(part)
 
 
 class SFTPBackend(RemoteBackend[_Client]):
@@ -160,14 +190,10 @@ class SFTPBackend(RemoteBackend[_Client]):
 
     def write_parts(self, path: str, size: int, parts: Parts, *, parents: bool = True) -> None:
         full = self._key(path)
-        scratch, offset = steps.beside(full), 0
+        scratch = steps.beside(full)
         parents = parents or not self.renames
         expected = [] if parents else [FailureKind.ABSENT]
-
-        def append(ftp: Any) -> None:
-            with ftp.open(scratch, "r+b") as file:
-                file.seek(offset)
-                steps.write(ftp, file, part, durable=offset + len(part) == size)
+        upload = _Upload(scratch, parents)
 
         def place(ftp: Any) -> None:
             try:
@@ -176,13 +202,10 @@ class SFTPBackend(RemoteBackend[_Client]):
                 if ftp.stat(full).st_size != size:  # Else an earlier try renamed it.
                     raise
 
-        with self._removed_on_failure(scratch):
-            self._do(
-                "write", path, lambda ftp: steps.fill(ftp, scratch, flat(b""), parents), *expected
-            )
+        with self._removed_on_failure(scratch), upload.held:
             for part in exactly(size, parts, self.url_of(path)):
-                self._do("write", path, append, *expected)
-                offset += len(part)
+                self._request("write", path, partial(upload.add, part, False), *expected)
+            self._request("write", path, partial(upload.add, flat(b""), True), *expected)
             self._do("write", path, place, *expected)
 
     @contextmanager

@@ -102,15 +102,26 @@ def _make_folders(ftp: Any, folder: str) -> None:
 
 
 def fill(ftp: Any, full: str, view: memoryview, parents: bool) -> None:
+    with open_at(ftp, full, 0, parents) as file:
+        write(ftp, file, view, durable=True)
+
+
+def open_at(ftp: Any, full: str, offset: int, parents: bool) -> Any:
+    """A new file or, after a broken connection, the one whose first `offset` bytes were sent."""
+    if offset:
+        with suppress(FileNotFoundError), _unless_refused():
+            if ftp.stat(full).st_size >= offset:
+                file = ftp.open(full, "r+b")
+                file.seek(offset)
+                return file
+        raise Failure(FailureKind.FATAL, "the server cannot continue the upload", errno.ESTALE)
     try:
-        file = ftp.open(full, "wb")
+        return ftp.open(full, "wb")
     except FileNotFoundError:
         if not parents:
             raise
-        _make_folders(ftp, posixpath.dirname(full))
-        file = ftp.open(full, "wb")
-    with file:
-        write(ftp, file, view, durable=True)
+    _make_folders(ftp, posixpath.dirname(full))
+    return ftp.open(full, "wb")
 
 
 def write(ftp: Any, file: Any, view: memoryview, *, durable: bool) -> None:
@@ -148,6 +159,8 @@ def rename(ftp: Any, old: str, new: str) -> None:
 
 
 def place_if_absent(ftp: Any, scratch: str, full: str) -> None:
+    if _exists(ftp, full):  # Some servers' rename replaces, against the protocol.
+        raise FileExistsError(full)
     try:
         ftp.rename(scratch, full)
     except OSError as error:
@@ -186,6 +199,8 @@ def read(ftp: Any, full: str, start: int, stop: int) -> bytes:
 
 def move_folder(ftp: Any, old: str, new: str) -> None:
     ftp.stat(old)
+    if _exists(ftp, new) and any(scan(ftp, new, "", False)):  # Some servers would merge the two.
+        raise FileExistsError(new)
     _make_folders(ftp, posixpath.dirname(new))
     try:
         rename(ftp, old, new)

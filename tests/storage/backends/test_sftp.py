@@ -1,3 +1,5 @@
+import errno
+import os
 import random
 import select
 import socket
@@ -10,6 +12,8 @@ import pytest
 
 from ckptmgr.errors import StorageError
 from tests.support.servers import SECRET, USER
+
+paramiko = pytest.importorskip("paramiko")
 
 DATA = random.Random(0).randbytes(1 << 20)
 
@@ -83,3 +87,37 @@ def test_a_password_in_the_url_works_and_is_not_shown(sftp_store, opened):
     backend = opened(replace(sftp_store, url=sftp_store.url.replace("//", f"//{USER}:{SECRET}@")))
     assert backend.renames and backend.list("") == ()
     assert backend.url == sftp_store.url.replace("//", f"//{USER}@")
+
+
+def test_a_file_in_parts_is_opened_once(sftp_store, opened, monkeypatch):
+    modes, real = [], paramiko.SFTPClient.open
+
+    def spy(ftp, name, mode):
+        modes.append(mode)
+        return real(ftp, name, mode)
+
+    backend = opened(sftp_store)
+    backend.write("source", DATA)
+    monkeypatch.setattr(paramiko.SFTPClient, "open", spy)
+    size = len(DATA) // 4
+    parts = (memoryview(backend.read("source", n * size, (n + 1) * size)) for n in range(4))
+    backend.write_parts("file", len(DATA), parts)
+    assert [mode for mode in modes if mode != "rb"] == ["wb"]
+    assert backend.read("file", 0, 1 << 30) == DATA
+
+
+def test_parts_that_the_server_lost_with_the_connection_leave_no_hole(relayed, sftp_server, opened):
+    store, relay = relayed
+
+    def parts():
+        yield memoryview(DATA)
+        [scratch] = (sftp_server.folder / store.url.rpartition("/")[2]).iterdir()
+        os.truncate(scratch, 10)
+        relay.budget = 10
+        yield memoryview(DATA)
+
+    backend = opened(store)
+    with pytest.raises(StorageError, match="cannot continue") as caught:
+        backend.write_parts("file", 2 * len(DATA), parts())
+    assert caught.value.errno == errno.ESTALE  # So a save starts the file again.
+    assert backend.list("") == ()
