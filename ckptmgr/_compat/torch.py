@@ -32,6 +32,9 @@ version = private("_version")
 coo_indices, coo_values = private("_indices"), private("_values")
 #: Of a module: its own, by name. The public iterators are slower, and skip tied ones.
 submodules, parameters, buffers = map(private, ("_modules", "_parameters", "_buffers"))
+#: Of `torch`: the functions that make a quantized tensor without rounding any value.
+empty_quantized = private("_empty_affine_quantized")
+empty_per_channel_quantized = private("_empty_per_channel_affine_quantized")
 zero_overlaps_with_ddp = private("_overlap_with_ddp")
 
 METADATA = "_metadata"

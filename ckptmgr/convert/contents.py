@@ -151,5 +151,5 @@ def _holders(top: Node) -> dict[str, tuple[str, Any]]:
             holders[node[-1][1]] = node[0], node[1:-1]
         elif node[0] != "tensor" and node[0] in tree.TENSORS:
             parts = [part for part in node[3].values() if tree.tag_of(part) == "tensor"]
-            holders.update((part[1], (node[0], node[1:3])) for part in parts)
+            holders.update((part[1], (node[0], node[1:3] + node[4:])) for part in parts)
     return holders

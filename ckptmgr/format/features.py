@@ -16,7 +16,14 @@ class Feature:
 # By the name that stands in a manifest's `requires`. Every tag and dtype that format 1 lacks
 # belongs to an entry, which a test checks. An entry never changes once it is released: a reader
 # that knows a name must know all that it covers.
-FEATURES: dict[str, Feature] = {}
+FEATURES: dict[str, Feature] = {
+    "bytes_io": Feature(tags=("bytes_io",)),
+    "instances": Feature(tags=("instance",)),
+    "omegaconf": Feature(tags=("omegaconf",)),
+    "quantized_tensors": Feature(tags=("quantized",)),
+    "tensor_subclasses": Feature(tags=("subclass", "subclass_shards")),
+    "torch_version": Feature(tags=("torch_version",)),
+}
 
 
 def unsupported(where: str, what: str) -> UnsupportedFormatError:

@@ -119,7 +119,7 @@ _NODE: Any = Annotated[Any, "node"]
 _ITEMS: Any = Annotated[list, "items"]
 _ENTRIES: Any = Annotated[dict | list, "entries"]
 _FIELDS: Any = Annotated[dict, "fields"]
-#: The fields of a tensor that is saved as several dense ones. Its row is (str, _SHAPE, _PARTS).
+#: The fields of a tensor that is saved as several others. Its row starts (str, _SHAPE, _PARTS).
 _PARTS: Any = Annotated[dict, "parts"]
 
 #: The arguments of each tag. All that the tools without torch know of a tag follows from its row.
@@ -134,6 +134,13 @@ GRAMMAR: dict[str, tuple[Any, ...]] = {
     "numpy_scalar": (str, _DATA),
     "tensor": (str, Literal["grad", "parameter", "frozen_parameter"]),  # the role is optional
     "sparse": (str, _SHAPE, _PARTS),
+    "quantized": (str, _SHAPE, _PARTS),
+    "subclass": (str, _SHAPE, _PARTS, _FIELDS),
+    "subclass_shards": (str, _SHAPE, _PARTS),
+    "bytes_io": (_SIZE, _DATA),
+    "torch_version": (_TEXT,),
+    "instance": (Literal["dataclass", "enum", "named_tuple", "pydantic"], str, _NODE),
+    "omegaconf": (_NODE, bool, bool),
     "deque": (_ITEMS, _SIZE | None),
     "object_array": (_ITEMS, _SHAPE),
     "ordered_dict": (_ENTRIES, _NODE),
@@ -295,7 +302,7 @@ def _summary(node: Node, where: str) -> tuple[str, Any]:
     tag, last = node[0], node[-1]
     if _NESTED[tag]:
         return tag, "empty"
-    if tag in TEXTS:
+    if GRAMMAR[tag] == (_TEXT,):
         return tag, node[1] if type(last) is str else last[1]
     if tag not in BINARY:
         return tag, node[1]

@@ -42,6 +42,9 @@ class Handler:
     #: For an object: whether each rank saves its own, and how many levels its node may take.
     is_per_rank = False
     levels = 5
+    #: Whether `allow_pickle` pickles such a value, if that loads again. A pickle names its class,
+    #: so `load` gives the value itself, and format 1 can hold it.
+    prefers_pickle = False
 
     def claims(self, value: Any) -> bool:
         """Whether it saves `value`, whose type is in no handler's `types`."""
@@ -73,6 +76,9 @@ class Handler:
     def fill(self, plan: RestorePlan, node: Node, path: str, live: Any, must: bool) -> Any:
         """By tag: plan to fill `live`, and return it. Without `must`, it may give a new one."""
         raise NotImplementedError
+
+    def filled(self, live: Any) -> None:
+        """By value: the local part of the tensor `live` has got new values."""
 
     def restore(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
         """By value: check that the object `live` fits `node`, and plan to load it."""

@@ -12,12 +12,10 @@ from torch import nn
 
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.index import MAX_DEPTH
-from ckptmgr.format.tree import SCALARS, escape, is_text
+from ckptmgr.format.tree import escape, is_text
 from ckptmgr.state.handler import handler_of, type_name
 from ckptmgr.state.module_view import ModuleView
-from ckptmgr.state.tensors import PLAIN
-
-_LEAVES = SCALARS | PLAIN
+from ckptmgr.state.tensors import LEAVES
 
 
 class Objects:
@@ -76,10 +74,16 @@ def live_objects(value: Any, path: str, above: tuple[int, ...] = ()) -> Iterator
         yield path, value
     elif contents is not value:
         yield from live_objects(contents, path, above)
-    else:
+    elif not holds_only(value, LEAVES):
         for key, item in as_mapping(value).items() or enumerate(as_sequence(value)):
-            if type(item) not in _LEAVES:
+            if type(item) not in LEAVES:
                 yield from live_objects(item, f"{path}/{escape(str(key))}", above)
+
+
+def holds_only(value: Any, types: frozenset[type]) -> bool:
+    """Whether all items of a container have one of these types. Quick for a long one."""
+    items = value if type(value) is list else as_mapping(value).values() or as_sequence(value)
+    return types.issuperset(map(type, items))
 
 
 def as_mapping(value: Any) -> Mapping[Any, Any]:

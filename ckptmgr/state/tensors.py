@@ -9,10 +9,13 @@ import torch
 
 from ckptmgr.format.boxes import Shape
 from ckptmgr.format.dtypes import DTYPES
+from ckptmgr.format.tree import SCALARS
 from ckptmgr.state.handler import Unsupported, handler_of, type_name
 from ckptmgr.state.records import Block
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+#: The types of the values within which there is nothing to look for.
+LEAVES = SCALARS | PLAIN
 TORCH_DTYPES = {
     str(value).removeprefix("torch."): value
     for value in vars(torch).values()
@@ -67,6 +70,24 @@ def is_on_meta(value: Any) -> bool:
     return type(local) in PLAIN and local.is_meta
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether a dense tensor reaches past the end of its storage. To touch it is a segfault."""
+    count = tensor.numel()
+    if count and not tensor.is_contiguous():
+        count = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    end = (int(tensor.storage_offset()) + count) * tensor.itemsize
+    return count > 0 and tensor.untyped_storage().nbytes() < end
+
+
+def has_lost_values(value: Any) -> bool:
+    """As `is_freed`, for the local part of a tensor of any kind."""
+    local = local_part(value)
+    is_dense = type(local) in PLAIN and local.layout is STRIDED and not local.is_nested
+    return is_dense and not local.is_quantized and is_freed(local)
+
+
 def local_blocks(value: Any, *, per_rank: bool) -> LocalBlocks:
     """This rank's part, which with `per_rank` counts as the whole. May raise `Unsupported`."""
     local = local_part(value)
@@ -78,10 +99,15 @@ def local_blocks(value: Any, *, per_rank: bool) -> LocalBlocks:
 
 
 def _check_dense(tensor: Any) -> None:
+    if type(tensor) not in PLAIN and hasattr(tensor, "__tensor_flatten__"):
+        raise Unsupported(
+            f"it is a {type_name(type(tensor))}, but plain values were saved. Resume into the "
+            "plain tensor, and convert or quantize that afterwards"
+        )
     if type(tensor) not in PLAIN:
         raise Unsupported(f"{type_name(type(tensor))} is a tensor subclass of unknown layout")
     if tensor.is_quantized:
-        raise Unsupported("it is a quantized tensor (its int_repr() and scales can be saved)")
+        raise Unsupported("it is a quantized tensor, but plain values were saved")
     if tensor.is_nested or tensor.layout is not STRIDED:
         layout = "nested" if tensor.is_nested else tensor.layout
         raise Unsupported(f"it is a tensor of the layout {layout}")

@@ -5,8 +5,11 @@
 - `containers`: dicts, lists and the other standard containers.
 - `arrays`: bytes and NumPy arrays.
 - `custom`: types passed to `register_type`.
+- `instances`: dataclasses, enums, named tuples and pydantic models that are not registered.
+- `configs`, `streams`, `versions`: OmegaConf's configs, `BytesIO`, `torch.__version__`.
 - `pickles`: whatever no other handler can save.
 - `tensors`, `dtensors`, `sharded`, `sparse`: dense tensors, DTensors, `Sharded`, sparse tensors.
+- `subclasses/`, `quantized`: tensor subclasses such as torchao's, and torch's quantized tensors.
 - `state_dicts`: any object with a state dict. `modules`, `optimizers/` and `loaders` extend it.
 - `generators`: random generators and `RNGState`.
 - `user_files`: objects with `serialize` and `deserialize`.

@@ -16,9 +16,10 @@ from ckptmgr.state.handler import Unsupported
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.deferred import combine
 from ckptmgr.state.load.strict import listed
-from ckptmgr.state.objects import as_mapping, as_sequence, live_objects
+from ckptmgr.state.objects import as_mapping, as_sequence, holds_only, live_objects
 from ckptmgr.state.save.encode import is_json
 from ckptmgr.state.save.merge import NodesByRank, argument, merge_entries, merge_nodes, require_same
+from ckptmgr.state.tensors import LEAVES
 from ckptmgr.state.wrappers import PerRank
 
 Walk = Callable[[Node, str, Any], Any]
@@ -156,13 +157,15 @@ def _decode_mapping(child: Walk, decoder: Decoder, node: Node, path: str, live: 
 
 
 def _decode_sequence(child: Walk, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
-    tag, old = node[0], as_sequence(live)
+    tag, old = node[0], live if type(live) is list else as_sequence(live)
     if tag in ("set", "frozenset"):
         items = [decoder.key(item, path) for item in node[1]]
     else:
+        # A scalar replaces a scalar with no further look, which counts in a long history.
+        looked_at = 0 if holds_only(old, tree.SCALARS) else len(old)
         items = [
             child(item, f"{path}/{at}", old[at] if at < len(old) else None)
-            if at < len(old) or type(item) is list
+            if at < looked_at or type(item) is list
             else item
             for at, item in enumerate(node[1])
         ]
@@ -233,6 +236,8 @@ def refill(live: Any, new: Any) -> None:
 
 def _unsaved(plan: RestorePlan, node: Node, path: str, live: Any) -> dict[Any, Any]:
     """The stateful objects in `live` that were not saved. They count as absent, and stay."""
+    if holds_only(live, LEAVES):
+        return {}
     old, is_mapping = as_mapping(live), node[0] in tree.MAPPINGS
     if is_mapping and old:
         keys = node[1] if type(node[1]) is dict else {plan.key(k, path) for k in node[1][::2]}

@@ -7,7 +7,7 @@ from typing import Any
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.deferred import Deferred, now
-from ckptmgr.state.registry import BY_NAME, REGISTERED
+from ckptmgr.state.registry import BY_NAME, REGISTERED, Codec
 from ckptmgr.state.save.merge import NodesByRank, merge_inner
 
 
@@ -36,25 +36,33 @@ class CustomHandler(Handler):
         return plan.value(node, path, live)  # `decode` restores the objects within `live`
 
     def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
-        codec = BY_NAME.get(node[1])
-        if codec is None and decoder.needs_types:
-            raise decoder.unregistered(node[1], path)
-        if codec is None:
-            return decoder.value(node[2], path)
-        present = None
-        if type(live) is codec.cls:
-            with suppress(Exception):  # a fresh one may have nothing to encode yet
-                present = codec.encode(live)
-        encoded = decoder.value(node[2], path, present)
+        return decode_as(BY_NAME.get(node[1]), decoder, node, path, live)
 
-        def build() -> Any:
-            plain = now(encoded)
-            try:
-                return codec.decode(plain)
-            except Exception as error:
-                raise StateMismatchError(
-                    f"{decoder.where(path)} does not fit the type {codec.name}: {error!r}. "
-                    "Register a decode function that takes the saved form."
-                ) from error
 
-        return Deferred(build) if type(encoded) is Deferred else decoder.once_read(node, build)
+def decode_as(codec: Codec | None, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
+    """The value of a node that ends in a class's name and an encoded form."""
+    if codec is None and decoder.needs_types:
+        raise decoder.unregistered(node[-2], path)
+    if codec is None:
+        return decoder.value(node[-1], path)
+    present = None
+    if type(live) is codec.cls:
+        with suppress(Exception):  # a fresh one may have nothing to encode yet
+            present = codec.encode(live)
+    encoded = decoder.value(node[-1], path, present)
+
+    def build() -> Any:
+        plain = now(encoded)
+        try:
+            return codec.decode(plain)
+        except Exception as error:
+            advice = (
+                "Register a decode function that takes the saved form."
+                if node[0] == "custom"
+                else "Let the class take the saved fields, with a default for each new one."
+            )
+            raise StateMismatchError(
+                f"{decoder.where(path)} does not fit the type {codec.name}: {error!r}. {advice}"
+            ) from error
+
+    return Deferred(build) if type(encoded) is Deferred else decoder.once_read(node, build)

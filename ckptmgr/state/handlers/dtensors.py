@@ -10,10 +10,11 @@ import torch
 
 from ckptmgr._compat import torch as compat
 from ckptmgr.format.boxes import Shape
-from ckptmgr.state.handler import Unsupported
+from ckptmgr.state.handler import Unsupported, handler_of
 from ckptmgr.state.handlers.base import register
 from ckptmgr.state.handlers.tensors import TensorHandler
 from ckptmgr.state.records import Block
+from ckptmgr.state.tensors import local_part
 
 Runs = list[range]
 """The indices along one dimension that a rank holds, in the order in which it holds them."""
@@ -40,6 +41,14 @@ def replicated_like(dtensor: Any, local: torch.Tensor) -> Any:
     return package.DTensor.from_local(local, mesh, [package.Replicate()] * mesh.ndim)
 
 
+def sharded_like(dtensor: Any, local: torch.Tensor) -> Any:
+    """`local` as this rank's part of a DTensor with the layout of `dtensor`."""
+    layout = dtensor.device_mesh, dtensor.placements
+    new = type(dtensor).from_local(local, *layout, shape=dtensor.shape, stride=dtensor.stride())
+    # `from_local` moves it to the mesh's device, though `dtensor` may be offloaded.
+    return new if new.device == dtensor.device else new.to(dtensor.device)
+
+
 @register
 class DTensorHandler(TensorHandler):
     priority = 50
@@ -48,7 +57,11 @@ class DTensorHandler(TensorHandler):
         return is_dtensor(value)
 
     def local_part(self, value: Any) -> Any:
-        return compat.local_tensor(value)
+        return local_part(compat.local_tensor(value))
+
+    def filled(self, live: Any) -> None:
+        local = compat.local_tensor(live)
+        handler_of(local).filled(local)
 
     def blocks(self, value: Any, local: Any) -> list[Block]:
         mesh, shape = value.device_mesh, tuple(value.shape)

@@ -4,6 +4,7 @@ Their `state_dict` and `load_state_dict` alone do not resume exactly: both make 
 draws from a generator. So the node also has the loader's generators and epoch numbers.
 """
 
+import logging
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -12,9 +13,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from ckptmgr._compat import torchdata
+from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
 from ckptmgr.format import tree
-from ckptmgr.state.handlers.base import Encoder, Node, RestorePlan, register
+from ckptmgr.state.handler import Unsupported
+from ckptmgr.state.handlers.base import Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.handlers.state_dicts import StateDictHandler
+
+logger = logging.getLogger(__name__)
+
+_USE_STATEFUL = "Use torchdata.stateful_dataloader.StatefulDataLoader, which takes its arguments."
 
 
 @register
@@ -39,6 +46,11 @@ class LoaderHandler(StateDictHandler):
         return ["loader", node, started, encoder.entries(generators | epochs, path)]
 
     def update(self, plan: RestorePlan, node: Node, path: str, live: Any, is_top: bool) -> Any:
+        if isinstance(live, DataLoader):
+            raise StateMismatchError(
+                f"{plan.where(path)} is the state of a loader, but the target is a plain "
+                f"DataLoader, which cannot take it. {_USE_STATEFUL}"
+            )
         return plan.replacement(node, path, live)
 
     def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
@@ -53,6 +65,24 @@ class LoaderHandler(StateDictHandler):
         for name, generator in _generators(live).items():
             if name in own:
                 plan.value(own[name], f"{path}/{name}", generator)
+
+
+@register
+class PlainLoaderHandler(Handler):
+    """A loader without a state dict, or its iterator. Neither tells how far it has come."""
+
+    priority = 5
+
+    def claims(self, value: Any) -> bool:
+        is_iterator = type(value).__module__ == DataLoader.__module__ and hasattr(value, "__next__")
+        return is_iterator or isinstance(value, DataLoader)
+
+    def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
+        problem = f"a plain DataLoader does not keep its position. {_USE_STATEFUL}"
+        if encoder.allow_pickle and isinstance(value, DataLoader):
+            logger.warning("%r is pickled, but %s", path, problem)
+            raise Unsupported("it is a plain DataLoader")
+        raise UnsupportedTypeError(f"Cannot save {path!r}: {problem}")
 
 
 def _sampler(loader: Any) -> Any:

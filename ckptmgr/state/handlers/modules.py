@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptmgr._compat import bitsandbytes, deepspeed
 from ckptmgr._compat import torch as compat
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
@@ -19,7 +20,7 @@ from ckptmgr.state.load.strict import listed
 from ckptmgr.state.module_view import ModuleView, accepts
 from ckptmgr.state.save.encode import are_plain_keys
 from ckptmgr.state.save.merge import NodesByRank, argument, by_key, merge_entries
-from ckptmgr.state.tensors import local_part
+from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, is_ordinary, local_part, same_bits
 from ckptmgr.state.wrappers import Sharded
 
 logger = logging.getLogger(__name__)
@@ -116,6 +117,7 @@ def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> 
             f"Cannot resume into {path!r}: its FullyShardedDataParallel (FSDP1) gives a state dict "
             "on rank 0 only, so the others would load nothing. Resume with rank0_only=False."
         )
+    refuse_deepspeed([part.module for part in view.parts], path)
     saved = node[1]
     if type(saved) is not dict:
         saved = {plan.key(key, path): item for key, item in tree.pairs(saved)}
@@ -152,6 +154,17 @@ def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> 
     plan.actions.append(lambda: _load(view, values, metadata, path))
 
 
+def refuse_deepspeed(modules: list[nn.Module], path: str) -> None:
+    """Raise if DeepSpeed keeps the values of these modules' parameters elsewhere."""
+    if deepspeed.manages_weights(modules):
+        raise UnsupportedTypeError(
+            f"Cannot resume into {path!r}: DeepSpeed keeps its own copies or partitions of these "
+            "weights, and its next step would overwrite what a resume loads. Use "
+            "engine.save_checkpoint and engine.load_checkpoint, or to load only the weights, "
+            "resume into the module before deepspeed.initialize and outside zero.Init."
+        )
+
+
 def _entry(plan: RestorePlan, node: Node, path: str, view: ModuleView, key: Any) -> Any:
     target = view.state[key]
     if not is_tensor(target) or compat.is_extra_state(key):
@@ -167,6 +180,8 @@ def _resizes_itself(view: ModuleView, key: Any, target: Any) -> bool:
     """Whether a tensor takes its shape from what it loads, as in observers and in metrics."""
     prefix, dot, name = str(key).rpartition(".")
     part = view.by_clean.get(prefix + dot)
+    if bitsandbytes.is_packed_state(key):
+        return True
     if part is None or torch.nn.parameter.is_lazy(target):
         return False
     module = part.module
@@ -198,4 +213,16 @@ def _load(view: ModuleView, values: dict[Any, Any], metadata: Any, path: str) ->
     with torch.inference_mode(is_inference), torch.no_grad():
         result = module.load_state_dict(state, **lenient)
     if refused := [key for key in getattr(result, "unexpected_keys", ()) if key in view.raw_state]:
-        logger.warning("%r gives the keys %s, but does not load them", path, listed(refused))
+        bitsandbytes.load_quant_states({part.raw: part.module for part in view.parts}, state)
+        # A tensor that was filled in place is loaded, whatever `load_state_dict` says.
+        held = module.state_dict()
+        if lost := [key for key in refused if not _is_equal(held.get(key), state.get(key))]:
+            logger.warning("%r gives the keys %s, but does not load them", path, listed(lost))
+
+
+def _is_equal(held: Any, loaded: Any) -> bool:
+    a, b = local_part(held), local_part(loaded)
+    if type(a) in PLAIN and type(b) in PLAIN and a.dtype in DTYPE_NAMES:
+        is_alike = is_ordinary(a) and is_ordinary(b) and (a.dtype, a.shape) == (b.dtype, b.shape)
+        return is_alike and same_bits(a, b)
+    return type(a) is type(b) and type(a) in tree.SCALARS and a == b

@@ -54,7 +54,9 @@ class StateDictHandler(Handler):
         if not _is_object(node) and tag not in (*tree.MAPPINGS, "custom", "pickle"):
             raise plan.mismatch(path, f"is not a state dict, but the target is {self.description}")
         inner = node[1] if tag in ("state", "loader") else node
-        has_use = needs_bytes(inner) or any(map(_is_object, tree.nodes(inner)))
+        has_use = needs_bytes(inner) or any(
+            _is_object(each) or each[0] == "instance" for each in tree.nodes(inner)
+        )
         present = self.present_state(live) if has_use else None
         plan.after(plan.value(inner, path, present), live.load_state_dict)
         if not isinstance(live, Optimizer | LRScheduler):

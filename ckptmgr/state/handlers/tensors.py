@@ -1,12 +1,13 @@
 """Dense tensors, and the base of the handlers of other tensors."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
-from ckptmgr.state.handler import Unsupported
+from ckptmgr.state.handler import Unsupported, handler_of
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.tensors import PLAIN, local_part
 
@@ -28,7 +29,7 @@ class TensorHandler(Handler):
         return isinstance(value, torch.Tensor)
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
-        role = _role_of(value) if isinstance(value, torch.Tensor) else None
+        role = role_of(value) if isinstance(value, torch.Tensor) else None
         node = encoder.tensor(value, path, False, role == "frozen_parameter")
         return [*node, role] if role and node[0] == "tensor" else node
 
@@ -45,6 +46,8 @@ class TensorHandler(Handler):
         if torch.nn.parameter.is_lazy(live):
             return self.decode(plan, node, path, None)
         if plan.tensors.fill(node[1], live, path, must=must):
+            if type(live) not in PLAIN:
+                plan.actions.append(partial(handler_of(live).filled, live))
             return live
         return _in_role(plan, node, path, plan.tensors.private(node[1], local_part(live).device))
 
@@ -57,22 +60,26 @@ class TensorHandler(Handler):
         local.copy_(state)
 
 
-def _role_of(tensor: torch.Tensor) -> str | None:
+def role_of(tensor: torch.Tensor) -> str | None:
     """The *role* argument of a tensor's node."""
     if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
         return "parameter" if tensor.requires_grad else "frozen_parameter"
     return "grad" if tensor.requires_grad else None
 
 
+def with_role(tensor: torch.Tensor, role: str | None) -> torch.Tensor:
+    """An alias of `tensor` that has this role."""
+    alias = tensor.detach().requires_grad_(role == "grad")
+    is_parameter = role in ("parameter", "frozen_parameter")
+    return torch.nn.Parameter(alias, role == "parameter") if is_parameter else alias
+
+
 def _in_role(decoder: Decoder, node: Node, path: str, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, or an alias of it that has the role in `node`. Tied nodes get the same alias."""
     role = node[2] if len(node) > 2 else None
-    if role == _role_of(tensor):
+    if role == role_of(tensor):
         return tensor
     if (key := (id(tensor), role)) not in decoder.aliases:
         with decoder.parsing(path):
-            alias = tensor.detach().requires_grad_(role == "grad")
-            if role in ("parameter", "frozen_parameter"):
-                alias = torch.nn.Parameter(alias, role == "parameter")
-        decoder.aliases[key] = tensor, alias
+            decoder.aliases[key] = tensor, with_role(tensor, role)
     return decoder.aliases[key][1]

@@ -40,6 +40,8 @@ class Decoder:
         self.local_folders: dict[WantedFolder, Path] = {}
         #: Whether a type that is not registered is an error, or gives its encoded form.
         self.needs_types = False
+        #: By name, the classes that the live objects show. None until one is needed.
+        self.classes: dict[str, type] | None = None
         self.allow_pickle = allow_pickle
         #: By a new tensor's id and an autograd role: that tensor, and its alias in that role.
         self.aliases: dict[tuple[int, str | None], tuple[torch.Tensor, torch.Tensor]] = {}
@@ -95,7 +97,7 @@ class Decoder:
         try:
             hash(key)
         except TypeError:
-            if names := [each[1] for each in tree.nodes(node) if each[0] == "custom"]:
+            if names := [n[-2] for n in tree.nodes(node) if n[0] in ("custom", "instance")]:
                 raise self.unregistered(names[0], path) from None
             raise tree.malformed(self.where(path), "a key is not hashable") from None
         return key

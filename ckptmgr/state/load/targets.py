@@ -86,6 +86,7 @@ class Targets:
             and (address := live.data_ptr())
             and address not in self._by_address
             and 0 not in shape
+            and not tensors.is_freed(live)
         ):
             target = Target(name, self.rank, [((0,) * len(shape), live)], True)
             self.all.append(target)
@@ -94,15 +95,24 @@ class Targets:
             return True
         return self._fill_any(name, entry, live, path, must, if_free)
 
+    def check_usable(self, live: Any, path: str) -> None:
+        """Raise unless a tensor has memory to fill."""
+        if tensors.is_on_meta(live):
+            raise StateMismatchError(
+                f"{path!r} is on the meta device, where it can hold no values. Materialize it "
+                "first, for example with to_empty(), or resume before it is offloaded."
+            )
+        if tensors.has_lost_values(live):
+            raise StateMismatchError(
+                f"Cannot resume into {path!r}: its storage has been freed, as FSDP and offloading "
+                "do between uses. Resume into the module that owns it."
+            )
+
     def _fill_any(
         self, name: str, entry: TensorEntry, live: Any, path: str, must: bool, if_free: bool
     ) -> bool:
         local = tensors.local_part(live)
-        if tensors.is_on_meta(local):
-            raise StateMismatchError(
-                f"{path!r} is on the meta device, where it can hold no values. "
-                "Materialize it first, for example with to_empty()."
-            )
+        self.check_usable(local, path)
         must = must or local is not live
         try:
             _, shape, blocks = local_blocks(live, per_rank=self.rank is not None)
@@ -141,8 +151,6 @@ class Targets:
     def _fill_block(
         self, name: str, offset: Shape, block: torch.Tensor, path: str, if_free: bool
     ) -> bool:
-        if block.untyped_storage().nbytes() == 0:
-            raise StateMismatchError(f"Cannot resume into {path!r}: its storage has been freed.")
         claims, key = self._by_address.setdefault(block.data_ptr(), []), view_key(block)
         tied = next((claim for claim in claims if view_key(claim.blocks[0][1]) == key), None)
         if tied and (tied.name, tied.rank, tied.blocks[0][0]) == (name, self.rank, offset):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.index import MAX_DEPTH, Node
-from ckptmgr.state.handler import Unsupported, claimant, handler_of
+from ckptmgr.state.handler import BY_TAG, Handler, Unsupported, claimant, handler_of
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.records import Captured
 from ckptmgr.state.save.tensor_list import TensorList
+from ckptmgr.state.tensors import PLAIN
 
 _ONLY_STRINGS = frozenset({str})
 _INT64 = range(-(1 << 63), 1 << 63)
@@ -84,7 +86,7 @@ class Encoder:
         handler = handler_of(value)
         if handler.family == "plain":
             try:
-                return handler.encode(self, value, path)
+                return self._pickled(handler, value, path) or handler.encode(self, value, path)
             except Unsupported as why:
                 return handler.encode_fallback(self, value, path, why)
         if self.in_key:
@@ -100,10 +102,22 @@ class Encoder:
 
     def tensor(self, value: Any, path: str, is_buffer: bool, frozen: bool) -> Node:
         """The node of a tensor's values, without `requires_grad`."""
+        # The pickles of equal tensors differ between processes, and would pass for a mismatch.
+        may_pickle = self.allow_pickle and (self.world_size == 1 or self.tensors.per_rank)
+        if may_pickle and (type(value) not in PLAIN or value.is_quantized):  # noqa: SIM102
+            if node := self._pickled(claimant(value), value, path):
+                return node
         try:
             return ["tensor", self.tensors.add(value, self.owner, path, is_buffer, frozen)]
         except Unsupported as why:
             return claimant(value).encode_fallback(self, value, path, why)
+
+    def _pickled(self, handler: Handler, value: Any, path: str) -> Node:
+        """A pickle of `value` if its handler prefers one and it loads again, or else None."""
+        if handler.prefers_pickle and self.allow_pickle:
+            with suppress(UnsupportedTypeError):
+                return BY_TAG["pickle"].encode_fallback(self, value, path, Unsupported())
+        return None
 
     def _own_tree(self, value: Any, path: str) -> Node:
         """Put the tree of `value` in this rank's section, and return a reference to it."""

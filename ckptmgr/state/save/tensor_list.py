@@ -1,14 +1,20 @@
 """The tensors of one save: each gets a name, and tied ones are listed once."""
 
+import gc
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from ckptmgr._compat import deepspeed
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.state.records import LocalTensor
 from ckptmgr.state.tensors import (
     DTYPE_NAMES,
     PLAIN,
+    STRIDED,
+    has_lost_values,
+    is_freed,
     is_on_meta,
     is_ordinary,
     local_blocks,
@@ -32,7 +38,7 @@ class TensorList:
         """The name under which `value` is stored. Raises `Unsupported`."""
         if type(value) in PLAIN and is_ordinary(value):
             dtype, address, shape = DTYPE_NAMES.get(value.dtype), value.data_ptr(), (*value.shape,)
-            if dtype and address and 0 not in shape:
+            if dtype and address and 0 not in shape and not is_freed(value):
                 first = self._by_address.get(address)
                 if first is not None and (tied := self._tied(first, value)):
                     return self._again(tied, is_buffer, frozen)
@@ -65,15 +71,39 @@ class TensorList:
         if is_on_meta(value):
             raise UnsupportedTypeError(
                 f"Cannot save {path!r}: it is on the meta device, and has no values. "
-                "Materialize it, or leave it out."
+                "Materialize it, or leave it out. If it is offloaded, save a state dict that has "
+                "the values, such as accelerate.utils.get_state_dict_offloaded_model(model)."
+            )
+        if has_lost_values(value):
+            raise UnsupportedTypeError(
+                f"Cannot save {path!r}: its storage has been freed, as FSDP and offloading do "
+                "between uses. Save the state dict of the module that owns it."
+            )
+        if self._is_partitioned(value, path):
+            raise UnsupportedTypeError(
+                f"Cannot save {path!r}: DeepSpeed's ZeRO-3 has partitioned it, and left an empty "
+                "placeholder. Use engine.save_checkpoint, or to keep only the weights, save "
+                "within deepspeed.zero.GatheredParameters(model.parameters())."
             )
         local, shape, blocks = local_blocks(value, per_rank=self.per_rank)
-        if blocks and local.untyped_storage().nbytes() == 0:
-            raise UnsupportedTypeError(f"Cannot save {path!r}: its storage has been freed.")
         blocks = [(offset, block.resolve_conj().resolve_neg()) for offset, block in blocks]
         live = local if type(value) is Sharded else value
         dtype = DTYPE_NAMES[local.dtype]
         return LocalTensor(path, owner, dtype, shape, blocks, live, self.per_rank)
+
+    def _is_partitioned(self, value: Any, path: str) -> bool:
+        if deepspeed.is_partitioned(value):
+            return True
+        # A state dict has a detached tensor, which has nothing of its parameter but the storage.
+        if type(value) is not torch.Tensor or value.layout is not STRIDED or value.is_nested:
+            return False
+        is_suspect = value.shape == (0,) and (deepspeed.is_imported() or path.endswith("weight"))
+        return is_suspect and any(value.untyped_storage() is s for s in self._placeholders)
+
+    @cached_property
+    def _placeholders(self) -> list[torch.UntypedStorage]:
+        found = (each for each in gc.get_objects() if issubclass(type(each), torch.nn.Parameter))
+        return [each.untyped_storage() for each in found if deepspeed.is_partitioned(each)]
 
     def _tied(self, first: LocalTensor, value: torch.Tensor) -> LocalTensor | None:
         views = (first, *self._other_views.get(value.data_ptr(), ()))

@@ -205,7 +205,6 @@ def freed():
     [
         (lambda: torch.ones(2, device="meta"), "meta device"),
         (lambda: torch.ones(2).as_subclass(Odd), "Odd"),
-        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "quantized"),
         (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
         (lambda: nn.LazyLinear(2), "lazy"),
         (freed, "freed"),

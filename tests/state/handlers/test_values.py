@@ -289,7 +289,7 @@ class Config:
 def test_dataclasses_enums_and_named_tuples_register_without_functions():
     value = {Mode.READ: Config(Mode.READ | Mode.WRITE, Point(torch.ones(2), 2))}
     with pytest.raises(UnsupportedTypeError, match=r"Mode.*register_type"):
-        Memory({"a": value})
+        Memory({"a": value}).resume({"a": {}})
     for cls in (Mode, Point, Config):
         register_type(cls)
     assert_same(Memory({"a": value}).resume({"a": {}})["a"], value)

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
+from ckptmgr._compat import torch as compat
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node, TensorEntry
 from ckptmgr.state.handler import is_tensor
-from ckptmgr.state.handlers import containers
-from ckptmgr.state.handlers.dtensors import is_dtensor, replicated_like
+from ckptmgr.state.handlers import containers, subclasses
+from ckptmgr.state.handlers.dtensors import is_dtensor, replicated_like, sharded_like
 from ckptmgr.state.load.deferred import Deferred, now
 from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, local_part
@@ -32,8 +33,10 @@ class ParameterState:
             return self._tensor(node[1], path, live)
         if tag in ("dict", "list", "tuple"):
             return containers.decode_with(self.value, plan, node, path, live)
+        if tag in subclasses.TAGS and not subclasses.is_like(live, node):
+            return subclasses.new_like(plan, node, path, self._parameter, None)
         value = plan.value(node, path, live)
-        if tag in tree.TENSORS:
+        if tag in tree.TENSORS and tag not in subclasses.TAGS:
             return Deferred(lambda: now(value).to(self._parameter.device))
         return value
 
@@ -70,6 +73,10 @@ class ParameterState:
         like = parameter if self._plan.tensors.rank is None else local_part(parameter)
         is_dense = (type(like) in PLAIN or is_dtensor(like)) and like.layout is torch.strided
         if is_dense and like.shape == entry.shape:
+            if is_dtensor(parameter) and type(local := compat.local_tensor(parameter)) not in PLAIN:
+                # The state is plain, but `empty_like` may keep the parameter's subclass.
+                plain = torch.empty(local.shape, dtype=dtype, device=local.device)
+                return sharded_like(parameter, plain)
             return torch.empty_like(parameter, dtype=dtype)
         tensor = torch.empty(entry.shape, dtype=dtype, device=parameter.device)
         return replicated_like(parameter, tensor) if is_dtensor(parameter) else tensor
