@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.pipeline.closer import Closer
 from ckptmgr.pipeline.context import CacheDir, Context
-from ckptmgr.pipeline.save.background import at_exit
 from ckptmgr.retention import Rule
 from ckptmgr.storage.backends.paths import Location, Options, normalize_url
 from ckptmgr.storage.io.progress import Progress
@@ -87,6 +87,7 @@ class CheckpointManager:
         }
         self._replicated = ReplicatedRun(path, **where)
         self._context = Context(run_url=self._replicated.primary.backend.url, **how)
+        self._closer = Closer(self, self._context, self._replicated)
         # A copy may be opened in another working folder, so it gets no relative path.
         where["mirrors"] = [
             (normalize_url(each[0]), each[1])
@@ -145,7 +146,8 @@ class CheckpointManager:
         resumed = resume_objects(self._context, selection, objs, strict)
         if resumed is None and not missing_ok:
             raise selection.empty_error()
-        self._mirror_at_exit()
+        self._replicated.lineage.resumed(selection, in_place=True)
+        self._closer.arm(self._saver)
         return resumed
 
     def load(
@@ -155,14 +157,17 @@ class CheckpointManager:
         from ckptmgr.pipeline.load.resume import load_objects
 
         self._join()
-        return load_objects(self._context, self._replicated.select(number), keys)
+        selection = self._replicated.select(number)
+        loaded = load_objects(self._context, selection, keys)
+        self._replicated.lineage.resumed(selection, in_place=False)
+        return loaded
 
     def list(self) -> builtins.list[Checkpoint]:
         """The committed checkpoints, oldest first."""
         return self._replicated.list()
 
     def latest(self) -> Checkpoint | None:
-        """The checkpoint with the highest number, or None if the run is empty."""
+        """The checkpoint that a resume would try first, or None if the run is empty."""
         return self._replicated.latest()
 
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Checkpoint | None:
@@ -203,20 +208,13 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Finish the pending save and the copies to mirrors, and raise if either failed."""
-        self._join()
-        try:
-            # Rank 0 alone copies to the mirrors, or the ranks would race for the same claims.
-            if self._context.leads:
-                self._replicated.wait()
-        finally:
-            if self._saver is not None:
-                self._saver.wait()
+        self._closer.wait(self._saver)
 
     def close(self) -> None:
         """`wait`, then release memory, threads and connections. The manager stays usable."""
         self._join()
         with ExitStack() as stack:
-            stack.callback(at_exit, self, None)
+            stack.callback(self._closer.disarm)
             stack.callback(self._replicated.close)
             stack.callback(self._context.close)
             if self._saver is not None:
@@ -242,22 +240,18 @@ class CheckpointManager:
         return f"CheckpointManager({self._context.run_url!r})"
 
     def _saving(self) -> Saver:
-        self._mirror_at_exit()
-        if self._saver is not None:
-            return self._saver
-        from ckptmgr.pipeline.save.saver import Saver
+        saver = self._saver
+        if saver is None:
+            from ckptmgr.pipeline.save.saver import Saver
 
-        # Atomic, so that two threads which save for the first time get the same one.
-        saver: Saver = vars(self).setdefault("_saver", Saver(self._context, self._replicated))
+            # Atomic, so that two threads which save for the first time get the same one.
+            saver = vars(self).setdefault("_saver", Saver(self._context, self._replicated))
+        self._closer.arm(saver)
         return saver
 
     def _join(self) -> None:
         if self._saver is not None:
             self._saver.join()
-
-    def _mirror_at_exit(self) -> None:
-        if self._replicated.runs[1:]:
-            at_exit(self, self.wait)
 
 
 class ReadOptions(TypedDict, total=False):

@@ -163,7 +163,7 @@ class Committer(ForkSafe):
         """Collective: check the files of all ranks, and publish. Then rank 0 alone prunes.
 
         Rank 0 calls `manifest_of` with each rank's `report`, whose type is `kind`. That call may
-        still `write`. The commit sets the manifest's `id` and `nbytes`.
+        still `write`. The commit sets the manifest's `id`, `nbytes` and `history`.
         """
 
         def publish() -> tuple[bytes, str]:
@@ -173,7 +173,12 @@ class Committer(ForkSafe):
             sizes = {
                 name: size for own, _, _ in reports for name, size in own.items()
             } | commit.sizes
-            filled = structs.replace(manifest, id=commit.checkpoint_id, nbytes=sum(sizes.values()))
+            filled = structs.replace(
+                manifest,
+                id=commit.checkpoint_id,
+                history=self._replicated.history_for(commit.number),
+                nbytes=sum(sizes.values()),
+            )
             checkpoint = commit.claim.publish(data := encode_manifest(filled), sizes)
             if commit.reuse.previous is None:
                 self._damage.forbids_reuse = False

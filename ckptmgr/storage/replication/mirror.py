@@ -6,15 +6,16 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
 from ckptmgr.retention import Rule
 from ckptmgr.storage.catalog.catalog import CatalogEntry
 from ckptmgr.storage.catalog.names import Names
+from ckptmgr.storage.catalog.ranking import Branches, Ranking
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.replication.copy import ConflictError, Copier, complete, is_there
+from ckptmgr.storage.replication.lineage import Lineage, look_at_head
 from ckptmgr.storage.run.run import Run
 from ckptmgr_aio.cancel import Cancelled, CancelScope
 from ckptmgr_aio.forks import ForkSafe
@@ -34,8 +35,9 @@ class Primary(ForkSafe):
     A checkpoint is not pruned while a mirror copies it. That prune runs when the copy ends.
     """
 
-    def __init__(self, run: Run, rule: Rule | None) -> None:
+    def __init__(self, run: Run, rule: Rule | None, lineage: Lineage) -> None:
         self.run = run
+        self.lineage = lineage
         self.rule = rule
         self.deleted: set[int] = set()
         self.late_prunes = 0
@@ -59,7 +61,10 @@ class Primary(ForkSafe):
         """The numbers that the mirrors should hold, newest first."""
         damage = self.run.catalog.damage
         passed = (damage.numbers - damage.unreported) | self.deleted
-        return sorted(names.finals - passed, reverse=True)
+        return sorted(names.finals - passed - self.losing(names), reverse=True)
+
+    def losing(self, names: Names) -> set[int]:
+        return self._branches().losing_in(self.run.catalog, names)
 
     @contextmanager
     def pruning(self) -> Iterator[set[int]]:
@@ -70,7 +75,7 @@ class Primary(ForkSafe):
     def committed(self, number: int) -> None:
         with self.pruning() as held:
             self.last_commit, self._owes_prune = number, bool(held)
-            self.run.tidy(self.rule, number, held)
+            self.run.tidy(self.rule, number, held, self._branches())
 
     @contextmanager
     def holding(self, number: int) -> Iterator[None]:
@@ -84,11 +89,14 @@ class Primary(ForkSafe):
                 if self._owes_prune:
                     self._prune_late()
 
+    def _branches(self) -> Branches:
+        return self.lineage.branches(self.run.catalog)
+
     def _prune_late(self) -> None:
         self._owes_prune = bool(self._held)
         self.late_prunes += 1
         try:
-            self.run.tidy(self.rule, None, set(self._held))
+            self.run.tidy(self.rule, None, set(self._held), self._branches())
         except Exception as error:
             logger.warning("Could not prune %s: %s", self.run.backend.url, error)
 
@@ -97,7 +105,8 @@ class Mirror(ForkSafe):
     """Works in passes, on its own thread, which ends when there is nothing to do.
 
     A pass copies what the mirror lacks, newest first, and then prunes the mirror. It never
-    overwrites a checkpoint there, and prunes only once the newest has arrived.
+    overwrites a checkpoint there, and prunes only once the newest has arrived. It copies and
+    prunes nothing of a losing branch.
     """
 
     def __init__(self, primary: Primary, run: Run) -> None:
@@ -109,6 +118,10 @@ class Mirror(ForkSafe):
         #: Numbers that the mirror was seen to hold with the right id, and whether pinned.
         self._copied: dict[int, bool] = {}
         self._refused: set[int] = set()
+        #: Numbers whose pin has changed. Only a pass takes them, so it cannot overwrite the news.
+        self._outdated: set[int] = set()
+        #: By number, the id of each copy whose pin may have crossed an `unpin`.
+        self._unsure_pins: dict[int, str] = {}
         super().__init__()
 
     def _reset(self) -> None:
@@ -132,8 +145,7 @@ class Mirror(ForkSafe):
 
     def compare_again(self, number: int) -> None:
         """Have the next pass compare `number` afresh."""
-        self._copied.pop(number, None)
-        self._refused.discard(number)
+        self._outdated.add(number)
 
     def wake(self, *, thorough: bool = False) -> int:
         """Ask for a pass, and return its ticket."""
@@ -167,6 +179,12 @@ class Mirror(ForkSafe):
             why = self._failure if self._done >= ticket else "it gives no answer"
         what = "the newest checkpoint" if self._newest is None else f"checkpoint {self._newest}"
         return f"The mirror {self.run.backend.url} lacks {what}: {why}"
+
+    def wait_until_idle(self) -> bool:
+        """Wait for the passes that were asked for, and their retries. True if it has the newest."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running)
+            return self._newest is not None and (self._newest < 0 or self._newest in self._copied)
 
     def close(self, timeout: float) -> None:
         with ReleaseOnError(self._changed), self._changed:
@@ -216,15 +234,24 @@ class Mirror(ForkSafe):
         source, target = self._primary.run.catalog, self.run.catalog
         if ticket > self._done:  # A retry must keep the result that a `wait` has yet to read.
             self._newest = self._ahead = None
+        while self._outdated:
+            self._copied.pop(number := self._outdated.pop(), None)
+            self._refused.discard(number)
+        self._primary.lineage.meet_mirrors()
         ours = source.names()
         numbers = self._primary.to_copy(ours)
         if thorough:
             source.look_all(numbers[:_RECENT], ours)
         newest = next((n for n in numbers if self._is_checkpoint(n, ours)), -1)
         self._newest = newest
-        if newest < 0:
+        if newest < 0 and self._primary.lineage.saved is None:
             return True
-        theirs = target.names()
+        theirs = look_at_head(target)
+        self._settle_pins()
+        ranking = self._primary.lineage.compare(source, target)
+        if newest < 0 or (ranking and any(loser.catalog is source for loser in ranking.losers)):
+            self._newest, self._ahead = -1, self._find_outranked(ranking)
+            return True
         self._copied = {n: pin for n, pin in self._copied.copy().items() if n in theirs.finals}
         self._ahead = self._find_ahead(ours, theirs)
         self._refused.discard(newest)
@@ -240,6 +267,20 @@ class Mirror(ForkSafe):
         self._prune()
         return self._asked == ticket
 
+    def _find_outranked(self, ranking: Ranking | None) -> str | None:
+        """The manager may have gone on from an old disk while the mirror did not answer."""
+        saved = self._primary.lineage.saved
+        if saved is None or ranking is None or not ranking.history.rejects(saved):
+            return None
+        problem = (
+            f"Checkpoint {saved.number}, which was just saved, is on a losing branch and is not "
+            f"mirrored: a resume would take {ranking.winner.path}. Call resume to go on from "
+            "that one. To go on from this one instead, resume it by the record that its save "
+            "returned, or by its number, and save again"
+        )
+        logger.warning("%s", problem)
+        return problem
+
     def _find_ahead(self, ours: Names, theirs: Names) -> str | None:
         """A save made while the mirror was down may have a lower number than an older one there."""
         last = self._primary.last_commit
@@ -250,8 +291,8 @@ class Mirror(ForkSafe):
         for number in sorted((n for n in theirs.finals if n > top), reverse=True):
             if (entry := self.run.catalog.look(number, theirs)).status == "ok":
                 problem = (
-                    f"A resume would take the mirror's {entry.path} and not checkpoint {last}, "
-                    "which was just saved. Save again, which numbers after it, or delete it"
+                    f"A resume on another node would take {entry.path} and not checkpoint {last}, "
+                    "which was just saved. Save again, which numbers after it"
                 )
                 logger.warning("%s", problem)
                 return problem
@@ -274,6 +315,7 @@ class Mirror(ForkSafe):
         """After a restart most are there already, so they are looked at several at once."""
         sources = self._primary.run.catalog.look_all(numbers, ours)
         for entry, there in zip(sources, self.run.catalog.look_all(numbers, theirs), strict=True):
+            self._primary.lineage.note_own(entry)
             with suppress(ConflictError):
                 if is_there(entry, there) and entry.pinned <= there.pinned and not there.claimed:
                     self._copied[entry.number] = there.pinned
@@ -299,20 +341,40 @@ class Mirror(ForkSafe):
     def _copy(self, entry: CatalogEntry) -> None:
         number = entry.number
         there = self.run.catalog.look(number)
+        self._primary.lineage.note_own(entry)
+        if entry.pinned and entry.checkpoint:
+            self._unsure_pins[number] = entry.checkpoint.id
         if is_there(entry, there):
             self._check_sizes(there)
             complete(entry, there, self.run)
         else:
             CancelScope(self._check_open).run(self._copier.copy, entry, number, Progress())
             self._has_copied = True
-            # An unpin or a delete that came meanwhile found nothing here to act on.
-            if entry.pinned and not self._primary.run.catalog.look(number).pinned:
-                self.run.unpin(number)
-                entry = replace(entry, pinned=False)
+            # A delete that came meanwhile found nothing here to act on.
             if number in self._primary.deleted:
+                self.run.unpin(number)
                 self.run.delete(number)
                 return
         self._copied[number] = entry.pinned
+        self._settle_pins()
+
+    def _settle_pins(self) -> None:
+        """Take back a pin that was written here after `unpin` had looked.
+
+        Each side acts first and then looks at the other, so one of the two sees the pin.
+        """
+        source = self._primary.run.catalog
+        for number, checkpoint_id in self._unsure_pins.copy().items():
+            is_pinned = True
+            while (entry := source.look(number)).exists and entry.pinned != is_pinned:
+                there = self.run.catalog.look(number).checkpoint
+                if there is None or there.id != checkpoint_id:
+                    break
+                (self.run.pin if entry.pinned else self.run.unpin)(number)
+                is_pinned = entry.pinned
+                if number in self._copied:
+                    self._copied[number] = is_pinned
+            del self._unsure_pins[number]
 
     def _check_sizes(self, there: CatalogEntry) -> None:
         try:
@@ -326,7 +388,9 @@ class Mirror(ForkSafe):
         # A manager that has only read leaves the mirror as it is.
         if self._newest in self._copied and (self._has_copied or self._primary.has_committed):
             ours = self._primary.run.catalog.names()
-            self.run.tidy(self._primary.rule, None, ours.finals | self._refused)
+            spare = (ours.finals - self._primary.losing(ours)) | self._refused
+            branches = self._primary.lineage.branches(self.run.catalog)
+            self.run.tidy(self._primary.rule, None, spare, branches)
 
     def _check_open(self) -> None:
         """What cancels a copy. That the copy asks also shows `wait` that it still moves."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING
@@ -14,16 +15,18 @@ from ckptmgr.errors import (
     StorageError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.format.history import History
 from ckptmgr.retention import Mode, Rule, as_number, as_rule, best_of, check_ranking
 from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
-from ckptmgr.storage.catalog.fan_out import Answers, FanOut
+from ckptmgr.storage.catalog.fan_out import PATIENCE, Answers, FanOut
 from ckptmgr.storage.catalog.replica import Replica
-from ckptmgr.storage.catalog.selection import Found, Selection, list_checkpoints, look_up
+from ckptmgr.storage.catalog.selection import Found, Selection, id_of, list_checkpoints, look_up
 from ckptmgr.storage.commit.claim import Claim
 from ckptmgr.storage.io.contents import reading
 from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.replication.lineage import Lineage, look_at_head
 from ckptmgr.storage.run.run import Checkpoints, Paths, Run
 
 if TYPE_CHECKING:
@@ -66,12 +69,13 @@ class ReplicatedRun:
         for run in self.runs if self.rule is not None else self.runs[1:]:
             run.backend.check_writable()
         self._fan_out = FanOut([run.catalog for run in self.runs])
+        self.lineage = Lineage(self._fan_out)
         self._mirrored: Primary | None = None
         self._mirrors: tuple[Mirror, ...] = ()
         if self.runs[1:]:
             from ckptmgr.storage.replication import mirror
 
-            self._mirrored = mirror.Primary(self.primary, self.rule)
+            self._mirrored = mirror.Primary(self.primary, self.rule, self.lineage)
             self._mirrors = tuple(mirror.Mirror(self._mirrored, run) for run in self.runs[1:])
 
     def claim(self, checkpoint_id: str) -> Claim:
@@ -80,7 +84,7 @@ class ReplicatedRun:
             self._fan_out.has_listed = True
             # On a new node that did not resume, 0 would sort before all that the mirrors hold.
             is_empty = not self.primary.catalog.names().finals
-            self._fan_out.prefetch(Catalog.names, _FIRST_LISTING if is_empty else 0)
+            self._fan_out.prefetch(look_at_head, _FIRST_LISTING if is_empty else 0)
         tops = [names.top for run in self.runs[1:] if (names := run.catalog.last)]
         return self.primary.claim(checkpoint_id, at_least=max(tops, default=-1) + 1)
 
@@ -92,6 +96,10 @@ class ReplicatedRun:
             return make_room(self.primary, self.rule)
         with self._mirrored.pruning() as held:
             return make_room(self.primary, self.rule, held)
+
+    def history_for(self, number: int) -> History:
+        """What the manifest of the save that has claimed `number` records."""
+        return self.lineage.next(self.primary.catalog, number)
 
     def committed(self, checkpoint: Checkpoint) -> None:
         """Prune by the rule, and wake the mirrors. A failure warns, since the save is safe."""
@@ -145,12 +153,20 @@ class ReplicatedRun:
         rule = self.rule if keep is None else as_rule(keep)
         if self._mirrored is None:
             return self.primary.prune(rule, dry_run, verify)
+
+        def prune(run: Run, spare: set[int] | frozenset[int]) -> Checkpoints:
+            branches = self.lineage.branches(run.catalog)
+            return run.prune(rule, dry_run, verify, spare=spare, branches=branches)
+
+        look_at_head(self.primary.catalog)
+        self._fan_out.prefetch(look_at_head, PATIENCE)
         with self._mirrored.pruning() as held:
-            removed = {c.number: c for c in self.primary.prune(rule, dry_run, verify, spare=held)}
-        spare = self.primary.catalog.names().finals - removed.keys()
+            removed = {c.number: c for c in prune(self.primary, held)}
+        names = self.primary.catalog.names()
+        spare = names.finals - removed.keys() - self._mirrored.losing(names)
         for run in self.runs[1:]:
             try:
-                for checkpoint in run.prune(rule, dry_run, verify, spare=spare):
+                for checkpoint in prune(run, spare):
                     removed.setdefault(checkpoint.number, checkpoint)
             except StorageError as error:
                 logger.warning("Could not prune the mirror %s: %s", run.backend.url, error)
@@ -198,7 +214,7 @@ class ReplicatedRun:
         for mirror in self._mirrors:
             mirror.compare_again(as_number(number))
         # Every rank may pin, but only the one that commits may start the mirrors' copies.
-        if self._mirrored.has_committed:
+        if self._mirrored.has_committed and not self._is_losing(as_number(number)):
             for mirror in self._mirrors:
                 mirror.wake()
             return
@@ -208,9 +224,15 @@ class ReplicatedRun:
             logger.warning("A mirror gets the pin when it catches up: %s", error)
 
     def unpin(self, number: int | Checkpoint) -> None:
-        holders, answers = self._holders(number)
+        if self._mirrored is None:
+            self.primary.unpin(number)
+            return
+        # First, and only then the look at the mirrors: a pin that lands there later is taken back.
+        with suppress(CheckpointNotFoundError):
+            self.primary.unpin(number)
+        holders, answers = self._holders(number, listed=True)
         number = as_number(number)
-        for run in holders:
+        for run in holders.keys() - {self.primary}:
             run.unpin(number)
         for mirror in self._mirrors:
             mirror.compare_again(number)
@@ -231,6 +253,11 @@ class ReplicatedRun:
             if any(problems):
                 raise StorageError("; ".join(filter(None, problems)))
 
+    def wait_until_idle(self) -> bool:
+        """Let the copies under way end, and start none. True if each mirror has the newest."""
+        caught_up = [mirror.wait_until_idle() for mirror in self._mirrors]
+        return all(caught_up)
+
     def close(self) -> None:
         """Stop copying, and release threads and connections. It does not `wait`."""
         for mirror in self._mirrors:
@@ -239,19 +266,30 @@ class ReplicatedRun:
         self.primary.close()
 
     def _holders(
-        self, asked: int | Checkpoint, like: CatalogEntry | None = None
+        self, asked: int | Checkpoint, like: CatalogEntry | None = None, *, listed: bool = False
     ) -> tuple[dict[Run, CatalogEntry], Answers[CatalogEntry]]:
-        """The locations that hold this checkpoint, and not another one under its number."""
+        """The locations that hold this checkpoint, and not another one under its number.
+
+        A number that two histories share means the primary's, or with `listed` the winner's.
+        """
         number = as_number(asked)
         answers = look_up(self._fan_out, number)
         if self.primary.catalog in answers.errors:
             raise answers.errors[self.primary.catalog]
-        like = like or Found.of(number, answers).best.require(asked)
+        ids = {entry.checkpoint.id for entry in answers.values.values() if entry.checkpoint}
+        if listed and len(ids) > 1:
+            like = self.select(asked).choose().best
+        like = like or Found.of(number, answers, id_of(asked)).best.require(asked)
         entries = {run: entry for run in self.runs if (entry := answers.values.get(run.catalog))}
         return {run: e for run, e in entries.items() if e.exists and _same(e, like)}, answers
 
+    def _is_losing(self, number: int) -> bool:
+        """Whether the primary's checkpoint of this number is known to be on a losing branch."""
+        catalog = self.primary.catalog
+        return self.lineage.branches(catalog).is_losing(catalog.look(number))
+
     def _pin_in_mirrors(self, asked: int | Checkpoint) -> None:
-        holders, answers = self._holders(asked)
+        holders, answers = self._holders(asked, listed=True)
         number = as_number(asked)
         for run in holders:
             if run is not self.primary:

@@ -16,6 +16,7 @@ from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.fan_out import FanOut
 from ckptmgr.storage.catalog.names import Names
+from ckptmgr.storage.catalog.ranking import Branches
 from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.catalog.selection import Selection, list_checkpoints
 from ckptmgr.storage.commit.claim import Claim
@@ -104,6 +105,7 @@ class Run:
         *,
         spare: Collection[int] = (),
         progress: Progress | None = None,
+        branches: Branches | None = None,
     ) -> Checkpoints:
         """Remove what `rule` does not keep, and return it. The numbers in `spare` stay."""
         rule = as_rule(rule)
@@ -112,13 +114,19 @@ class Run:
             self._sweep_quietly(names)
         if rule is None:
             return []
-        pruning = Pruning(self.catalog, rule, names, spare)
+        pruning = Pruning(self.catalog, rule, names, spare, branches)
         entries = pruning.thorough(verify, progress or Progress())
         if dry_run:
             return [entry.checkpoint for entry in entries if entry.checkpoint]
         return pruning.remove(entries)
 
-    def tidy(self, rule: Rule | None, committed: int | None, spare: Collection[int] = ()) -> None:
+    def tidy(
+        self,
+        rule: Rule | None,
+        committed: int | None,
+        spare: Collection[int] = (),
+        branches: Branches | None = None,
+    ) -> None:
         """The prune that follows a commit. It makes no request for each checkpoint."""
         last = self.catalog.last
         if rule is None and last is not None and last.tmps <= {committed} and not last.has_clock:
@@ -127,7 +135,7 @@ class Run:
         names = self.catalog.names()
         self._sweep_quietly(names)
         if rule is not None:
-            pruning = Pruning(self.catalog, rule, names, spare)
+            pruning = Pruning(self.catalog, rule, names, spare, branches)
             pruning.remove(pruning.after_commit(entry))
 
     def delete(self, number: int | Checkpoint) -> None:

@@ -316,8 +316,8 @@ def test_damage_is_not_copied_and_costs_the_mirror_nothing(manage, one):
 
 
 def test_another_id_under_the_same_number_is_an_error_and_is_left_alone(manage, one):
-    ours = save_to(manage())
     theirs = fake().put(one.backend, "checkpoint.0").manifest
+    ours = save_to(manage())
     replicated = manage(one, keep=1)
     with pytest.raises(StorageError, match=f"its id is {theirs.id}, not {ours.id}"):
         replicated.wait()
@@ -351,6 +351,28 @@ def test_pins_are_carried_over_and_outlive_the_node(manage, one):
     replicated.pin(3)
     mirrored(replicated, 1)
     assert numbers(one.run) == [0, 2, 3, 4]
+
+
+@pytest.mark.parametrize("is_copied", [True, False])
+@pytest.mark.parametrize("pins_again", [True, False])
+def test_an_unpin_that_overtakes_its_pin_leaves_the_mirror_as_the_primary(
+    manage, one, is_copied, pins_again
+):
+    replicated = manage(one)
+    one.is_down = not is_copied
+    save_to(replicated)
+    if is_copied:
+        replicated.wait()
+    one.holds = lambda verb, path: verb == "write" and path.endswith("pinned")
+    replicated.pin(0)
+    one.is_down = False
+    assert one.reached.wait(60)
+    replicated.unpin(0)
+    if pins_again:
+        replicated.pin(0)
+    one.released.set()
+    replicated.wait()
+    assert [c.pinned for c in one.run.list()] == [pins_again]
 
 
 def test_a_delete_reaches_every_place_or_raises(manage, one, two):
