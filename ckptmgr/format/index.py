@@ -44,12 +44,16 @@ class Tile(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class TensorEntry(msgspec.Struct, array_like=True, gc=False, omit_defaults=True):
-    """A tensor. `tiling` numbers its entry in `Index.tilings` if ranks' sections hold pieces."""
+    """A tensor. `tiling` numbers its entry in `Index.tilings` if ranks' sections hold pieces.
+
+    `placement` says of which distributed tensor a rank's own tensor was which part.
+    """
 
     dtype: str
     shape: Shape
     pieces: list[Piece]
     tiling: int | None = None
+    placement: str | None = None
 
 
 class Section(msgspec.Struct, omit_defaults=True):

@@ -33,6 +33,10 @@ class LocalTensor:
     is_buffer: bool = False
     #: A parameter that needs no gradient.
     frozen: bool = False
+    #: DDP ignores it, or its parameter: if ranks differ, each saves its own.
+    may_differ: bool = False
+    #: For a rank's own part of a distributed tensor, which part it is.
+    placement: str | None = None
 
 
 @dataclass(frozen=True)

@@ -129,17 +129,21 @@ class Loader(Generic[R]):
     def _attempt(
         self, choice: tuple[int, str], opened: Opened | None, progress: Progress
     ) -> tuple[Checkpoint, Any]:
-        def prepare() -> tuple[Opened, SavedCheckpoint, R, ReadPlan]:
+        def open_index() -> tuple[Opened, SavedCheckpoint]:
             own = opened or self.selection.find(*choice).open()
             if own[0].id != choice[1]:
                 raise CheckpointNotFoundError(f"{own[0].path} is another checkpoint here")
             reader = self.context.transfer.reader(own[1], progress, share=self.collective.size > 1)
-            saved = SavedCheckpoint(reader, alone=self.collective.size == 1)
+            return own, SavedCheckpoint(reader, alone=self.collective.size == 1)
+
+        def plan() -> tuple[R, ReadPlan]:
             recipe = self.plan(saved)
-            return own, saved, recipe, ReadPlan(saved, recipe.targets)
+            return recipe, ReadPlan(saved, recipe.targets)
 
         with progress.phase("plan"):
-            (checkpoint, replicas), saved, recipe, read_plan = self._together(choice, prepare)
+            # Two steps, because a plan may hold collectives, which all ranks must reach or none.
+            (checkpoint, replicas), saved = self._together(choice, open_index)
+            recipe, read_plan = self._together(choice, plan)
             self.judge(recipe, saved)
             self._check_leftovers(recipe, checkpoint)
         # Only the read stops at another rank's failure: a mismatch is each rank's own to raise.

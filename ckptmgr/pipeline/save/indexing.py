@@ -67,7 +67,11 @@ def features_of(section: Section) -> set[str]:
 def write_section(committer: Committer, commit: Commit, save: Save) -> Contribution:
     """Index this rank's files. With several ranks, each writes its section to a file."""
     records = {record.name: record for record in commit.files}
-    tensors = {t.name: TensorEntry(t.dtype, t.shape, []) for t in save.layout.tensors if t.per_rank}
+    tensors = {
+        t.name: TensorEntry(t.dtype, t.shape, [], placement=t.placement)
+        for t in save.layout.tensors
+        if t.per_rank
+    }
     shared, own = Section(), Section(save.captured.per_rank, tensors)
     for shard in save.layout.shards:
         section = shared if shard.scope is Scope.EVERYWHERE else own
