@@ -2,11 +2,16 @@
 
 import os
 
+import pytest
 import torch
 
 from tests.support import cuda_simulator
 
 REAL = os.environ.get("CKPTMGR_TEST_GPU") == "1"
+needs_devices = pytest.mark.skipif(
+    not (REAL or cuda_simulator.CAN_RUN),
+    reason="the CUDA simulator needs Linux and a CPU build of torch; see docs/gpu.md",
+)
 
 
 def prepare():

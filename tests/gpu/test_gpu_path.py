@@ -3,10 +3,12 @@ import re
 import torch
 
 from tests.gpu import ranks, runner
-from tests.gpu.devices import REAL
+from tests.gpu.devices import REAL, needs_devices
 from tests.gpu.scenarios import SCENARIOS
 from tests.support.processes import run_process, run_ranks
 from tests.support.training import assert_same
+
+pytestmark = needs_devices
 
 A_WAIT = re.compile(r"(?<!def )\b(synchronize|wait_stream|wait_event|wait_for_pinned)\(")
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.gpu.devices import REAL, gpu, holds, queued
+from tests.gpu.devices import REAL, gpu, holds, needs_devices, queued
 from tests.support import cuda_simulator
 from tests.support.processes import run_process
 
@@ -38,6 +38,7 @@ def misuse():
     return True
 
 
+@needs_devices
 @pytest.mark.skipif(REAL, reason="tests the simulator")
 def test_a_misuse_of_cuda_gives_wrong_values_or_an_error():
     assert run_process(misuse) is True

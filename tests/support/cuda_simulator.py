@@ -10,19 +10,21 @@ pass, no NCCL and no timing, and a device needs its index. It cannot be undone: 
 """
 
 import ctypes
+import sys
 import threading
 import time
 import warnings
 import weakref
 from collections import Counter, deque
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from torch.utils import dlpack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+#: In a CUDA build, torch's own kernels would come before those of this file.
+CAN_RUN = sys.platform == "linux" and not torch.backends.cuda.is_built()
 DEVICES = 2
 # What new and reused device memory holds.
 GARBAGE = 0xA5
@@ -293,7 +295,7 @@ def _empty_cache():
 
 
 def install():
-    """Give this process the devices, in place of any real ones."""
+    """Give this process the devices. It needs `CAN_RUN`."""
     _install_kernels()
     cuda = torch.cuda
     # torch's own device and stream guards, and its functions for random state, run on these.
@@ -321,7 +323,7 @@ def install():
 
 
 def _install_kernels():
-    c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
+    c10 = ctypes.CDLL("libc10.so")  # torch has loaded it.
     guards = (ctypes.c_void_p * 14).in_dll(c10, "_ZN3c104impl26device_guard_impl_registryE")
     aten, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([aten, rest])
