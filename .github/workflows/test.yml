@@ -26,3 +26,5 @@ jobs:
           node-version: 20
       - uses: mamba-org/setup-micromamba@v2
       - run: make test
+      # pip's torch is a CUDA build, in which the CUDA simulator cannot run.
+      - run: make test-ecosystem ARGS="newest -- tests/gpu"

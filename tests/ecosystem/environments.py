@@ -66,6 +66,6 @@ ENVIRONMENTS = {
     "newest": Environment(
         conda=("python=3.14", "pytorch=*=cpu_generic*"),
         pip=(*OTHERS, *TOOLS),
-        tests=CORE,
+        tests=("tests/gpu", *CORE),
     ),
 }
