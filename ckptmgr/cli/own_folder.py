@@ -18,6 +18,7 @@ def own_folder(run: "Run", command: str) -> Iterator[str]:
     """A name that nothing in the run has. All below it is removed when the block ends."""
     from ckptmgr.storage.commit.removal import remove_tree
 
+    run.backend.check_writable()
     name, root = f"ckptmgr-{command}-{os.urandom(8).hex()}", run.backend.local_path
     if run.backend.list(name):
         raise out.Failure(f"{run.backend.url_of(name)} is there already. Try again")

@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from ckptmgr import StorageError, register_backend
+from ckptmgr import ConfigError, StorageError, register_backend
 from ckptmgr.storage.backends.disk import DiskBackend
+from tests.storage.backends.test_conformance import place  # noqa: F401
 from tests.support.proxy import Reply
+from tests.support.stores import CLOUDS
 
 
 @pytest.fixture
@@ -21,15 +23,21 @@ def problems_in(result):
     return {c["name"]: c["status"] for c in result.json["checks"] if c["status"] != "ok"}
 
 
-def test_every_store_passes_and_is_left_as_it_was(cli, flags, store, request):
-    if store.kind in ("sftp", "outside"):  # They send all files alike, and large ones slowly.
+def test_each_store_is_judged_rightly_and_left_as_it_was(cli, flags, place, request):  # noqa: F811
+    store = place
+    if store.kind not in ("disk", *CLOUDS):  # The others send all files alike, and some slowly.
         request.getfixturevalue("small_uploads")
     backend = store.open()
     backend.write("checkpoint.0/mine", b"mine")
     before = backend.list(""), backend.list("", recursive=True)
-    result = cli("check", store.url, *flags(store), "--json")
-    assert (result.status, result.err) == (0, ""), result
-    assert problems_in(result) == ({"copy": "limited"} if store.kind in ("sftp", "outside") else {})
+    named = ["--backend", store.backend] if store.backend else []
+    result = cli("check", store.url, *flags(store), *named, "--json")
+    if request.node.callspec.params["place"] == "rclone":  # It ignores If-None-Match.
+        assert problems_in(result) == {"create": "failed"} and result.status == 1
+    else:
+        cannot_copy = store.kind in ("sftp", "outside", "other")
+        assert problems_in(result) == ({"copy": "limited"} if cannot_copy else {})
+        assert (result.status, result.err) == (0, "")
     assert ("rename" in [c["name"] for c in result.json["checks"]]) == backend.renames
     assert [e.name for e in backend.list("")] == [e.name for e in before[0]]
     assert backend.list("", recursive=True) == before[1]
@@ -109,6 +117,11 @@ class DeletesNothing(Faulty):
         pass
 
 
+class DropsBatches(Faulty):
+    def remove_batch(self, paths):
+        return []
+
+
 class KeepsFolders(Faulty):
     def remove_folder(self, folder):
         if "/" not in folder:
@@ -134,6 +147,7 @@ class HasNoTimes(Faulty):
         (CopiesByReference, "copy", "failed", '"incremental": False'),
         (RefusesCopies, "copy", "limited", '"incremental": False'),
         (DeletesNothing, "delete", "failed", "Allow deletes"),
+        (DropsBatches, "delete", "failed", "Allow deletes"),
         (KeepsFolders, "delete", "limited", "lifecycle rule"),
         (HasNoTimes, "times", "limited", "--older-than 0"),
     ],
@@ -147,6 +161,15 @@ def test_each_fault_is_found_by_its_own_probe_alone(
     assert advice in next(c["advice"] for c in result.json["checks"] if c["name"] == name)
     is_left = fault is DeletesNothing
     assert bool(os.listdir(tmp_path)) == ("Could not remove" in result.err) == is_left
+
+
+def test_a_store_that_can_only_be_read_is_refused_at_once(cli, tmp_path):
+    class ReadOnly(Faulty):
+        def check_writable(self):
+            raise ConfigError("it can only be read")
+
+    register_backend("faulty", ReadOnly)
+    assert cli("check", tmp_path, "--backend", "faulty").is_error(2, "can only be read")
 
 
 def test_a_server_without_conditional_writes_loses_the_race(cli, flags, s3_store, small_uploads):

@@ -7,6 +7,7 @@ import pytest
 
 from ckptmgr import CheckpointManager
 from ckptmgr.errors import StorageError
+from ckptmgr.storage.backends.probes import Probes
 from tests.conftest import serve
 from tests.storage.backends.test_conformance import *  # noqa: F403
 from tests.storage.backends.test_servers import test_a_run_goes_through_its_whole_cycle  # noqa: F401
@@ -56,6 +57,17 @@ def place(request, started, tmp_path):
         encryption = {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "made-up"}
         store.storage_options["s3_additional_kwargs"] = encryption
     return store
+
+
+def test_check_finds_each_store_safe_for_one_writer_at_least(place):
+    with closing(place.open()) as backend:
+        probes = Probes(backend, "check")
+        failed = [each for each in probes.run() if each.status not in ("ok", "limited")]
+        probes.remove_files()
+        assert [each for each in failed if each.name != "create"] == []
+        # After racing renames, rclone's SFTP server may go on listing a name that was deleted.
+        left = [entry.name for entry in backend.list("check", recursive=True)]
+        assert [name for name in left if not name.startswith("create/")] == []
 
 
 @pytest.mark.parametrize("place", ["moto-encrypted"], indirect=True)

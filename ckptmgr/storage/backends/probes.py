@@ -214,13 +214,15 @@ class Probes:
 
     def _delete(self) -> None:
         backend, top = self._backend, f"{self._folder}/delete"
-        path = self._put("delete/folder/file")[0]
-        for _ in range(2):  # A retry deletes what is gone.
+        single, *batch = paths = [self._put(f"delete/folder/{at}", 1)[0] for at in range(3)]
+        # The first goes twice, as a retry deletes what is gone.
+        for path in (single, single, *backend.remove_batch(batch)):
             backend.remove(path)
         backend.remove_folder(f"{top}/folder")
-        with suppress(FileNotFoundError):
-            self._whole(path)
-            raise _BrokenError("a deleted file can still be read")
+        for path in paths:
+            with suppress(FileNotFoundError):
+                self._whole(path)
+                raise _BrokenError("a deleted file can still be read")
         _expect(not backend.list(top, recursive=True), "a deleted file is still listed")
         if backend.list(top):
             raise _LimitedError(
