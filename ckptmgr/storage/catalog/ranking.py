@@ -147,7 +147,7 @@ def losing_note(catalog: Catalog, numbers: Sequence[int]) -> str:
     shown = ", ".join(map(str, numbers[:10])) + ", ..." * (len(numbers) > 10)
     return (
         f"{catalog.backend.url} holds a losing branch, which the run went on without: {shown}. "
-        "No prune removes it. If you do not need it, remove it there with 'ckptmgr rm'"
+        "It stays whole, since no prune removes it"
     )
 
 

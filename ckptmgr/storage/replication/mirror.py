@@ -381,7 +381,9 @@ class Mirror(ForkSafe):
             self._copier.check_sizes(there)
         except CorruptCheckpointError as error:
             self.run.catalog.damage.add(there.number)
-            raise ConflictError(f"{error}. Remove {there.path} to have it copied again") from error
+            raise ConflictError(
+                f"{error}. Move {there.path} out of the run to have it copied again"
+            ) from error
 
     def _prune(self) -> None:
         """Keep what the primary still holds: it may be pinned there, and would be copied again."""
