@@ -95,7 +95,8 @@ class ReplicatedRun:
         if self._mirrored is None:
             return make_room(self.primary, self.rule)
         with self._mirrored.pruning() as held:
-            return make_room(self.primary, self.rule, held)
+            branches = self.lineage.branches(self.primary.catalog)
+            return make_room(self.primary, self.rule, held, branches)
 
     def history_for(self, number: int) -> History:
         """What the manifest of the save that has claimed `number` records."""

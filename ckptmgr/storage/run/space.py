@@ -5,12 +5,14 @@ import shlex
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from ckptmgr.errors import CheckpointError, StorageError
 from ckptmgr.retention import Rule
 from ckptmgr.storage.backends.os_errors import is_full
 from ckptmgr.storage.catalog.names import CLAIM
+from ckptmgr.storage.catalog.ranking import Branches
 from ckptmgr.storage.commit.claim import read_claim
 from ckptmgr.storage.commit.liveness import is_dead
 from ckptmgr.storage.run.run import Run
@@ -32,7 +34,12 @@ class _Leftover:
     claim: dict[str, Any]
 
 
-def make_room(run: Run, rule: Rule | None = None, spare: Collection[int] = ()) -> bool:
+def make_room(
+    run: Run,
+    rule: Rule | None = None,
+    spare: Collection[int] = (),
+    branches: Branches | None = None,
+) -> bool:
     """Collect stale saves and those of dead writers, and apply `rule`. True if anything went.
 
     A writer that was killed between its commit and its prune left one checkpoint too many. The
@@ -47,8 +54,9 @@ def make_room(run: Run, rule: Rule | None = None, spare: Collection[int] = ()) -
             if is_dead(run.backend, f"{tmp(left.number)}/{CLAIM}", left.claim)
         }
         freed += run.gc(dead=dead)
-        if rule is not None and run.prune(rule, dry_run=True, spare=spare):
-            freed += [gone.path for gone in run.prune(rule, verify=True, spare=spare)]
+        prune = partial(run.prune, rule, spare=spare, branches=branches)
+        if rule is not None and prune(dry_run=True):
+            freed += [gone.path for gone in prune(verify=True)]
     except CheckpointError as error:
         logger.warning("Could not make room in %s: %s", run.backend.url, error)
     if freed:

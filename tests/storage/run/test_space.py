@@ -173,3 +173,18 @@ def test_no_checkpoint_gives_way_to_a_newer_one_that_is_damaged(tmp_path, limit)
     with pytest.raises(StorageError, match="No space left"):
         CheckpointManager(tmp_path, keep=1).save(state(2))
     assert CheckpointManager(tmp_path).verify(0).number == 0
+
+
+def test_a_losing_branch_does_not_give_way(tmp_path, limit):
+    old, new, mirror = (tmp_path / name for name in ("old", "new", "mirror"))
+    for path, mirrors, steps in ((old, [mirror], [0]), (old, [], [1, 2]), (new, [mirror], [50])):
+        with CheckpointManager(path, mirrors=mirrors) as manager:
+            manager.resume(state(0))
+            for step in steps:
+                manager.save(state(step), step=step)
+    limit(old, 2.5 * SIZE)
+    with CheckpointManager(old, keep=1, mirrors=[mirror]) as manager:
+        assert manager.resume(state(0)).step == 50
+        with pytest.raises(StorageError, match="No space left"):
+            manager.save(state(51))
+    assert {1, 2} <= {checkpoint.step for checkpoint in CheckpointManager(old).list()}
