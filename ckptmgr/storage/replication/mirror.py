@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
 from ckptmgr.retention import Rule
@@ -17,6 +18,7 @@ from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.replication.copy import ConflictError, Copier, complete, is_there
 from ckptmgr.storage.replication.lineage import Lineage, look_at_head
 from ckptmgr.storage.run.run import Run
+from ckptmgr.storage.run.space import make_room
 from ckptmgr_aio.cancel import Cancelled, CancelScope
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.locks import ReleaseOnError
@@ -348,7 +350,8 @@ class Mirror(ForkSafe):
             self._check_sizes(there)
             complete(entry, there, self.run)
         else:
-            CancelScope(self._check_open).run(self._copier.copy, entry, number, Progress())
+            copy = partial(self._copier.copy, entry, number, Progress(), self._make_room)
+            CancelScope(self._check_open).run(copy)
             self._has_copied = True
             # A delete that came meanwhile found nothing here to act on.
             if number in self._primary.deleted:
@@ -386,13 +389,20 @@ class Mirror(ForkSafe):
             ) from error
 
     def _prune(self) -> None:
-        """Keep what the primary still holds: it may be pinned there, and would be copied again."""
         # A manager that has only read leaves the mirror as it is.
         if self._newest in self._copied and (self._has_copied or self._primary.has_committed):
-            ours = self._primary.run.catalog.names()
-            spare = (ours.finals - self._primary.losing(ours)) | self._refused
-            branches = self._primary.lineage.branches(self.run.catalog)
-            self.run.tidy(self._primary.rule, None, spare, branches)
+            self.run.tidy(self._primary.rule, None, *self._to_keep())
+
+    def _make_room(self) -> bool:
+        if not self._primary.has_committed:
+            return make_room(self.run)
+        return make_room(self.run, self._primary.rule, *self._to_keep())
+
+    def _to_keep(self) -> tuple[frozenset[int], Branches]:
+        """Keep what the primary still holds: it may be pinned there, and would be copied again."""
+        ours = self._primary.run.catalog.names()
+        spare = (ours.finals - self._primary.losing(ours)) | self._refused
+        return spare, self._primary.lineage.branches(self.run.catalog)
 
     def _check_open(self) -> None:
         """What cancels a copy. That the copy asks also shows `wait` that it still moves."""

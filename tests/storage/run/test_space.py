@@ -147,7 +147,7 @@ def test_a_copy_makes_room_too(run, tmp_path, limit, how):
     assert CheckpointManager(run).verify().id == saved.id
 
 
-@pytest.mark.parametrize("place", ["path"])
+@pytest.mark.parametrize("place", ["path", "mirror"])
 def test_a_prune_that_a_kill_cut_off_is_made_up_for(tmp_path, limit, monkeypatch, place):
     def manage():
         return CheckpointManager(tmp_path / "path", keep=1, mirrors=[tmp_path / "mirror"])
