@@ -1,7 +1,7 @@
 """torch's private names. Importing this module does not import torch."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -107,6 +107,16 @@ def only_copies(modules: Sequence[Any]) -> bool:
         or getattr(module, "_state_dict_hooks", True)
         for module in modules
     )
+
+
+def is_initialized(module: Any) -> bool:
+    """Whether `Module.__init__` has run on a module."""
+    return "_parameters" in vars(module) and "_buffers" in vars(module)
+
+
+def ignored_by_ddp(module: Any) -> Collection[str]:
+    """The keys of the parameters and buffers that DDP was told not to keep in step."""
+    return set(vars(module).get("_ddp_params_and_buffers_to_ignore", ()))
 
 
 def gathers_on_rank_0(module: Any) -> bool:

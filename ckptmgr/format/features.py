@@ -17,6 +17,9 @@ class Feature:
 # belongs to an entry, which a test checks. An entry never changes once it is released: a reader
 # that knows a name must know all that it covers.
 FEATURES: dict[str, Feature] = {
+    "keyed_values": Feature(tags=("keyed",)),
+    "key_unions": Feature(tags=("union",)),
+    "unsynced_tensors": Feature(tags=("unsynced",)),
     "bytes_io": Feature(tags=("bytes_io",)),
     "instances": Feature(tags=("instance",)),
     "omegaconf": Feature(tags=("omegaconf",)),

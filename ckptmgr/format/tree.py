@@ -155,6 +155,9 @@ GRAMMAR: dict[str, tuple[Any, ...]] = {
     "rng": (_FIELDS,),
     "files": (str, list[str]),
     "per_rank": (str,),
+    "keyed": (_ENTRIES,),
+    "union": (_NODE, _ITEMS),
+    "unsynced": (_NODE,),
 }
 TAGS = GRAMMAR.keys()
 #: The tags of tensors, and of the values whose last argument is their bytes.

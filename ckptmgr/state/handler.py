@@ -10,6 +10,7 @@ from ckptmgr.format.index import Node
 if TYPE_CHECKING:
     from ckptmgr.state.load.decode import Decoder
     from ckptmgr.state.load.plan import RestorePlan
+    from ckptmgr.state.objects import Objects
     from ckptmgr.state.records import Block
     from ckptmgr.state.save.encode import Encoder
 
@@ -58,6 +59,16 @@ class Handler:
         """By value: the node of an `Unsupported` value, such as a tensor that is not dense."""
         return BY_TAG["pickle"].encode_fallback(encoder, value, path, why)
 
+    def in_own_section(self, encoder: Encoder, value: Any) -> bool:
+        """By value: whether each rank saves its own of this object."""
+        return self.is_per_rank and not encoder.is_keyed
+
+    def held_state(self, objects: Objects, node: Node, live: Any, is_divided: bool) -> Any:
+        """By value: the state of the object `live` before a resume, or None if that needs none.
+
+        `is_divided` says that ranks saved different keys within `node`.
+        """
+
     def contents(self, value: Any) -> Any:
         """By value: where to look for the objects within it, or None to count it as one itself."""
         return value if self.family == "plain" else None
@@ -91,6 +102,9 @@ class Handler:
     def local_part(self, value: Any) -> Any:
         """By value: the tensor that this rank holds of a distributed one. Else `value` itself."""
         return value
+
+    def placement(self, value: Any) -> str | None:
+        """By value: which part of a distributed tensor this rank holds, as text that is stored."""
 
     def blocks(self, value: Any, local: Any) -> list[Block]:
         """By value: where in a distributed tensor its local part lies. May raise `Unsupported`."""

@@ -3,7 +3,7 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ckptmgr._compat import torch as compat
-from ckptmgr.state.tensors import PLAIN
+from ckptmgr.state.modes import as_caller
 
 
 class Part(msgspec.Struct):
@@ -38,9 +38,9 @@ class ModuleView:
         self.module = module
         # First, because `state_dict` makes FSDP2 put its sharded parameters back.
         keep = {"keep_vars": True} if accepts(module.state_dict, "keep_vars") else {}
-        self.raw_state: Any = module.state_dict(**keep)  # type: ignore[call-overload]
-        if isinstance(self.raw_state, dict) and set(map(type, self.raw_state.values())) - PLAIN:
-            _detach_subclasses(self.raw_state)
+        self.raw_state: Any = as_caller(partial(module.state_dict, **keep), inference=False)
+        if isinstance(self.raw_state, dict):
+            _detach(self.raw_state)
         self.parts = [Part(module, "", "", "")]
         self.has_wrappers = False
         self._survey(module, "", "", "")
@@ -146,11 +146,13 @@ def accepts(method: Callable[..., Any], keyword: str) -> bool:
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _detach_subclasses(state: dict[Any, Any]) -> None:
-    """Turn subclasses of Parameter that only carry attributes into plain tensors."""
+def _detach(state: dict[Any, Any]) -> None:
+    """Detach what hooks derived from parameters, and subclasses of Parameter with attributes."""
     for key, value in state.items():
         cls = type(value)
-        if cls not in PLAIN and issubclass(cls, nn.Parameter) and not nn.parameter.is_lazy(value):
+        if cls is nn.Parameter or not issubclass(cls, torch.Tensor) or nn.parameter.is_lazy(value):
+            continue
+        if issubclass(cls, nn.Parameter) or not (value.is_leaf or compat.is_extra_state(key)):
             state[key] = value.detach()
 
 

@@ -36,12 +36,19 @@ class Objects:
                 )
             self.values[str(name) if self.is_list else str.__str__(name)] = value
         self._views: dict[int, tuple[nn.Module, ModuleView]] = {}
+        #: By an object's id, that object and the state that it gave before a resume.
+        self.states: dict[int, tuple[Any, Any]] = {}
 
     def view(self, module: nn.Module) -> ModuleView:
         """A module's view. It is cached, so `state_dict` is called once for each save or resume."""
         if id(module) not in self._views:
             self._views[id(module)] = module, ModuleView(module)
         return self._views[id(module)][1]
+
+    def take_views(self) -> None:
+        """Call each module's `state_dict` in one order on all ranks: it may hold a collective."""
+        for _, module in sorted(self.modules, key=lambda found: found[0]):
+            self.view(module)
 
     @cached_property
     def modules(self) -> list[tuple[str, nn.Module]]:

@@ -10,7 +10,8 @@ from ckptmgr.errors import ConfigError
 from ckptmgr.format.boxes import Shape, inside
 
 T = TypeVar("T")
-OnResize = Literal["raise", "keep"] | Callable[[list[Any]], Any]
+OnResize = Literal["raise", "keep"] | Callable[[Any], Any]
+Key = str | int | tuple[str | int, ...]
 
 
 class PerRank(Generic[T]):
@@ -19,18 +20,24 @@ class PerRank(Generic[T]):
     `on_resize` says what a resume on another number of ranks does: "raise", "keep" the value as it
     is, or call a function that takes the saved states of all ranks and returns this rank's.
     A resume puts a plain value, such as a number, into `value`.
+
+    With `key`, the ranks that pass the same key share one copy, and a resume finds it by that key
+    on any number of ranks. `on_resize` then applies if the keys have changed, and a function takes
+    a dict of the states by key.
     """
 
-    __slots__ = ("on_resize", "value")
+    __slots__ = ("key", "on_resize", "value")
 
-    def __init__(self, value: T, on_resize: OnResize = "raise") -> None:
+    def __init__(self, value: T, on_resize: OnResize = "raise", key: Key | None = None) -> None:
         if not callable(on_resize) and on_resize not in ("raise", "keep"):
             raise ConfigError(f"on_resize is {on_resize!r}. Pass 'raise', 'keep' or a function.")
         self.value = value
         self.on_resize = on_resize
+        self.key = None if key is None else _key(key)
 
     def __repr__(self) -> str:
-        return f"PerRank({self.value!r}, on_resize={self.on_resize!r})"
+        key = "" if self.key is None else f", key={self.key!r}"
+        return f"PerRank({self.value!r}, on_resize={self.on_resize!r}{key})"
 
 
 class RNGState:
@@ -95,6 +102,20 @@ class Sharded:
         if self.offset is None:
             return f"Sharded.flat({local}, shape={self.shape}, start={self.start})"
         return f"Sharded({local}, shape={self.shape}, offset={self.offset})"
+
+
+def _key(key: Any) -> Key:
+    def part(value: Any) -> str | int:
+        if isinstance(value, str):
+            return str.__str__(value)
+        try:
+            return int(operator.index(value))
+        except TypeError:
+            raise ConfigError(
+                f"The key of a PerRank is a string, an integer or a tuple of those, not {key!r}."
+            ) from None
+
+    return tuple(map(part, key)) if isinstance(key, tuple) else part(key)
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

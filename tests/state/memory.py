@@ -41,6 +41,7 @@ class Memory:
     def _save(self, ranks, size, allow_pickle):
         self.world_size = size
         self.values, self.files, self.trees, self.opened = {}, {}, {}, set()
+        self.placements = {}
         shared = [self._add(objs, rank, allow_pickle) for rank, objs in enumerate(ranks)]
         self.trees[None] = merge_trees([([rank], trees) for rank, trees in enumerate(shared)])
 
@@ -59,6 +60,7 @@ class Memory:
                 empty = torch.empty(tensor.shape, dtype=getattr(torch, tensor.dtype))
                 key = tensor.name, rank if tensor.per_rank else None
                 whole = self.values.setdefault(key, empty)
+                self.placements[key] = tensor.placement
                 for offset, block in tensor.blocks:
                     region(whole, offset, block).copy_(block)
         self.is_list = captured.is_list
@@ -73,7 +75,8 @@ class Memory:
         if (name, rank) not in self.values:
             raise CorruptCheckpointError(f"no tensor {name!r}")
         value = self.values[name, rank]
-        return TensorEntry(str(value.dtype).removeprefix("torch."), tuple(value.shape), [])
+        dtype = str(value.dtype).removeprefix("torch.")
+        return TensorEntry(dtype, tuple(value.shape), [], None, self.placements.get((name, rank)))
 
     def plan(self, objs, rank=0, world_size=1, strict=True, allow_pickle=False):
         return plan_restore(

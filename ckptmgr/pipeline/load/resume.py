@@ -1,7 +1,8 @@
 """The two uses of the load path: into live objects on all ranks, and into new ones on one."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from ckptmgr.distributed.collective import Collective
@@ -25,6 +26,10 @@ def resume_objects(
     with context.collective("resume") as collective:
         strict_names(strict)  # Now, and not only at the first restart.
 
+        def exchange(message: Any, decide: Callable[[list[Any]], Any]) -> Any:
+            messages = [each for _, each in collective.gather_distinct(message, Any)]
+            return collective.decide(lambda: decide(messages), Any)
+
         def plan(saved: SavedCheckpoint) -> Restore:
             return plan_restore(
                 objs,
@@ -33,11 +38,11 @@ def resume_objects(
                 world_size=collective.size,
                 strict=strict,
                 allow_pickle=context.allow_pickle,
+                exchange=exchange,
             )
 
         def judge_union(restore: Restore, saved: SavedCheckpoint) -> None:
-            reports = [report for _, report in collective.gather_distinct(restore.report, Any)]
-            collective.decide(lambda: judge(reports, strict=strict, path=saved.path), None)
+            exchange(restore.report, partial(judge, strict=strict, path=saved.path))
 
         loaded = Loader(
             context,

@@ -9,12 +9,13 @@ from ckptmgr.distributed.rendezvous import name_ranks
 from ckptmgr.errors import CoordinationError, StateMismatchError
 from ckptmgr.format.index import Node
 from ckptmgr.pipeline.save.fingerprint import file_digest
+from ckptmgr.pipeline.save.unsynced import separate_unsynced
 from ckptmgr.state.records import Captured, LocalFile
 from ckptmgr.state.save.merge import merge_trees
 
 logger = logging.getLogger(__name__)
 
-_Shared = tuple[dict[str, Node], dict[str, str]]
+_Shared = tuple[dict[str, Node], dict[str, str], bool]
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,19 @@ def agree(collective: Collective, captured: Captured, tag_validation: str) -> Ag
     if collective.size == 1:
         return Agreement(captured.shared, captured.files)
     digests = {file.name: file_digest(file.path) for file in captured.files if not file.per_rank}
-    variants = collective.gather_distinct((captured.shared, digests), _Shared)
+    may_differ = any(tensor.may_differ for tensor in captured.tensors)
+    variants = collective.gather_distinct((captured.shared, digests, may_differ), _Shared)
     trees: dict[str, Node] = {}
 
-    def settle() -> dict[str, int]:
+    def settle() -> tuple[dict[str, int], bool]:
         _validate_steps(collective.steps, tag_validation)
         trees.update(merge_trees([(ranks, shared[0]) for ranks, shared in variants]))
-        return _file_writers([(ranks, shared[1]) for ranks, shared in variants])
+        writers = _file_writers([(ranks, shared[1]) for ranks, shared in variants])
+        return writers, any(shared[2] for _, shared in variants)
 
-    writers = collective.decide(settle, dict[str, int])
+    writers, may_differ = collective.decide(settle, tuple[dict[str, int], bool])
+    if may_differ:
+        separate_unsynced(collective, captured, trees)
     files = [
         file for file in captured.files if file.per_rank or writers[file.name] == collective.rank
     ]

@@ -13,7 +13,8 @@
 - `state_dicts`: any object with a state dict. `modules`, `optimizers/` and `loaders` extend it.
 - `generators`: random generators and `RNGState`.
 - `user_files`: objects with `serialize` and `deserialize`.
-- `per_rank`: `PerRank` and its `on_resize`.
+- `per_rank`: `PerRank`, with its `key` and its `on_resize`.
+- `markers`: the nodes that say how ranks held a value.
 
 To add a kind of value, add a file with a `@register` subclass of `Handler`. If it writes a new
 tag, also add that tag's row to `GRAMMAR` in `ckptmgr.format.tree`, from which the tools that run

@@ -15,10 +15,10 @@ from ckptmgr.format import tree
 from ckptmgr.state.handler import Unsupported
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.deferred import combine
-from ckptmgr.state.load.strict import listed
 from ckptmgr.state.objects import as_mapping, as_sequence, holds_only, live_objects
+from ckptmgr.state.save import merge
 from ckptmgr.state.save.encode import is_json
-from ckptmgr.state.save.merge import NodesByRank, argument, merge_entries, merge_nodes, require_same
+from ckptmgr.state.save.merge import NodesByRank, argument, merge_nodes, require_same
 from ckptmgr.state.tensors import LEAVES
 from ckptmgr.state.wrappers import PerRank
 
@@ -67,9 +67,15 @@ class ContainerHandler(Handler):
     def merge(self, held: NodesByRank, path: str) -> Node:
         first, inner = held[0][1], argument(held, 1)
         if first[0] in tree.MAPPINGS:
-            entries = merge_entries(inner, path)
-            extra = [merge_nodes(argument(held, 2), path)] if len(first) > 2 else []
-            return [first[0], entries, *extra]
+            merged = [first[0], merge.merge_entries(inner, path, union=True)]
+            if first[0] == "ordered_dict":
+                merged.append(merge.merge_metadata(argument(held, 2)))
+            elif len(first) > 2:
+                merged.append(merge_nodes(argument(held, 2), path))
+            return merge.mark_union(merged, held)
+        is_groups = first[0] == "list" and path.endswith("/param_groups")
+        if is_groups and (groups := merge.merge_named_groups(held)):
+            return groups
         require_same(held, path, [[len(node[1]), node[2:]] for _, node in held])
         items = [merge_nodes(argument(inner, at), f"{path}/{at}") for at in range(len(first[1]))]
         return [first[0], items, *first[2:]]
@@ -87,13 +93,9 @@ class ContainerHandler(Handler):
             plan.refilled[id(live)] = node
         value = decode_with(plan.owned, plan, node, path, live)
         if kept := _unsaved(plan, node, path, live):
-            value = combine([value], lambda values: _keep(values[0], kept))
+            value = combine([value], lambda values: keep(values[0], kept))
         if not in_place:
             return value
-        # A dict takes the saved keys, but the module behind a state dict keeps all of its own.
-        is_state_dict = hasattr(live, compat.METADATA) and type(node[1]) is dict
-        if is_state_dict and (keys := [key for key in live if key not in node[1]]):
-            plan.warn(f"{plan.where(path)} lacks the keys {listed(keys)}, which are not filled")
         plan.after(value, partial(refill, live))
         return live
 
@@ -236,16 +238,19 @@ def refill(live: Any, new: Any) -> None:
 
 def _unsaved(plan: RestorePlan, node: Node, path: str, live: Any) -> dict[Any, Any]:
     """The stateful objects in `live` that were not saved. They count as absent, and stay."""
-    if holds_only(live, LEAVES):
-        return {}
     old, is_mapping = as_mapping(live), node[0] in tree.MAPPINGS
+    if holds_only(live, tree.SCALARS if old else LEAVES):
+        return {}
     if is_mapping and old:
         keys = node[1] if type(node[1]) is dict else {plan.key(k, path) for k in node[1][::2]}
         left = {key: value for key, value in old.items() if key not in keys}
     else:
         items = list(old.items() or enumerate(as_sequence(live)))
         left = dict(items if is_mapping or old else items[len(node[1]) :])
-    kept = {k: v for k, v in left.items() if type(v) is PerRank or any(live_objects(v, ""))}
+    # A dict takes the saved keys, but the module behind a state dict keeps all of its own.
+    if old and left:
+        plan.unloaded.add_dropped(plan.owner, path, left, len(old))
+    kept = {k: v for k, v in left.items() if holds_object(v)}
     if kept and (is_mapping != bool(old) or node[0] not in (*tree.MAPPINGS, "list", "tuple")):
         raise plan.mismatch(path, f"is a {node[0]}, but the target is a {type(live).__name__}")
     for key in kept:
@@ -253,7 +258,13 @@ def _unsaved(plan: RestorePlan, node: Node, path: str, live: Any) -> dict[Any, A
     return kept
 
 
-def _keep(value: Any, kept: dict[Any, Any]) -> Any:
+def holds_object(value: Any) -> bool:
+    """Whether a resume must not drop `value` from its container."""
+    return type(value) is PerRank or any(live_objects(value, ""))
+
+
+def keep(value: Any, kept: dict[Any, Any]) -> Any:
+    """A new container, with the entries of the live one that stay."""
     if type(value) in (list, tuple):
         return type(value)([*value, *kept.values()])
     entries: Any = value if isinstance(value, Mapping) else vars(value)

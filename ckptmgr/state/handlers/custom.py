@@ -7,6 +7,7 @@ from typing import Any
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.deferred import Deferred, now
+from ckptmgr.state.modes import as_caller
 from ckptmgr.state.registry import BY_NAME, REGISTERED, Codec
 from ckptmgr.state.save.merge import NodesByRank, merge_inner
 
@@ -21,7 +22,9 @@ class CustomHandler(Handler):
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
         codec = REGISTERED[type(value)]
-        inner = encoder.within(value, path, lambda: encoder.node(codec.encode(value), path))
+        inner = encoder.within(
+            value, path, lambda: encoder.node(as_caller(codec.encode, value), path)
+        )
         return ["custom", codec.name, inner]
 
     def contents(self, value: Any) -> Any:
@@ -48,13 +51,13 @@ def decode_as(codec: Codec | None, decoder: Decoder, node: Node, path: str, live
     present = None
     if type(live) is codec.cls:
         with suppress(Exception):  # a fresh one may have nothing to encode yet
-            present = codec.encode(live)
+            present = as_caller(codec.encode, live)
     encoded = decoder.value(node[-1], path, present)
 
     def build() -> Any:
         plain = now(encoded)
         try:
-            return codec.decode(plain)
+            return as_caller(codec.decode, plain)
         except Exception as error:
             advice = (
                 "Register a decode function that takes the saved form."

@@ -63,6 +63,21 @@ class DTensorHandler(TensorHandler):
         local = compat.local_tensor(live)
         handler_of(local).filled(local)
 
+    def placement(self, value: Any) -> str | None:
+        mesh, parts = value.device_mesh, []
+        coordinate = mesh.get_coordinate() or [None] * mesh.ndim
+        for placement, size, at in zip(value.placements, mesh.shape, coordinate, strict=True):
+            # Spelled here, because torch's own spelling changes between its versions.
+            if placement.is_replicate() or placement.is_partial():
+                kind = (
+                    "Replicate" if placement.is_replicate() else f"Partial({placement.reduce_op})"
+                )
+            else:
+                dim, split = getattr(placement, "dim", 0), getattr(placement, "split_factor", 1)
+                kind = f"Shard({dim % max(value.dim(), 1)})" + f" strided by {split}" * (split != 1)
+            parts += [f"{kind} at {at} of {size}"] * (size > 1)
+        return f"{', '.join(parts) or 'all'} of the shape {list(value.shape)}"
+
     def blocks(self, value: Any, local: Any) -> list[Block]:
         mesh, shape = value.device_mesh, tuple(value.shape)
         coordinate = mesh.get_coordinate()

@@ -18,6 +18,9 @@ from ckptmgr.format import tree
 from ckptmgr.state.handler import Unsupported
 from ckptmgr.state.handlers.base import Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.handlers.state_dicts import StateDictHandler
+from ckptmgr.state.modes import as_caller
+from ckptmgr.state.objects import Objects
+from ckptmgr.state.save.merge import NodesByRank, argument, merge_entries, merge_nodes, require_same
 
 logger = logging.getLogger(__name__)
 
@@ -38,12 +41,22 @@ class LoaderHandler(StateDictHandler):
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
         generators = _generators(value)
         epochs = {name: int(part.epoch) for name, part in _epoch_keepers(value).items()}
-        started = torchdata.iterator(value) is not None or value.next_iter_state is not None
+        started = _has_started(value)
         if started:
             generators.pop("sampler", None)
-        state = value.state_dict() if started else _initial_state(value)
-        node = encoder.node(state, path)
+        node = encoder.node(as_caller(self.state_dict, value), path)
         return ["loader", node, started, encoder.entries(generators | epochs, path)]
+
+    def merge(self, held: NodesByRank, path: str) -> Node:
+        require_same(held, path, [node[2] for _, node in held])
+        state, fields = merge_nodes(argument(held, 1), path), merge_entries(argument(held, 3), path)
+        return ["loader", state, held[0][1][2], fields]
+
+    def state_dict(self, live: Any) -> Any:
+        return live.state_dict() if _has_started(live) else _initial_state(live)
+
+    def held_state(self, objects: Objects, node: Node, live: Any, is_divided: bool) -> Any:
+        return self.present_state(objects, live) if is_divided else None  # it starts the workers
 
     def update(self, plan: RestorePlan, node: Node, path: str, live: Any, is_top: bool) -> Any:
         if isinstance(live, DataLoader):
@@ -61,7 +74,9 @@ class LoaderHandler(StateDictHandler):
         saved: Node = node if tag == "loader" else ["loader", node, True, {}]
         _, state, started, own = saved
         epochs = {name: epoch for name, epoch in own.items() if type(epoch) is int}
-        plan.after(plan.value(state, path), partial(_load, live, started, epochs))
+        plan.after(
+            plan.value(state, path), partial(as_caller, partial(_load, live, started, epochs))
+        )
         for name, generator in _generators(live).items():
             if name in own:
                 plan.value(own[name], f"{path}/{name}", generator)
@@ -83,6 +98,10 @@ class PlainLoaderHandler(Handler):
             logger.warning("%r is pickled, but %s", path, problem)
             raise Unsupported("it is a plain DataLoader")
         raise UnsupportedTypeError(f"Cannot save {path!r}: {problem}")
+
+
+def _has_started(loader: Any) -> bool:
+    return torchdata.iterator(loader) is not None or loader.next_iter_state is not None
 
 
 def _sampler(loader: Any) -> Any:

@@ -3,6 +3,7 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +18,11 @@ from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, reg
 from ckptmgr.state.handlers.state_dicts import StateDictHandler
 from ckptmgr.state.load.deferred import now
 from ckptmgr.state.load.strict import listed
+from ckptmgr.state.modes import as_caller
 from ckptmgr.state.module_view import ModuleView, accepts
+from ckptmgr.state.objects import Objects
 from ckptmgr.state.save.encode import are_plain_keys
-from ckptmgr.state.save.merge import NodesByRank, argument, by_key, merge_entries
+from ckptmgr.state.save.merge import NodesByRank, argument, merge_entries, merge_metadata
 from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, is_ordinary, local_part, same_bits
 from ckptmgr.state.wrappers import Sharded
 
@@ -57,13 +60,16 @@ class ModuleHandler(StateDictHandler):
 
     def merge(self, held: NodesByRank, path: str) -> Node:
         entries = merge_entries(argument(held, 1), path, union=True)
-        return ["module", entries, _merge_metadata(argument(held, 2))]
+        return ["module", entries, merge_metadata(argument(held, 2))]
 
     def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
         return BY_TAG["ordered_dict"].decode(decoder, node, path, live)
 
     def update(self, plan: RestorePlan, node: Node, path: str, live: Any, is_top: bool) -> Any:
         return BY_TAG["ordered_dict"].update(plan, node, path, live, is_top)
+
+    def held_state(self, objects: Objects, node: Node, live: Any, is_divided: bool) -> Any:
+        return objects.view(live).state if is_divided else None
 
     def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
         view = plan.objects.view(live)
@@ -74,7 +80,7 @@ class ModuleHandler(StateDictHandler):
 
     def assign(self, plan: RestorePlan, state: Any, path: str, live: Any) -> None:
         view = ModuleView(live)
-        view.module.load_state_dict(view.with_wrappers(state))
+        as_caller(view.module.load_state_dict, view.with_wrappers(state), inference=False)
 
 
 def _encode_metadata(encoder: Encoder, metadata: Any, path: str) -> Node:
@@ -92,20 +98,6 @@ def _encode_metadata(encoder: Encoder, metadata: Any, path: str) -> Node:
 
 def _is_version(value: Any) -> bool:
     return type(value) is int and 0 <= value < 1 << 31
-
-
-def _merge_metadata(held: NodesByRank) -> Node:
-    """The highest version wins: other pipeline stages may have a placeholder for that module."""
-    held = [(ranks, node) for ranks, node in held if tree.tag_of(node) in tree.MAPPINGS]
-    found = by_key((ranks, tree.pairs(node[1])) for ranks, node in held)
-    items = [(key, max((node for _, node in nodes), key=_version)) for key, nodes in found]
-    return ["ordered_dict", tree.entries_of(items), None] if held else None
-
-
-def _version(node: Node) -> int:
-    fields = node[1] if tree.tag_of(node) == "dict" else None
-    version = fields.get("version") if type(fields) is dict else None
-    return version if type(version) is int else 0
 
 
 def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> None:
@@ -210,8 +202,7 @@ def _load(view: ModuleView, values: dict[Any, Any], metadata: Any, path: str) ->
         type(value) in (torch.Tensor, nn.Parameter) and value.is_inference()
         for value in state.values()
     )
-    with torch.inference_mode(is_inference), torch.no_grad():
-        result = module.load_state_dict(state, **lenient)
+    result = as_caller(partial(module.load_state_dict, **lenient), state, inference=is_inference)
     if refused := [key for key in getattr(result, "unexpected_keys", ()) if key in view.raw_state]:
         bitsandbytes.load_quant_states({part.raw: part.module for part in view.parts}, state)
         # A tensor that was filled in place is loaded, whatever `load_state_dict` says.

@@ -20,6 +20,10 @@ class ShardedHandler(TensorHandler):
     def local_part(self, value: Any) -> Any:
         return value.tensor
 
+    def placement(self, value: Any) -> str | None:
+        part = f"flat from {value.start}" if value.offset is None else f"at {list(value.offset)}"
+        return f"Sharded {part} of the shape {list(value.shape)}"
+
     def blocks(self, value: Any, local: Any) -> list[Block]:
         value._check()
         if value.offset is not None:

@@ -1,6 +1,7 @@
-"""Any object with `state_dict` and `load_state_dict`, which gets its saved state unchanged."""
+"""Any object with `state_dict` and `load_state_dict`, which gets this rank's saved state."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,10 @@ from ckptmgr.format import tree
 from ckptmgr.state.handler import handler_for, has_methods
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.decode import needs_bytes
+from ckptmgr.state.load.unloaded import Gap
+from ckptmgr.state.modes import as_caller
+from ckptmgr.state.objects import Objects
+from ckptmgr.state.reachable import reachable
 from ckptmgr.state.save.merge import NodesByRank, merge_inner
 
 logger = logging.getLogger(__name__)
@@ -29,7 +34,18 @@ class StateDictHandler(Handler):
         return has_methods(value, "state_dict", "load_state_dict")
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
-        return ["state", encoder.node(value.state_dict(), path)]
+        return self.state_node(encoder, value, as_caller(value.state_dict), path)
+
+    def state_node(self, encoder: Encoder, value: Any, state: Any, path: str) -> Node:
+        """The node of the `state` that `value` gave."""
+        before = len(encoder.result.tensors)
+        node = encoder.node(state, path)
+        if len(encoder.result.tensors) > before:
+            encoder.wrappers.append(value)
+        return ["state", node]
+
+    def held_state(self, objects: Objects, node: Node, live: Any, is_divided: bool) -> Any:
+        return self.present_state(objects, live) if is_divided or _has_use(node) else None
 
     def merge(self, held: NodesByRank, path: str) -> Node:
         return merge_inner(held, path) if held[0][1][0] == "state" else None
@@ -42,6 +58,8 @@ class StateDictHandler(Handler):
 
     def restore(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
         saved = handler_for(node)
+        if tree.tag_of(node) == "keyed":
+            saved.decode(plan, node, path, live)  # raises, and says what to pass
         if saved.family == "object" and not isinstance(saved, StateDictHandler):
             raise plan.mismatch(path, f"was not saved from {self.description}")
         self.plan_load(plan, node, path, live)
@@ -54,33 +72,55 @@ class StateDictHandler(Handler):
         if not _is_object(node) and tag not in (*tree.MAPPINGS, "custom", "pickle"):
             raise plan.mismatch(path, f"is not a state dict, but the target is {self.description}")
         inner = node[1] if tag in ("state", "loader") else node
-        has_use = needs_bytes(inner) or any(
-            _is_object(each) or each[0] == "instance" for each in tree.nodes(inner)
-        )
-        present = self.present_state(live) if has_use else None
-        plan.after(plan.value(inner, path, present), live.load_state_dict)
+        # Among ranks, either all call `state_dict` or none, though their own trees may differ.
+        is_own = plan.tensors.rank is not None and plan.world_size > 1
+        asks = is_own or _has_use(node) or bool(reachable(live)[0])
+        present = self.present_state(plan.objects, live) if asks else None
+        gap = Gap(plan.owner, path, live)
+        gap.compare(inner, present, "", lambda key: plan.key(key, path))
+        plan.unloaded.add(gap)
+        load = partial(plan.unloaded.load, gap, partial(_load, live))
+        plan.after(plan.value(inner, path, present), load)
         if not isinstance(live, Optimizer | LRScheduler):
-            plan.wake_ups.append(live.state_dict)
+            plan.wake_ups.append(partial(as_caller, live.state_dict))
 
     def assign(self, plan: RestorePlan, state: Any, path: str, live: Any) -> None:
-        live.load_state_dict(state)
+        _load(live, state)
         if not isinstance(live, Optimizer):
-            live.state_dict()  # a loader applies its state now, before the generators are set
+            as_caller(live.state_dict)  # a loader applies its state before the generators are set
 
     def state_dict(self, live: Any) -> Any:
         """The state that this rank holds."""
         return live.state_dict()
 
-    def present_state(self, live: Any) -> Any:
+    def present_state(self, objects: Objects, live: Any) -> Any:
         """The state dict before the resume, or None: some fresh objects cannot give one."""
+        if id(live) not in objects.states:
+            objects.states[id(live)] = live, self._try_state_dict(live)
+        return objects.states[id(live)][1]
+
+    def _try_state_dict(self, live: Any) -> Any:
         before = torch.get_rng_state()
         try:
-            return self.state_dict(live)
+            return as_caller(self.state_dict, live)
         except Exception as error:
             logger.debug("The state_dict of a %s raised %r", type(live).__name__, error)
             return None
         finally:
             torch.set_rng_state(before)
+
+
+def _load(live: Any, state: Any) -> None:
+    # An optimizer copies its state, and could not train on a copy made in inference mode.
+    as_caller(live.load_state_dict, state, inference=False if isinstance(live, Optimizer) else None)
+
+
+def _has_use(node: Node) -> bool:
+    """Whether the state in `node` has tensors or objects, which live ones could take in place."""
+    inner = node[1] if tree.tag_of(node) in ("state", "loader") else node
+    return needs_bytes(inner) or any(
+        _is_object(each) or each[0] == "instance" for each in tree.nodes(inner)
+    )
 
 
 def _is_object(node: Node) -> bool:

@@ -16,6 +16,7 @@ from ckptmgr.format.files import name_problem
 from ckptmgr.state.handler import has_methods
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.deferred import Deferred
+from ckptmgr.state.modes import as_caller
 from ckptmgr.state.records import LocalFile, WantedFolder
 
 
@@ -51,7 +52,7 @@ class FilesHandler(Handler):
         def deserialize(folder: Path) -> None:
             for name in ("", *node[2]):  # no store keeps empty folders
                 (folder / name).mkdir(parents=True, exist_ok=True)
-            live.deserialize(folder)
+            as_caller(live.deserialize, folder)
 
         plan.after(_local_folder(plan, node), deserialize)
 
@@ -62,7 +63,7 @@ class FilesHandler(Handler):
                     raise StateMismatchError(f"{path!r} cannot have a file {name!r}: {problem}.")
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(data)
-            live.deserialize(Path(folder))
+            as_caller(live.deserialize, Path(folder))
 
 
 def _folder_prefix(path: str, rank: int | None) -> str:

@@ -9,6 +9,7 @@ from ckptmgr.format import tree
 from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.load.deferred import now
 from ckptmgr.state.load.strict import listed, names_in
+from ckptmgr.state.modes import remember_modes
 from ckptmgr.state.records import Saved, WantedFolder
 from ckptmgr.state.tensors import no_collection, ordinary_mode
 
@@ -25,7 +26,7 @@ class Load:
     def apply(self, folders: Mapping[WantedFolder, Path]) -> dict[str, Any]:
         """The objects by name. Those of a list are named by their positions, as strings."""
         self._decoder.local_folders.update(folders)
-        with ordinary_mode():
+        with remember_modes(), ordinary_mode():
             return {name: now(value) for name, value in self._values.items()}
 
 
@@ -40,6 +41,6 @@ def plan_load(saved: Saved, *, keys: Iterable[str | int] | None, allow_pickle: b
             f"{saved.path} has no object named {listed(absent)}. It has {listed(list(trees))}."
         )
     decoder = Decoder(saved, allow_pickle=allow_pickle)
-    with ordinary_mode(), no_collection():
+    with remember_modes(), ordinary_mode(), no_collection():
         values = {name: decoder.value(decoder.checked(trees[name], name), name) for name in names}
     return Load(decoder, values)

@@ -14,6 +14,7 @@ from ckptmgr.state.handler import BY_TAG, GIVEN, handler_for, handler_of
 from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.load.deferred import Deferred, now
 from ckptmgr.state.load.strict import Keys, Report
+from ckptmgr.state.load.unloaded import Unloaded
 from ckptmgr.state.objects import Objects, live_objects
 from ckptmgr.state.records import Saved
 from ckptmgr.state.tensors import PLAIN, same_bits
@@ -39,7 +40,10 @@ class RestorePlan(Decoder):
         self.rank = rank
         self.world_size = world_size
         self.owner = ""
-        self.report = Report(owners=[], keys={}, problems=[])
+        self.report = Report(owners=[], keys={}, problems=[], instead=None)
+        self.unloaded = Unloaded(saved.path)
+        #: By the id of a keyed node, the `repr` of the key of each rank's `PerRank`.
+        self.live_keys: dict[int, set[str]] = {}
         self.actions: list[Action] = []
         #: These make a loader within another object start, and so draw, before generators are set.
         self.wake_ups: list[Action] = []

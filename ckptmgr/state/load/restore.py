@@ -1,65 +1,132 @@
-"""Restores a checkpoint into the caller's objects. All checks come before any change."""
+"""Restores a checkpoint into the caller's objects. All checks come before any change.
 
-from collections.abc import Mapping, MutableMapping
+The exceptions are what only the user's code can show: see `Restore.apply`.
+"""
+
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckptmgr.errors import ConfigError
+from ckptmgr.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError
 from ckptmgr.format import tree
+from ckptmgr.format.index import Node
 from ckptmgr.state.handler import type_name
 from ckptmgr.state.load.plan import RestorePlan
-from ckptmgr.state.load.strict import Strict, judge, strict_names
+from ckptmgr.state.load.routing import Routing, contested
+from ckptmgr.state.load.strict import Strict, judge, judge_loaded, listed, strict_names
+from ckptmgr.state.modes import remember_modes
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.records import Saved, WantedFolder
 from ckptmgr.state.tensors import no_collection, ordinary_mode
 
 __all__ = ["Restore", "judge", "plan_restore"]
 
+Exchange = Callable[[Any, Callable[[list[Any]], Any]], Any]
+"""Collective: takes this rank's JSON message and a function of all ranks' distinct messages, in the
+order of ranks. Returns its result on every rank."""
+
+
+def _alone(message: Any, decide: Callable[[list[Any]], Any]) -> Any:
+    return decide([message])
+
 
 class Restore:
     """Judge the ranks' `report`, fill `targets`, fetch `folders`, and then call `apply`."""
 
-    def __init__(self, plan: RestorePlan) -> None:
+    def __init__(self, plan: RestorePlan, strict: Strict, exchange: Exchange) -> None:
         self.targets = plan.tensors.all
         self.folders = plan.folders
         self.report = plan.report
-        self._plan = plan
+        self._plan, self._strict, self._exchange = plan, strict, exchange
         self._actions = plan.take_actions()
 
     def apply(self, folders: Mapping[WantedFolder, Path]) -> None:
-        """Hand the objects their state, the random generators last."""
-        self._plan.local_folders.update(folders)
-        self._plan.tensors.log_casts()
-        with ordinary_mode():
+        """Collective. Hand the objects their state, the random generators last.
+
+        Then judge what a `load_state_dict` left unloaded, and what an `on_resize` left out.
+        """
+        plan, judged = self._plan, len(self.report["problems"])
+        plan.local_folders.update(folders)
+        plan.tensors.log_casts()
+        with remember_modes(), ordinary_mode():
             for action in self._actions:
                 action()
-            for action in self._plan.take_actions():  # what an on_resize has added
+            for action in plan.take_actions():  # what an on_resize has added
                 action()
+        problems = self.report["problems"][judged:] + plan.unloaded.problems
+        self._exchange(problems, partial(judge_loaded, strict=self._strict, path=plan.saved.path))
 
 
 def plan_restore(
-    objs: Any, saved: Saved, *, rank: int, world_size: int, strict: Strict, allow_pickle: bool
+    objs: Any,
+    saved: Saved,
+    *,
+    rank: int,
+    world_size: int,
+    strict: Strict,
+    allow_pickle: bool,
+    exchange: Exchange = _alone,
 ) -> Restore:
-    """Check `objs` against a checkpoint, and change nothing. Pass its report to `judge`."""
+    """Collective. Check `objs` against a checkpoint, and change nothing. `judge` its report."""
     strict_names(strict)
-    plan = RestorePlan(saved, Objects(objs), rank, world_size, allow_pickle)
-    with ordinary_mode(), no_collection():
-        _plan_objects(plan, objs)
-    return Restore(plan)
+    objects = Objects(objs)
+    routing = Routing(saved, objects, rank, world_size)
+    plan = RestorePlan(routing.saved, objects, rank, world_size, allow_pickle)
+    plan.live_keys = routing.live_keys
+    with remember_modes(), ordinary_mode(), no_collection():
+        names = _agree_on_order(objects, exchange)
+        if world_size > 1:
+            objects.take_views()
+        _plan_objects(plan, objs, names, _own_trees(plan, routing, names, exchange))
+        for warning in plan.unloaded.settle(plan.report, plan.tensors.all, objects):
+            plan.warn(warning)
+    routing.saved.redirect(plan.tensors.all)
+    return Restore(plan, strict, exchange)
 
 
-def _plan_objects(plan: RestorePlan, objs: Any) -> None:
-    trees, values = plan.saved.objects(None), plan.objects.values
+def _agree_on_order(objects: Objects, exchange: Exchange) -> list[str]:
+    """This rank's names in the lowest rank's order, since the objects may hold collectives."""
+    modules = {path.partition("/")[0] for path, _ in objects.modules}
+    own = [(tree.object_key(name), tree.escape(name) in modules) for name in objects.values]
+    names = map(tree.object_name, exchange(own, _one_order))
+    return [name for name in names if name in objects.values]
+
+
+def _one_order(ranks: Sequence[Sequence[tuple[str, bool]]]) -> list[str]:
     # Modules first: another object, such as a fresh moving average, may alias their tensors.
-    first = {path.partition("/")[0] for path, _ in plan.objects.modules}
-    for name in sorted(values, key=lambda name: tree.escape(name) not in first):
-        plan.owner, live = tree.object_key(name), values[name]
+    first = {key for own in ranks for key, has_module in own if has_module}
+    keys = dict.fromkeys(key for own in ranks for key, _ in own)
+    return sorted(keys, key=lambda key: key not in first)
+
+
+def _own_trees(
+    plan: RestorePlan, routing: Routing, names: list[str], exchange: Exchange
+) -> dict[str, Node]:
+    """The saved trees of these objects, without the keys that go to other ranks."""
+    saved, trees = plan.saved.objects(None), {}
+    try:
+        for name in names:
+            if (key := tree.object_key(name)) in saved:
+                node = plan.checked(saved[key], name)
+                trees[name] = routing.add(node, name, plan.objects.values[name])
+    except (CorruptCheckpointError, CheckpointNotFoundError):
+        exchange([], contested)  # the ranks stay in step, and then fall back together
+        raise
+    routing.cut(exchange(routing.claims, contested))
+    if not trees:
+        plan.report["instead"] = listed(list(map(tree.object_name, saved)))
+    return trees
+
+
+def _plan_objects(plan: RestorePlan, objs: Any, names: list[str], trees: dict[str, Node]) -> None:
+    for name in names:
+        plan.owner, live = tree.object_key(name), plan.objects.values[name]
         plan.report["owners"].append(plan.owner)
-        if plan.owner not in trees:
+        if name not in trees:
             plan.absent(name)
             continue
-        value = plan.owned(plan.checked(trees[plan.owner], name), name, live, is_top=True)
+        value = plan.owned(trees[name], name, live, is_top=True)
         if value is live or (type(live) is tuple and _same_items(value, live)):
             continue
         if not isinstance(objs, list | MutableMapping):

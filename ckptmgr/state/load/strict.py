@@ -11,6 +11,8 @@ from ckptmgr.format.tree import object_key, object_name
 logger = logging.getLogger(__name__)
 
 Strict = bool | Iterable[str | int]
+#: The end of a problem that `strict=False` would not help with.
+NONE_MATCH = ", and as no key matches, nothing was loaded into it"
 
 
 class Keys(TypedDict):
@@ -33,6 +35,8 @@ class Report(TypedDict):
     keys: dict[str, Keys]
     #: Pairs of an object and a mismatch that counts whatever the other ranks report.
     problems: list[list[str]]
+    #: If the checkpoint has none of this rank's objects, the names that it has instead.
+    instead: str | None
 
 
 def names_in(names: Any) -> list[str] | None:
@@ -75,6 +79,10 @@ def judge(reports: Sequence[Report], *, strict: Strict, path: str) -> None:
             f"strict names {listed(unknown)}, but objs has only "
             f"{listed(sorted(map(object_name, owners)))}."
         )
+    instead = [report["instead"] for report in reports]
+    if owners and None not in instead:
+        _judge_no_match(sorted(map(object_name, owners)), str(instead[0]), names != [], path)
+        return
     problems = [(owner, text) for report in reports for owner, text in report["problems"]]
     by_place: dict[str, list[Keys]] = {}
     for report in reports:
@@ -82,11 +90,35 @@ def judge(reports: Sequence[Report], *, strict: Strict, path: str) -> None:
             by_place.setdefault(place, []).append(keys)
     for ranks in by_place.values():
         problems += [(ranks[0]["owner"], text) for text in _key_problems(ranks, path)]
+    _enforce(problems, names, path, "Nothing was changed.")
+
+
+def judge_loaded(reports: Sequence[Sequence[list[str]]], *, strict: Strict, path: str) -> None:
+    """As `judge`, for the problems that show only once the objects have their state."""
+    problems = [(owner, text) for report in reports for owner, text in report]
+    _enforce(problems, strict_names(strict), path, "That showed only after loading.")
+
+
+def _judge_no_match(wanted: list[str], saved: str, is_strict: bool, path: str) -> None:
+    text = f"{path} has no object {listed(wanted)}: it has {saved}"
+    if is_strict:
+        raise StateMismatchError(
+            f"{text}. Nothing was changed. Pass the objects under the names that they were saved "
+            "with, and check that this is the right run."
+        )
+    logger.warning("%s. So nothing was loaded, and the objects are as they were", text)
+
+
+def _enforce(
+    problems: Sequence[tuple[str, str]], names: list[str] | None, path: str, state: str
+) -> None:
     problems = list(dict.fromkeys(problems))
     if fatal := [text for owner, text in problems if names is None or object_name(owner) in names]:
+        advice = "Pass strict=False, or the names to be strict about, to load what does match."
+        if any(text.endswith(NONE_MATCH) for text in fatal):
+            advice = "Check that it is the object that was saved, or map the saved keys to its own."
         raise StateMismatchError(
-            f"The objects do not match {path}: {'; '.join(fatal[:10])}. Nothing was changed. "
-            "Pass strict=False, or the names to be strict about, to load what does match."
+            f"The objects do not match {path}: {'; '.join(fatal[:10])}. {state} {advice}"
         )
     for _, text in problems:
         logger.warning("Resuming from %s, although %s", path, text)

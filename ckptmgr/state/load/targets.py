@@ -11,7 +11,7 @@ from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
 from ckptmgr.format.boxes import Shape
 from ckptmgr.format.index import TensorEntry
 from ckptmgr.state import tensors
-from ckptmgr.state.handler import Unsupported
+from ckptmgr.state.handler import Unsupported, handler_of
 from ckptmgr.state.records import Saved, Target
 from ckptmgr.state.tensors import PLAIN, TORCH_DTYPES, is_ordinary, local_blocks, view_key
 
@@ -64,6 +64,8 @@ class Targets:
 
     def adopt(self, name: str, value: Any) -> None:
         """Fill a tensor of the saved shape that was made for this load, and may be sharded."""
+        if self.rank is not None:
+            self._check_placement(self.entry(name), value, name)
         if type(value) is torch.Tensor and value.numel():
             self.all.append(Target(name, self.rank, [((0,) * value.dim(), value)], False))
         elif blocks := local_blocks(value, per_rank=self.rank is not None).blocks:
@@ -113,6 +115,7 @@ class Targets:
     ) -> bool:
         local = tensors.local_part(live)
         self.check_usable(local, path)
+        self._check_placement(entry, live, path)
         must = must or local is not live
         try:
             _, shape, blocks = local_blocks(live, per_rank=self.rank is not None)
@@ -130,6 +133,16 @@ class Targets:
         if local is live and local.dtype == dtype:
             self._wholes[name, self.rank] = live
         return True
+
+    def _check_placement(self, entry: TensorEntry, live: Any, path: str) -> None:
+        """Local parts of one shape may be different parts of the whole."""
+        placement = entry.placement and handler_of(live).placement(live)
+        if placement not in (None, entry.placement):
+            raise StateMismatchError(
+                f"{path!r} is this rank's part {placement}, but PerRank saved the part "
+                f"{str(entry.placement)[:300]} in {self.saved.path}. Resume on the layout that "
+                "was saved. To change it later, save the object without PerRank."
+            )
 
     def check_fit(
         self, path: str, saved: tuple[Shape, torch.dtype], live: tuple[Shape, torch.dtype]

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from ckptmgr.format import tree
+from ckptmgr.state.modes import remember_modes
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.records import Captured
 from ckptmgr.state.save.encode import Encoder
+from ckptmgr.state.save.roles import mark_roles
 from ckptmgr.state.tensors import no_collection
 
 
@@ -22,8 +24,15 @@ def capture(
     """
     objects = Objects(objs)
     encoder = Encoder(objects, allow_pickle, rank, world_size, scratch)
-    with torch.no_grad(), no_collection():
-        for name, value in objects.values.items():
-            encoder.owner = tree.object_key(name)
-            encoder.result.shared[encoder.owner] = encoder.node(value, tree.escape(name))
+    names, values = list(objects.values), list(objects.values.values())
+    shared = encoder.result.shared = dict.fromkeys(map(tree.object_key, names))
+    owners = list(shared)
+    with remember_modes(), torch.no_grad(), no_collection():
+        if world_size > 1:
+            objects.take_views()
+        for at in encoder.order(owners, values):
+            encoder.owner = owners[at]
+            shared[encoder.owner] = encoder.node(values[at], tree.escape(names[at]))
+        if world_size > 1:
+            mark_roles(encoder.result, (module for _, module in objects.modules), encoder.wrappers)
     return encoder.finish()

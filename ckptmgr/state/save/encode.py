@@ -1,7 +1,7 @@
 """The walk that turns values into nodes, by calling their handlers."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from ckptmgr.state.save.tensor_list import TensorList
 from ckptmgr.state.tensors import PLAIN
 
 _ONLY_STRINGS = frozenset({str})
+_LEAVES = tree.SCALARS | {torch.Tensor, torch.nn.Parameter}
 _INT64 = range(-(1 << 63), 1 << 63)
 
 
@@ -37,6 +38,20 @@ def are_plain_keys(keys: Iterable[Any]) -> bool:
         return False
     joined = "".join(keys)
     return "/" not in joined and "%" not in joined and (joined.isascii() or tree.is_text(joined))
+
+
+def call_order(keys: Sequence[Node], values: Sequence[Any]) -> list[int]:
+    """The positions of a mapping's entries, in an order that does not depend on the rank's own.
+
+    A `state_dict` may hold a collective. Modules come first, so that tied tensors get their names.
+    """
+
+    def place(at: int) -> tuple[int, str]:
+        if isinstance(values[at], torch.Tensor) or type(values[at]) in tree.SCALARS:
+            return 2, ""
+        return not isinstance(values[at], torch.nn.Module), tree.label(keys[at])
+
+    return sorted(range(len(values)), key=place)
 
 
 class Encoder:
@@ -63,6 +78,10 @@ class Encoder:
         self.owner = ""
         #: Whether the walk is in a key or a set member, which may not refer to a tensor.
         self.in_key = False
+        #: Whether the walk is in a `PerRank` with a key.
+        self.is_keyed = False
+        #: The objects whose state dicts had tensors. Modules may be behind them.
+        self.wrappers: list[Any] = []
         self.file_prefixes: set[str] = set()
         #: These run once every value is known to be savable, and may run the caller's code.
         self.actions: list[Callable[[], None]] = []
@@ -96,7 +115,7 @@ class Encoder:
             )
         if handler.family == "tensor":
             return handler.encode(self, value, path)
-        if handler.is_per_rank and not self.tensors.per_rank:
+        if handler.in_own_section(self, value) and not self.tensors.per_rank:
             return self._own_tree(value, path)
         return self.within(value, path, lambda: handler.encode(self, value, path), handler.levels)
 
@@ -149,15 +168,20 @@ class Encoder:
     def entries(self, mapping: Mapping[Any, Any], path: str) -> Any:
         """The entries of a mapping node."""
         node = self.node
-        if are_plain_keys(mapping):
+        is_plain = are_plain_keys(mapping)
+        if is_plain and (self.world_size == 1 or _LEAVES.issuperset(map(type, mapping.values()))):
             return {key: node(value, f"{path}/{key}") for key, value in mapping.items()}
-        keys = [self.key(key, path) for key in mapping]
-        return tree.entries_of(
-            [
-                (key, node(value, f"{path}/{tree.escape(tree.label(key))}"))
-                for key, value in zip(keys, mapping.values(), strict=True)
-            ]
-        )
+        keys = list(mapping) if is_plain else [self.key(key, path) for key in mapping]
+        values = list(mapping.values())
+        nodes = {
+            at: node(values[at], f"{path}/{tree.escape(tree.label(keys[at]))}")
+            for at in self.order(keys, values)
+        }
+        return tree.entries_of([(key, nodes[at]) for at, key in enumerate(keys)])
+
+    def order(self, keys: Sequence[Node], values: Sequence[Any]) -> Iterable[int]:
+        """The order in which to walk a mapping's entries. One process keeps the caller's."""
+        return range(len(keys)) if self.world_size == 1 else call_order(keys, values)
 
     def key(self, value: Any, path: str) -> Node:
         """The node of a key, or of a member of a set. All its bytes are inline."""

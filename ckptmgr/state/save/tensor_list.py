@@ -8,6 +8,7 @@ import torch
 
 from ckptmgr._compat import deepspeed
 from ckptmgr.errors import UnsupportedTypeError
+from ckptmgr.state.handler import handler_of
 from ckptmgr.state.records import LocalTensor
 from ckptmgr.state.tensors import (
     DTYPE_NAMES,
@@ -89,7 +90,10 @@ class TensorList:
         blocks = [(offset, block.resolve_conj().resolve_neg()) for offset, block in blocks]
         live = local if type(value) is Sharded else value
         dtype = DTYPE_NAMES[local.dtype]
-        return LocalTensor(path, owner, dtype, shape, blocks, live, self.per_rank)
+        placement = handler_of(value).placement(value) if self.per_rank else None
+        return LocalTensor(
+            path, owner, dtype, shape, blocks, live, self.per_rank, placement=placement
+        )
 
     def _is_partitioned(self, value: Any, path: str) -> bool:
         if deepspeed.is_partitioned(value):

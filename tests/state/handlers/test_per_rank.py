@@ -107,7 +107,7 @@ def test_an_object_that_only_some_ranks_saved_is_absent_on_the_others():
         (1, PerRank(1), "x"),
         ([1], [1, 2], "x"),
         ({"a": [0, 1]}, {"a": [0, 2]}, "x/a/1"),
-        ({0: "a"}, {1: "a"}, "x/0"),
+        ({0: "a", 1: "a"}, {0: "b"}, "x/0"),
         (Holder(at=1), Holder(at=2), "x/at"),
         (np.random.default_rng(0), np.random.default_rng(1), "x"),
     ],

@@ -18,6 +18,8 @@ from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, reg
 from ckptmgr.state.handlers.optimizers import nodes, zero
 from ckptmgr.state.handlers.optimizers.restore import OptimizerPlan
 from ckptmgr.state.handlers.state_dicts import StateDictHandler
+from ckptmgr.state.modes import as_caller
+from ckptmgr.state.objects import Objects
 from ckptmgr.state.save.merge import NodesByRank, argument, merge_entries
 
 
@@ -34,7 +36,7 @@ class OptimizerHandler(StateDictHandler):
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
         # A rank that saves alone has the others' state only if the caller has gathered it.
         in_parts = zero.is_zero(value) and value.world_size <= encoder.world_size
-        state = zero.own_state_dict(value) if in_parts else value.state_dict()
+        state = zero.own_state_dict(value) if in_parts else as_caller(value.state_dict)
         if (inner := _innermost(value)) and inner not in encoder.result.optimizers:
             encoder.result.optimizers.append(inner)
         groups = _live_groups(value)
@@ -46,7 +48,12 @@ class OptimizerHandler(StateDictHandler):
             )
         if groups is not None and nodes.is_standard(state, groups):
             return nodes.optimizer_node(encoder, state, groups, path)
-        return ["state", encoder.node(state, path)]
+        return self.state_node(encoder, value, state, path)
+
+    def held_state(self, objects: Objects, node: Node, live: Any, is_divided: bool) -> Any:
+        if node[0] == "optimizer":  # it is matched by parameter
+            return None
+        return super().held_state(objects, node, live, is_divided)
 
     def merge(self, held: NodesByRank, path: str) -> Node:
         state = merge_entries(argument(held, 2), f"{path}/state", union=True)
@@ -63,7 +70,8 @@ class OptimizerHandler(StateDictHandler):
         tag, groups = tree.tag_of(node), _live_groups(live)
         named = node if tag == "optimizer" else nodes.named_node(node)
         if groups is not None and named is not None:
-            OptimizerPlan(plan, path, live, groups, self.present_state(live)).add(named)
+            present = self.present_state(plan.objects, live)
+            OptimizerPlan(plan, path, live, groups, present).add(named)
         elif isinstance(live, torch.optim.Optimizer) and tag != "state":
             raise plan.mismatch(path, "is not an optimizer's state")
         else:

@@ -18,6 +18,7 @@ from ckptmgr.state.handlers.optimizers.parameter_state import ParameterState
 from ckptmgr.state.load.deferred import now
 from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.load.strict import listed
+from ckptmgr.state.modes import as_caller
 from ckptmgr.state.wrappers import Sharded
 
 logger = logging.getLogger(__name__)
@@ -163,7 +164,8 @@ class OptimizerPlan:
             self._assign({self._parameters[at]: v for at, v in state.items()} | others, groups)
             return
         exact = list(_entries(state, torch.is_tensor))
-        optimizer.load_state_dict(rest | {"state": state | others, "param_groups": groups})
+        whole = rest | {"state": state | others, "param_groups": groups}
+        as_caller(optimizer.load_state_dict, whole, inference=False)
         self._undo_rounding(exact)
 
     def _assign(self, state: dict[Any, Any], groups: list[dict[str, Any]]) -> None:

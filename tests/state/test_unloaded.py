@@ -1,0 +1,106 @@
+"""What a strict resume makes of the tensors that a wrapper or a plain state dict has in excess."""
+
+import pytest
+import torch
+from torch import nn
+
+from ckptmgr import PerRank, StateMismatchError
+from tests.state.compare import assert_same
+from tests.state.handlers.test_state_dicts import Holder
+from tests.state.memory import Memory
+from tests.support.wrappers import CachingWrapper, CopyingWrapper, Wrapper, layers
+
+
+class Merging(Wrapper):
+    def load_state_dict(self, state):
+        own = self.model.state_dict()
+        self.model.load_state_dict({key: state.get(key, value) for key, value in own.items()})
+
+
+def per_rank(model):
+    return PerRank(Wrapper(model))
+
+
+WRAPS = [Wrapper, CachingWrapper, CopyingWrapper, Merging, per_rank, nn.Module.state_dict]
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_new_layers_raise_before_anything_changes_or_warn(wrap, caplog):
+    saved, fresh = Memory({"m": wrap(layers("ab"))}), layers("abc", 1)
+    with pytest.raises(StateMismatchError, match=r"'c.weight', 'c.bias'. Nothing was changed"):
+        saved.resume({"m": wrap(fresh)})
+    assert_same(fresh.state_dict(), layers("abc", 1).state_dict())
+    saved.resume({"m": wrap(fresh)}, strict=False)
+    assert torch.equal(fresh["a"].weight, layers("a")["a"].weight)
+    assert "'c.weight'" in caplog.text
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_renamed_keys_that_nothing_maps_raise_and_do_not_advise_leniency(wrap, caplog):
+    saved, fresh = Memory({"m": wrap(layers("ab"))}), layers("xy", 1)
+    with pytest.raises(StateMismatchError, match=r"'x\.weight'") as raised:
+        saved.resume({"m": wrap(fresh)})
+    assert "strict=False" not in str(raised.value)
+    saved.resume({"m": wrap(fresh)}, strict=False)
+    assert "nothing was loaded" in caplog.text
+
+
+def by_copy(wrapper, state):
+    wrapper.model.load_state_dict(state)
+
+
+def by_assignment(wrapper, state):
+    wrapper.model.load_state_dict(state, assign=True)
+
+
+def by_data(wrapper, state):
+    for name, parameter in wrapper.model.named_parameters():
+        parameter.data.copy_(state[name])
+
+
+def by_rebuilding(wrapper, state):
+    wrapper.model = layers("x", 2)
+    wrapper.model.load_state_dict(state)
+
+
+@pytest.mark.parametrize("load", [by_copy, by_assignment, by_data, by_rebuilding])
+@pytest.mark.parametrize("same_values", [False, True])
+def test_an_object_may_map_old_keys_to_new_ones(load, same_values, caplog):
+    class Renaming(Wrapper):
+        def load_state_dict(self, state):
+            load(self, {f"x{key[1:]}": value for key, value in state.items()})
+
+    old, fresh = layers("a"), Renaming(layers("x", 1))
+    if same_values:
+        fresh.model["x"].load_state_dict(old["a"].state_dict())
+    Memory({"m": Wrapper(old)}).resume({"m": fresh})
+    assert torch.equal(fresh.model["x"].weight, old["a"].weight)
+    assert not caplog.text
+
+
+def test_a_failure_after_loading_says_that_the_objects_have_changed(manager):
+    manager.save({"m": Wrapper(layers("ab"))})
+    with pytest.raises(StateMismatchError, match=r"'c.weight'.*partly overwritten"):
+        manager.resume({"m": Wrapper(layers("ac"))})
+
+
+def test_other_tensors_warn_and_so_does_a_parameter_that_is_loaded_elsewhere(caplog):
+    model = layers("a")
+    saved = Memory({"m": model, "best": {}, "h": Holder(), "tied": Wrapper(layers("a"))})
+    tied = layers("a")
+    tied["b"] = tied["a"]
+    tied.register_buffer("count", torch.zeros(1))
+    objs = {"m": model, "best": model.state_dict(), "h": Holder(), "tied": Wrapper(tied)}
+    saved.resume(objs)
+    Memory({"h": Holder(a=torch.ones(1))}).resume({"h": Holder(a=torch.ones(1), b=[torch.ones(1)])})
+    for key in ("'a.weight'", "'b.weight'", "'count'", "'b/0'"):
+        assert key in caplog.text
+
+
+def test_where_no_object_matches_nothing_is_said_to_be_loaded(caplog):
+    saved = Memory({"net": layers("a")})
+    with pytest.raises(StateMismatchError, match="no object 'model': it has 'net'") as raised:
+        saved.resume({"model": layers("a")})
+    assert "strict=False" not in str(raised.value)
+    saved.resume({"model": layers("a")}, strict=False)
+    assert "nothing was loaded" in caplog.text
