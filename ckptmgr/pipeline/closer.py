@@ -41,7 +41,7 @@ class Closer(ForkSafe):
             at_exit(self, self._finish)
 
     def disarm(self) -> None:
-        self._is_armed = False
+        self._saver, self._is_armed = None, False
         at_exit(self, None)
 
     def wait(self, saver: Saver | None) -> None:
@@ -77,7 +77,6 @@ class Closer(ForkSafe):
         self._context.close()
         is_caught_up = self._replicated.wait_until_idle()
         with self._lock:
-            self._saver = None
             self._replicated.close()
         if not is_caught_up and self._context.leads:
             # One entry for each run, however many of its managers are dropped.
