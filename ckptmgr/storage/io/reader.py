@@ -50,6 +50,8 @@ class Reader:
     ) -> None:
         self.manifest = copies[0].manifest
         self.url = copies[0].url
+        #: The bytes of a series of reads that run side by side. Requests are sized for them all.
+        self.series_bytes = 0
         self._resources = resources
         self._copies = Copies(copies)
         self._progress = progress
@@ -189,7 +191,8 @@ class Reader:
             size, limit = resources.chunk, resources.depth
         else:
             # Trainers that share must cut alike, so they go by the size of the whole checkpoint.
-            size = _request_size(resources, self.manifest.nbytes if share else total, copying)
+            expected = self.manifest.nbytes if share else max(total, self.series_bytes)
+            size = _request_size(resources, expected, copying)
             limit = resources.config.max_requests
             if not copying:
                 # The idle buffers of the last save stay only as far as this read leaves room.
