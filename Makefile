@@ -12,6 +12,7 @@ test: lint .servers
 
 # Some environments only: make test-ecosystem ARGS="lowest newest"
 test-ecosystem: .venv/.dev .servers
+	PYTHON=$(PYTHON) bash tests/install_servers.sh ecosystem
 	$(BIN)/python -m tests.ecosystem $(ARGS)
 
 test-gpu: .venv/.dev

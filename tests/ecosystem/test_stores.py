@@ -10,7 +10,10 @@ from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.probes import Probes
 from tests.conftest import serve
 from tests.storage.backends.test_conformance import *  # noqa: F403
-from tests.storage.backends.test_servers import test_a_run_goes_through_its_whole_cycle  # noqa: F401
+from tests.storage.backends.test_servers import (  # noqa: F401
+    test_a_listing_by_keys_misses_no_folder_and_skips_within_large_ones,
+    test_a_run_goes_through_its_whole_cycle,
+)
 from tests.support import servers
 from tests.support.stores import Store
 

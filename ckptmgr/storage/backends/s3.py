@@ -48,12 +48,13 @@ _FEW_FOLDERS = 16
 class S3Backend(BucketBackend[Client]):
     _mangled_in_url = "?"
     _has_conditional_writes = True
-    #: Whether the server is known to honour If-None-Match. Some ignore it, and say nothing.
-    _honours_conditions = False
+    #: Of the other servers only MinIO is trusted with If-None-Match and StartAfter. Some ignore
+    #: them, and say nothing.
+    _is_minio = False
     _batch_size = 1000
     #: Set once the server has asked for a checksum, as it does under object lock.
     _sends_md5 = False
-    _is_aws = True
+    _is_aws = False
     #: Whether the server may list a prefix whose objects are gone, as MinIO does with versioning.
     _has_empty_prefixes = False
     _trusted_folders = _FEW_FOLDERS
@@ -88,7 +89,6 @@ class S3Backend(BucketBackend[Client]):
 
         client = Watch(timeout).run(connect)
         self._is_aws = client.is_aws
-        self._honours_conditions |= client.is_aws
         return client
 
     def _explain(self, error: Exception) -> Failure:
@@ -146,18 +146,19 @@ class S3Backend(BucketBackend[Client]):
             return tuple(self._keys_and_their_folders(folder, prefix))
         listed = tuple(super()._keys(folder, prefix, recursive))
         folders = {entry.name for entry in listed if entry.name.endswith("/")}
-        if recursive or self._is_aws or len(folders) <= self._trusted_folders:
+        is_trusted = len(folders) <= self._trusted_folders and not self._has_empty_prefixes
+        if recursive or self._is_aws or is_trusted:
             return listed
         # A reader has seen no version yet, and some servers keep prefixes without versioning.
-        self._trusted_folders = 2 * len(folders)
+        self._trusted_folders = max(_FEW_FOLDERS, 2 * len(folders))
         found = tuple(self._keys_and_their_folders(folder, prefix))
         if folders.difference(entry.name for entry in found):
             self._has_empty_prefixes = True
         return found
 
     def _keys_and_their_folders(self, folder: str, prefix: str) -> Iterator[Entry]:
-        """What a delimiter would give, from the keys. It skips what is left of a large folder."""
-        after = None
+        """What a delimiter would give, from the keys. MinIO can skip the rest of a folder."""
+        after = ""
         page = self._page(folder, prefix, True, None)
         while True:
             last = ""
@@ -167,7 +168,7 @@ class S3Backend(BucketBackend[Client]):
                 yield Entry(last) if slash else entry
             if not page.next_token:
                 return
-            if last.endswith("/") and last != after:
+            if self._is_minio and last.endswith("/") and last > after:
                 after = last
                 page = self._page(folder, prefix, True, None, f"{last}\U0010ffff")
             else:
@@ -191,8 +192,11 @@ class S3Backend(BucketBackend[Client]):
             return answer
 
         answer = self._call("list", folder, ask)
-        if answer["ResponseMetadata"]["HTTPHeaders"].get("server") == "MinIO":
-            self._honours_conditions = True
+        server = answer["ResponseMetadata"]["HTTPHeaders"].get("server", "")
+        if server == "MinIO":
+            self._is_minio = True
+        elif server.startswith("SeaweedFS"):  # It has real folders, and removes empty ones late.
+            self._has_empty_prefixes = True
         entries = [Entry(item["Prefix"]) for item in answer.get("CommonPrefixes", ())]
         entries += [
             Entry(item["Key"], False, item["Size"], item["LastModified"].timestamp())
@@ -241,7 +245,7 @@ class S3Backend(BucketBackend[Client]):
             return False
 
     def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None:
-        is_atomic = self._has_conditional_writes and self._honours_conditions
+        is_atomic = self._has_conditional_writes and (self._is_aws or self._is_minio)
         if only_if_absent and not is_atomic and self._size(path) is not None:
             raise FileExistsError(errno.EEXIST, "File exists", self.url_of(path))
         if only_if_absent and self._has_conditional_writes:
@@ -335,7 +339,8 @@ class S3Backend(BucketBackend[Client]):
                 "copy", source, "copy_object", Key=self._key(target), CopySource=origin
             )
         except StorageError as error:
-            if error.errno != errno.ENOTSUP:
+            # Under object lock, some servers demand a checksum that only an upload has.
+            if error.errno != errno.ENOTSUP and not _ASKS_FOR_MD5.search(str(error)):
                 raise
             return False
         # S3 sends its 200 before it copies. Only a result says that the copy was made.

@@ -203,7 +203,8 @@ def test_a_copy_outlives_its_source(place, backend):
     if backend.renames:
         backend.create("new/claim", b"")
     copied = backend.copy("old/file", "new/file")
-    assert copied == (place.kind not in ("sftp", "outside", "other"))
+    can_copy = place.kind not in ("sftp", "outside", "other") and "moto-locked" not in place.url
+    assert copied == can_copy
     if copied:
         backend.write("old/file", b"changed")
         backend.remove("old/file")

@@ -103,17 +103,35 @@ def test_a_pruned_folder_of_files_is_absent_for_a_new_reader(versioned_store, ca
     assert "damaged" not in caplog.text and "missing" not in caplog.text
 
 
-def test_a_listing_by_keys_skips_the_rest_of_a_large_folder(versioned_store, opened, monkeypatch):
+def test_a_listing_by_keys_misses_no_folder_and_skips_within_large_ones(place, monkeypatch):
     from ckptmgr.storage.backends.s3_client import Client
 
-    backend, pages, call = opened(versioned_store), [], Client.call
-    for path in ("a.0", *(f"a/{n}" for n in range(7)), "a0", "b/c/d", "c", "gone/file"):
-        backend.write(path, b"1")
-    backend.remove("gone/file")
-    monkeypatch.setattr(Client, "call", lambda *a, **k: pages.append(k) or call(*a, **k, MaxKeys=2))
-    found = {entry.name: entry.is_folder for entry in backend.list("")}
-    assert found == {"a.0": False, "a": True, "a0": False, "b": True, "c": False}
-    assert len(pages) == 3
+    if place.kind != "s3":
+        pytest.skip("only S3 is listed by keys")
+    pages, call = [], Client.call
+
+    def in_pairs(*args, **kwargs):
+        pages.append(kwargs)
+        assert len(pages) < 20
+        return call(*args, **kwargs, MaxKeys=2)
+
+    expected = {"a.0": False, "a": True, "a0": False, "a1": True, "b": True, "c": False}
+    with closing(place.open()) as backend:
+        for path in ("a.0", *(f"a/{n}" for n in range(9)), "a0", "a1/x", "b/c/d", "c", "gone/x"):
+            backend.write(path, b"1")
+        backend.remove("gone/x")
+        backend._has_empty_prefixes = True
+        monkeypatch.setattr(Client, "call", in_pairs)
+        assert {entry.name: entry.is_folder for entry in backend.list("")} == expected
+        assert len(pages) <= (4 if backend._is_minio else 8)
+
+
+def test_a_new_reader_finds_out_that_many_prefixes_are_empty(versioned_store, opened):
+    writer, paths = opened(versioned_store), [f"{n}/file" for n in range(18)]
+    for path in paths:
+        writer.write(path, b"1")
+    assert writer.remove_batch(paths[1:]) == []
+    assert [entry.name for entry in opened(versioned_store).list("")] == ["0"]
 
 
 def test_a_range_starts_where_its_header_says(connected):
