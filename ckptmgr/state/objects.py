@@ -39,6 +39,11 @@ class Objects:
         #: By an object's id, that object and the state that it gave before a resume.
         self.states: dict[int, tuple[Any, Any]] = {}
 
+    @property
+    def views(self) -> list[ModuleView]:
+        """The views that were taken so far."""
+        return [view for _, view in self._views.values()]
+
     def view(self, module: nn.Module) -> ModuleView:
         """A module's view. It is cached, so `state_dict` is called once for each save or resume."""
         if id(module) not in self._views:

@@ -37,6 +37,8 @@ class LocalTensor:
     may_differ: bool = False
     #: For a rank's own part of a distributed tensor, which part it is.
     placement: str | None = None
+    #: A module's parameter, although `live` is a detached or an inner tensor of it.
+    is_parameter: bool = False
 
 
 @dataclass(frozen=True)

@@ -100,10 +100,14 @@ class _Watched:
 
 
 def _is_parameter(tensor: LocalTensor) -> bool:
-    """A plain state dict no longer says which tensors are parameters, but their keys do."""
+    """In a plain state dict, or in a wrapper's copies, only their keys tell the parameters."""
     if tensor.is_buffer:
         return False
-    return tensor.name.endswith(_PARAMETER_KEYS) or isinstance(tensor.live, torch.nn.Parameter)
+    return (
+        tensor.is_parameter
+        or tensor.name.endswith(_PARAMETER_KEYS)
+        or isinstance(tensor.live, torch.nn.Parameter)
+    )
 
 
 def _places_in(shard: Shard, sampled: Sequence[bool], each: int) -> _Places:

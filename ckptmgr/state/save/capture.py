@@ -11,7 +11,7 @@ from ckptmgr.state.modes import remember_modes
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.records import Captured
 from ckptmgr.state.save.encode import Encoder
-from ckptmgr.state.save.roles import mark_roles
+from ckptmgr.state.save.roles import mark_parameters, mark_roles
 from ckptmgr.state.tensors import no_collection
 
 
@@ -35,4 +35,5 @@ def capture(
             shared[encoder.owner] = encoder.node(values[at], tree.escape(names[at]))
         if world_size > 1:
             mark_roles(encoder.result, (module for _, module in objects.modules), encoder.wrappers)
+        mark_parameters(encoder.result, objects.views, encoder.wrappers)
     return encoder.finish()

@@ -1,4 +1,4 @@
-"""Finds the tensors in which ranks may differ although they hold them under one key."""
+"""Finds what a state dict does not say: its parameters, and where ranks may differ."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ckptmgr._compat import torch as compat
+from ckptmgr.state.module_view import ModuleView
 from ckptmgr.state.reachable import address_of, reachable, weights_of
 from ckptmgr.state.records import Captured
 from ckptmgr.state.tensors import PLAIN
@@ -28,6 +29,21 @@ def mark_roles(captured: Captured, modules: Iterable[nn.Module], wrappers: Itera
             tensor.is_buffer |= address in buffers
             is_whole = len(tensor.blocks) == 1 and tensor.blocks[0][1].shape == tensor.shape
             tensor.may_differ = address in unsynced and is_whole and not tensor.per_rank
+
+
+def mark_parameters(
+    captured: Captured, views: Iterable[ModuleView], wrappers: Iterable[Any]
+) -> None:
+    """Mark the parameters behind `wrappers`, and the tensors within those of a subclass."""
+    hidden = {id(module): module for each in wrappers for module in reachable(each)[0]}
+    parameters = [w.tensor for w in weights_of(hidden.values()) if w.is_parameter]
+    for view in views:
+        # A module of plain tensors, the usual kind, gives its parameters as they are.
+        if isinstance(view.raw_state, dict) and set(map(type, view.raw_state.values())) - PLAIN:
+            parameters += view.parameters.values()
+    addresses = set(map(address_of, parameters)) - {0}
+    for tensor in captured.tensors if addresses else ():
+        tensor.is_parameter = address_of(tensor.live) in addresses
 
 
 def _ignored(root: nn.Module) -> Iterator[torch.Tensor]:

@@ -73,6 +73,16 @@ def test_one_bad_parameter_among_many_is_seen(tmp_path, how, wrap):
             part.zero_()
 
 
+def test_a_parameter_is_known_behind_a_wrapper_or_within_a_subclass_whatever_its_name(tmp_path):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    manager = CheckpointManager(tmp_path)
+    for value in (1.0, NAN):
+        plain = torch.tensor([value])
+        for model in (Wrapper(holding(plain)), holding(TwoTensor(plain, plain.clone()))):
+            assert manager.save({"model": model}).saw_nan == (value != 1)
+
+
 def test_nan_outside_the_parameters_does_not_count(tmp_path):
     model = nn.Linear(2, 2)
     model.register_buffer("best", torch.tensor(NAN))
