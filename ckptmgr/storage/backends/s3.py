@@ -133,11 +133,16 @@ class S3Backend(BucketBackend[Client]):
                 raise
             self._sends_md5 = True
             return self._send(path, view, operation, *expected, **arguments)
-        self._note_versioning(answer)
+        self._learn_from(answer)
         return answer
 
-    def _note_versioning(self, answer: Any) -> None:
-        if answer.get("VersionId") and not self._is_aws:
+    def _learn_from(self, answer: Any) -> None:
+        """Note what kind of server this is, and whether the bucket keeps versions."""
+        server = answer["ResponseMetadata"]["HTTPHeaders"].get("server", "")
+        if server == "MinIO":
+            self._is_minio = True
+        # SeaweedFS has real folders, and removes the empty ones late.
+        if server.startswith("SeaweedFS") or (answer.get("VersionId") and not self._is_aws):
             self._has_empty_prefixes = True
 
     def _keys(self, folder: str, prefix: str, recursive: bool) -> Iterable[Entry]:
@@ -192,11 +197,7 @@ class S3Backend(BucketBackend[Client]):
             return answer
 
         answer = self._call("list", folder, ask)
-        server = answer["ResponseMetadata"]["HTTPHeaders"].get("server", "")
-        if server == "MinIO":
-            self._is_minio = True
-        elif server.startswith("SeaweedFS"):  # It has real folders, and removes empty ones late.
-            self._has_empty_prefixes = True
+        self._learn_from(answer)
         entries = [Entry(item["Prefix"]) for item in answer.get("CommonPrefixes", ())]
         entries += [
             Entry(item["Key"], False, item["Size"], item["LastModified"].timestamp())
@@ -221,7 +222,7 @@ class S3Backend(BucketBackend[Client]):
                 if error.response["ResponseMetadata"]["HTTPStatusCode"] == 416:
                     return b""
                 raise
-            self._note_versioning(answer)
+            self._learn_from(answer)
             status = answer["ResponseMetadata"]["HTTPStatusCode"]
             length, sent = answer.get("ContentLength"), answer.get("ContentRange")
             try:
@@ -321,9 +322,7 @@ class S3Backend(BucketBackend[Client]):
 
     def _delete(self, path: str) -> None:
         key = self._key(path)
-        self._note_versioning(
-            self._ask("delete", path, "delete_object", FailureKind.ABSENT, Key=key)
-        )
+        self._learn_from(self._ask("delete", path, "delete_object", FailureKind.ABSENT, Key=key))
 
     def _delete_batch(self, client: Client, timeout: float, keys: Sequence[str]) -> set[str]:
         batch = {"Objects": [{"Key": key} for key in keys]}

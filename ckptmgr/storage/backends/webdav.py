@@ -1,6 +1,7 @@
 """WebDAV, through the client of webdav4's driver."""
 
 import io
+import re
 from typing import Any
 
 import httpx
@@ -15,13 +16,13 @@ from ckptmgr.storage.backends.paths import Options
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
 
-class _LiteralClient(DavClient):
-    def join_url(self, path: str, add_trailing_slash: bool = False) -> httpx.URL:
+class _LiteralClient(DavClient):  # type: ignore[misc]
+    def join_url(self, path: str, add_trailing_slash: bool = False) -> Any:
         """httpx would take a name's "%41" for an "A"."""
         return super().join_url(path.replace("%", "%25"), add_trailing_slash)
 
 
-class _FileSystem(WebdavFileSystem):
+class _FileSystem(WebdavFileSystem):  # type: ignore[misc]
     """The driver strips spaces from names, takes no `mode`, and reads from 0 before it seeks."""
 
     def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
@@ -34,8 +35,11 @@ class _FileSystem(WebdavFileSystem):
     def cat_file(self, path: str, start: int, end: int, **kwargs: Any) -> bytes:
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         answer = self.client.request("GET", path, headers=headers)
-        is_whole = answer.status_code == 200 and "Content-Range" not in answer.headers
-        return answer.content[start:end] if is_whole else answer.content
+        # Without the header, the answer is the whole file.
+        sent = re.search(r"(\d+)-", answer.headers.get("Content-Range", "0-"))
+        if sent is None or (first := int(sent[1])) > start:
+            raise Failure(FailureKind.TRANSIENT, "the server sent another range")
+        return bytes(answer.content[start - first : end - first])
 
     def pipe_file(self, path: str, value: bytes, **kwargs: Any) -> None:
         self.client.upload_fileobj(io.BytesIO(value), path, overwrite=True, size=len(value))
