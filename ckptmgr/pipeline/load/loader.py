@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+import torch
+
+from ckptmgr.config import MIB
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.errors import (
     CheckpointError,
@@ -78,6 +81,8 @@ class Loader(Generic[R]):
     in_place: bool = False
     replaces_all: bool = True
     _changed: set[str] = field(default_factory=set)
+    #: The size of the tensors that the last plan made.
+    _new_bytes: int = 0
 
     def run(self) -> tuple[Checkpoint, Any] | None:
         """The checkpoint and what its recipe gave, or None if storage answered and holds none."""
@@ -123,7 +128,8 @@ class Loader(Generic[R]):
                 return replace(checkpoint, stats=progress.stats()), result
             # The attempt's new tensors, such as all the state of a fresh optimizer, are held by
             # cycles. A device may have no room for the next attempt's beside them.
-            gc.collect()
+            if self._new_bytes > MIB or torch.cuda.is_initialized():
+                gc.collect()
             self.selection.reject(choice[0], damage)
 
     def _attempt(
@@ -138,6 +144,8 @@ class Loader(Generic[R]):
 
         def plan() -> tuple[R, ReadPlan]:
             recipe = self.plan(saved)
+            made = (target for target in recipe.targets if not target.is_live)
+            self._new_bytes = sum(block.nbytes for target in made for _, block in target.blocks)
             return recipe, ReadPlan(saved, recipe.targets)
 
         with progress.phase("plan"):
