@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ckptmgr.errors import UnsupportedTypeError
+from ckptmgr.format import tree
 from ckptmgr.state.objects import live_objects
 from ckptmgr.state.save.capture import capture
 
@@ -23,6 +24,8 @@ _HPARAMS = ("hyper_parameters", "datamodule_hyper_parameters")
 # With OmegaConf these hold the class of the container, whose content is stored as a dict.
 _HPARAMS_TYPES = ("hparams_type", "datamodule_hparams_type")
 _LONGEST_TEXT = 200
+# A resume has no live value to take the class of these from, or would need their library.
+_NOT_PLAIN = ("instance", "omegaconf", "subclass", "subclass_shards")
 
 
 def to_objects(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,10 +76,10 @@ def _is_plain(value: Any) -> bool:
         return False
     try:
         # Nothing in it writes files, so `scratch` is never called.
-        capture([value], allow_pickle=False, rank=0, scratch=Path)
+        captured = capture([value], allow_pickle=False, rank=0, scratch=Path)
     except UnsupportedTypeError:
         return False
-    return True
+    return not any(node[0] in _NOT_PLAIN for node in tree.nodes(captured.shared["0"]))
 
 
 def _describe(value: Any) -> str:

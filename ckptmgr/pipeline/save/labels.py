@@ -2,14 +2,22 @@
 
 import math
 import operator
+import sys
+from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
+from enum import Enum
+from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 import numpy
+import torch
 
 from ckptmgr.errors import ConfigError, UnsupportedTypeError
+from ckptmgr.state.handlers.configs import is_config
+from ckptmgr.state.registry import kind_of
 
 MAX_LABELS = 4 << 20
 _MAX_DEPTH = 32
@@ -32,7 +40,7 @@ def read_labels(step: Any, metrics: Any, metadata: Any) -> Labels:
     labels = Labels(
         number,
         {name: _metric(name, value) for name, value in _mapping("metrics", metrics).items()},
-        _plain(_mapping("metadata", metadata), "metadata", 0),
+        _plain(_mapping("metadata", _converted(metadata, "metadata")), "metadata", 0),
     )
     try:
         size = len(msgspec.json.encode(labels))
@@ -75,11 +83,62 @@ def _metric(name: str, value: Any) -> float:
     )
 
 
+def _converted(value: Any, path: str) -> Any:
+    """A config or one of its usual values as what JSON has for it. Anything else as it is."""
+    if isinstance(value, str | int | float | list | tuple) or type(value) is dict:
+        return value
+    if is_config(value):
+        return _with_text_keys(_resolved(value, path), 0)
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, PurePath | torch.dtype | torch.device):
+        return str(value)
+    if isinstance(value, Namespace | SimpleNamespace):
+        return _with_text_keys(vars(value), 0)
+    if isinstance(value, Mapping):
+        return value
+    if kind_of(type(value)) == "pydantic":
+        return _with_text_keys(dict(value), 0)
+    if is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in fields(value) if hasattr(value, field.name)]
+        return _with_text_keys({name: getattr(value, name) for name in names}, 0)
+    return value
+
+
+def _resolved(config: Any, path: str) -> Any:
+    try:
+        return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=True)
+    except Exception as error:
+        raise ConfigError(
+            f"{path} is a config that cannot be resolved: {error}\nGive that key a value, or pass "
+            "OmegaConf.to_container(config), which leaves interpolations as text."
+        ) from error
+
+
+def _with_text_keys(value: Any, depth: int) -> Any:
+    """Within a config, integer keys become text, as in `json.dumps`, and sets sorted lists."""
+    if depth > _MAX_DEPTH:
+        return value
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)
+    if type(value) in (list, tuple):
+        return [_with_text_keys(item, depth + 1) for item in value]
+    if type(value) is not dict:
+        return value
+    return {
+        str(key) if type(key) is int and str(key) not in value else key: _with_text_keys(
+            item, depth + 1
+        )
+        for key, item in value.items()
+    }
+
+
 def _plain(value: Any, path: str, depth: int) -> Any:
     if depth > _MAX_DEPTH:
         raise ConfigError(f"{path} is nested more than {_MAX_DEPTH} levels deep")
     if isinstance(value, numpy.generic):
         value = value.item()
+    value = _converted(value, path)
     if isinstance(value, Mapping):
         items = _mapping(path, value).items()
         return {key: _plain(item, f"{path}[{key!r}]", depth + 1) for key, item in items}
@@ -95,5 +154,6 @@ def _plain(value: Any, path: str, depth: int) -> Any:
         return float(value)
     raise UnsupportedTypeError(
         f"{path} is {value!r:.200}, but metadata takes only JSON: strings, finite numbers, "
-        "booleans, None, lists and dicts. Convert it, or put it in objs, where types survive."
+        "booleans, None, lists and dicts, or configs, namespaces, dataclasses and paths. "
+        "Convert it, or put it in objs, where types survive."
     )

@@ -1,0 +1,36 @@
+"""The values of the samples of format 2. `python -m tests.samples.format2` writes those missing."""
+
+import io
+from pathlib import Path
+
+import torch
+from torch.torch_version import TorchVersion
+
+from ckptmgr import CheckpointManager
+from tests.support.processes import run_ranks
+from tests.support.subclasses import Recipe, Rounding, Rows
+
+FOLDER = Path(__file__).with_suffix("")
+CODES, SCALE = torch.arange(8, dtype=torch.int8).view(4, 2), torch.arange(4.0).view(4, 1)
+RECIPE = Recipe(Rounding.DOWN, 0.5)
+
+
+def save_types(rank):
+    from omegaconf import OmegaConf
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    local = Rows(CODES.chunk(2)[rank], SCALE.chunk(2)[rank], RECIPE)
+    objs = {
+        "rows": DTensor.from_local(local, init_device_mesh("cpu", (2,)), [Shard(0)]),
+        "quantized": torch.quantize_per_tensor(SCALE, 0.5, 1, torch.qint8),
+        "recipe": RECIPE,
+        "config": OmegaConf.create({"lr": 0.1, "peak": "${lr}"}),
+        "stream": io.BytesIO(b"abc"),
+        "version": TorchVersion("2.13.0"),
+    }
+    CheckpointManager(FOLDER / "types").save(objs)
+
+
+if __name__ == "__main__" and not (FOLDER / "types").exists():
+    run_ranks(2, save_types)

@@ -1,0 +1,32 @@
+"""Checkpoints that format 2 wrote, which every later version must load."""
+
+import pytest
+import torch
+
+from ckptmgr import CheckpointManager
+from tests.samples.format2 import CODES, FOLDER, RECIPE, SCALE
+from tests.support.subclasses import Recipe, Rows
+
+
+@pytest.mark.filterwarnings("ignore:.*quantized")
+def test_each_type_resumes():
+    pytest.importorskip("omegaconf")
+    objs = {"rows": Rows.random(4, 2), "recipe": Recipe()}
+    objs["rows"].recipe = RECIPE
+    objs |= dict.fromkeys(["quantized", "config", "stream", "version"])
+    CheckpointManager(FOLDER / "types").resume(objs)
+    assert torch.equal(objs["rows"].plain(), CODES * SCALE + 0.5)
+    assert torch.equal(objs["quantized"].dequantize(), SCALE)
+    assert (objs["recipe"], objs["config"].peak, objs["stream"].read()) == (RECIPE, 0.1, b"abc")
+    assert objs["version"] > "2.9"
+
+
+def test_the_release_refuses_them_and_sees_no_damage(on_release):
+    snippet = """
+        import sys
+        try:
+            ckptmgr.load(sys.argv[1])
+        except ckptmgr.UnsupportedFormatError:
+            print("refused")
+    """
+    assert on_release(snippet, FOLDER / "types").strip() == "refused"
