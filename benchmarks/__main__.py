@@ -15,6 +15,7 @@ from tests.support import servers
 SECTIONS = {
     "disk": "disk",
     "small": "disk",
+    "long_list": "disk",
     "growth": "disk",
     "stall": "stall",
     "flat_memory": "stall",

@@ -1,6 +1,7 @@
 """Durable saves and cold resumes on the local disk, against its limit and against peers."""
 
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -124,6 +125,30 @@ def small(bench):
         bench.figure(
             f"1 MB {verb}, time against torch.save", ratio(seconds, OURS, "torch.save"), "x"
         )
+
+
+def long_list(bench):
+    """In CPU time: the work is Python's, and a full list must add little to it."""
+    count = round(1_000_000 * bench.scale)
+    losses = torch.rand(count).tolist()
+    manager = CheckpointManager(bench.folder / OURS)
+    manager.save({"losses": losses})
+
+    def resume(length):
+        objs = {"losses": torch.rand(length).tolist()}
+        start = time.process_time()
+        manager.resume(objs)
+        seconds = time.process_time() - start
+        assert objs["losses"] == losses
+        return seconds
+
+    label = f"A list of {count:,} floats"
+    contenders = {
+        "into a full list": partial(resume, count),
+        "into an empty one": partial(resume, 0),
+    }
+    seconds = bench.race(f"{label}: resume, CPU time", contenders)
+    bench.figure(f"{label}, full against empty", ratio(seconds, *contenders), "x", at_most=2)
 
 
 def growth(bench):
