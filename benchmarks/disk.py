@@ -139,7 +139,8 @@ def long_list(bench):
         start = time.process_time()
         manager.resume(objs)
         seconds = time.process_time() - start
-        assert objs["losses"] == losses
+        if objs["losses"] != losses:
+            raise RuntimeError("The resume gave other values than were saved.")
         return seconds
 
     label = f"A list of {count:,} floats"
