@@ -144,10 +144,11 @@ def test_no_crossing_of_a_writer_and_gc_shows_a_partial_checkpoint_or_loses_one(
 def test_a_manifest_published_after_its_files_were_collected_is_no_checkpoint(request):
     backend = backend_maker("object", request)()
     first = save(open_run(backend))
-    writer = Actor(backend, lambda run: save(run, 1))
-    while not backend.list("checkpoint.1") or len(backend.list("checkpoint.1")) < 3:
-        writer.step()
-    writer.step(2)  # Its checks pass, and it is about to publish.
+    runs = []
+    writer = Actor(backend, lambda run: runs.append(run) or save(run, 1))
+    # Until its checks have passed, and it is about to publish.
+    while runs[0].backend.calls[-1] != ("create", "checkpoint.1/manifest.json"):
+        assert not writer.step().is_done
     open_run(backend).gc(0)
     writer.step()  # It publishes, and dies before it can confirm.
     assert [entry.name for entry in backend.list("checkpoint.1")] == ["manifest.json"]
