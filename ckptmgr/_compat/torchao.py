@@ -26,7 +26,8 @@ def _own_names(cls: type) -> tuple[str, ...]:
 
 def wrapped_weight(tensor: Any) -> Any:
     """The values within one of the `WEIGHT_WRAPPERS`. Any other tensor as it is."""
-    for name in _own_names(type(tensor)):
+    cls: type = type(tensor)
+    for name in _own_names(cls):
         if name in WEIGHT_WRAPPERS:
             return private(WEIGHT_WRAPPERS[name], "torchao")(tensor)
     return tensor

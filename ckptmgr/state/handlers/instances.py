@@ -29,7 +29,7 @@ class InstanceHandler(CustomHandler):
         kind = kind_of(type(value))
         # The others hold more than their fields, such as the items of a dict.
         if kind == "dataclass":
-            return type(value).__new__ is object.__new__
+            return not any("__new__" in vars(base) for base in type(value).__mro__[:-1])
         return kind is not None and not (kind == "named_tuple" and getattr(value, "__dict__", None))
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
@@ -42,7 +42,7 @@ class InstanceHandler(CustomHandler):
 
     def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
         cls = _class_of(decoder, node[1], node[2], live)
-        return decode_as(cls and default_codec(cls), decoder, node, path, live)
+        return decode_as(default_codec(cls) if cls else None, decoder, node, path, live)
 
     def update(self, plan: RestorePlan, node: Node, path: str, live: Any, is_top: bool) -> Any:
         if _class_of(plan, node[1], node[2], live) is not type(live):

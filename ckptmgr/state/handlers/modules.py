@@ -197,7 +197,7 @@ def _load(view: ModuleView, values: dict[Any, Any], metadata: Any, path: str) ->
     if metadata is not None:
         compat.set_metadata(state, view.raw_metadata(metadata))
     # The keys were already checked, over all ranks.
-    lenient = {"strict": False} if accepts(module.load_state_dict, "strict") else {}
+    lenient: dict[str, Any] = {"strict": False} if accepts(module.load_state_dict, "strict") else {}
     is_inference = any(
         type(value) in (torch.Tensor, nn.Parameter) and value.is_inference()
         for value in state.values()
@@ -206,7 +206,7 @@ def _load(view: ModuleView, values: dict[Any, Any], metadata: Any, path: str) ->
     if refused := [key for key in getattr(result, "unexpected_keys", ()) if key in view.raw_state]:
         bitsandbytes.load_quant_states({part.raw: part.module for part in view.parts}, state)
         # A tensor that was filled in place is loaded, whatever `load_state_dict` says.
-        held = module.state_dict()
+        held = as_caller(module.state_dict)
         if lost := [key for key in refused if not _is_equal(held.get(key), state.get(key))]:
             logger.warning("%r gives the keys %s, but does not load them", path, listed(lost))
 

@@ -12,7 +12,7 @@ from ckptmgr.state.handlers.tensors import TensorHandler
 from ckptmgr.state.load.deferred import Deferred, now
 from ckptmgr.state.tensors import PLAIN
 
-_DTYPES = {
+_DTYPES: dict[str, Any] = {
     name: getattr(torch, name, None)
     for name in ("qint8", "quint8", "qint32", "quint4x2", "quint2x4")
 }
@@ -44,7 +44,7 @@ class QuantizedHandler(TensorHandler):
     def fill(self, plan: RestorePlan, node: Node, path: str, live: Any, must: bool) -> Any:
         if not must:
             return self.decode(plan, node, path, live if self.claims(live) else None)
-        if not self.claims(live) or live.dtype is not _DTYPES.get(node[1]):
+        if not self.claims(live) or str(live.dtype) != f"torch.{node[1]}":
             raise plan.mismatch(path, f"is a quantized tensor ({node[1][:10]}), unlike the target")
         plan.tensors.check_fit(path, (tuple(node[2]), live.dtype), (tuple(live.shape), live.dtype))
         plan.after(self.decode(plan, node, path, live), partial(_overwrite, live))
@@ -80,7 +80,7 @@ def _put_together(dtype: Any, shape: list[int], parts: dict[str, Any]) -> torch.
     if data.shape != memory.shape:
         raise ValueError("the values of a quantized tensor do not fit its shape")
     memory.copy_(data)
-    return torch.nn.Parameter(tensor, False) if parts["parameter"] else tensor  # type: ignore[no-any-return]
+    return torch.nn.Parameter(tensor, False) if parts["parameter"] else tensor
 
 
 def _overwrite(live: torch.Tensor, saved: torch.Tensor) -> None:

@@ -21,7 +21,7 @@ class TensorHandler(Handler):
 
     family = "tensor"
     description = "a tensor"
-    tags = ("tensor",)
+    tags: Collection[str] = ("tensor",)
     types: Collection[type] = PLAIN
     priority = 40
 

@@ -10,6 +10,8 @@ from ckptmgr.format.tree import object_key, object_name
 
 logger = logging.getLogger(__name__)
 
+_UNTRAINED = ", which this optimizer does not train"
+
 Strict = bool | Iterable[str | int]
 #: The end of a problem that `strict=False` would not help with.
 NONE_MATCH = ", and as no key matches, nothing was loaded into it"
@@ -117,6 +119,11 @@ def _enforce(
         advice = "Pass strict=False, or the names to be strict about, to load what does match."
         if any(text.endswith(NONE_MATCH) for text in fatal):
             advice = "Check that it is the object that was saved, or map the saved keys to its own."
+        elif any(text.endswith(_UNTRAINED) for text in fatal):
+            advice = (
+                "Give the optimizer those parameters before the resume, with add_param_group if "
+                "they were added during the training."
+            )
         raise StateMismatchError(
             f"The objects do not match {path}: {'; '.join(fatal[:10])}. {state} {advice}"
         )
@@ -140,5 +147,6 @@ def _key_problems(ranks: list[Keys], checkpoint: str) -> list[str]:
             f"{path!r} has {noun} that are missing in the checkpoint: {listed(missing)}"
         )
     if extra:
-        problems.append(f"the checkpoint has extra {noun} for {path!r}: {listed(extra)}")
+        effect = _UNTRAINED if noun == "parameters" else ""
+        problems.append(f"the checkpoint has extra {noun} for {path!r}: {listed(extra)}{effect}")
     return problems

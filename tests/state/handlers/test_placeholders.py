@@ -85,3 +85,14 @@ def test_a_module_warns_only_of_the_keys_that_it_has_not_taken(caplog):
 
     assert Memory({"m": Scaled(1)}).resume({"m": Scaled(0)})["m"].shared == 1
     assert "gives the keys 'copied', but" in caplog.text
+
+
+def test_parameters_that_the_optimizer_lacks_point_to_add_param_group():
+    def build(*more):
+        model = nn.Linear(1, 1)
+        groups = [{"params": [getattr(model, name)]} for name in ("weight", *more)]
+        return {"model": model, "optimizer": torch.optim.SGD(groups)}
+
+    with pytest.raises(StateMismatchError, match=r"model/bias.*add_param_group") as raised:
+        Memory(build("bias")).resume(build())
+    assert "strict=False" not in str(raised.value)

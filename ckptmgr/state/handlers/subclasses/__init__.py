@@ -188,7 +188,7 @@ def new_like(decoder: Decoder, node: Node, path: str, like: Any, live: Any) -> A
 def _is_the_same_kind(plan: RestorePlan, node: Node, path: str, live: Any) -> bool:
     """Whether only the values of the inner tensors differ between `live` and what was saved."""
     if node[0] != "subclass":
-        return tuple(node[2]) == live.shape
+        return tuple(node[2]) == tuple(live.shape)
     return nodes.misfit(plan, node, live) is None and nodes.has_context(
         live, nodes.context_of(plan, node, path, type(live), live, live.device)
     )
