@@ -6,6 +6,7 @@ would keep both off for the rest of the run.
 
 import copy
 import gc
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,19 +15,21 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 T = TypeVar("T")
+_DICTS = (dict, OrderedDict, defaultdict)
 
 
 class _Modes(NamedTuple):
     grad: bool
     inference: bool
-    collects: bool
 
 
 _callers: ContextVar[_Modes | None] = ContextVar("ckptmgr_callers_modes", default=None)
+#: The collector's switch belongs to the process, so only the thread that paused it may touch it.
+has_paused_gc = ContextVar("ckptmgr_has_paused_gc", default=False)
 
 
 def _present() -> _Modes:
-    return _Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), gc.isenabled())
+    return _Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled())
 
 
 @contextmanager
@@ -47,7 +50,7 @@ def as_caller(function: Callable[..., T], *args: Any, inference: bool | None = N
     """
     modes = _callers.get() or _present()
     inference = modes.inference if inference is None else inference
-    resumes_collection = modes.collects and not gc.isenabled()
+    resumes_collection = has_paused_gc.get() and not gc.isenabled()
     try:
         if resumes_collection:
             gc.enable()
@@ -66,10 +69,10 @@ def as_caller(function: Callable[..., T], *args: Any, inference: bool | None = N
 
 
 def _copy_dicts(value: Any) -> Any:
-    if not isinstance(value, dict):
+    if type(value) not in _DICTS:
         return value
     copied = copy.copy(value)
     for key, item in value.items():
-        if isinstance(item, dict):
+        if type(item) in _DICTS:
             copied[key] = _copy_dicts(item)
     return copied

@@ -50,6 +50,15 @@ def reachable(root: Any) -> tuple[list[nn.Module], list[Optimizer]]:
     return modules, optimizers
 
 
+def holds_parameters(wrapper: Any) -> bool:
+    """Whether an attribute is a module with parameters, or a list of such."""
+    for value in getattr(wrapper, "__dict__", {}).values():
+        for item in value[:8] if type(value) in (list, tuple) else (value,):
+            if isinstance(item, nn.Module) and next(item.parameters(), None) is not None:
+                return True
+    return False
+
+
 def _referents(value: Any) -> Iterable[Any]:
     """Runs none of the value's own code, as properties and `__getattr__` are."""
     cls = type(value)

@@ -11,6 +11,7 @@ from ckptmgr.format.boxes import Shape
 from ckptmgr.format.dtypes import DTYPES
 from ckptmgr.format.tree import SCALARS
 from ckptmgr.state.handler import Unsupported, handler_of, type_name
+from ckptmgr.state.modes import has_paused_gc
 from ckptmgr.state.records import Block
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -44,12 +45,14 @@ def ordinary_mode() -> Iterator[None]:
 def no_collection() -> Iterator[None]:
     """Pause the garbage collector: a walk makes many small records and no cycles."""
     was_enabled = gc.isenabled()
-    gc.disable()
+    token = has_paused_gc.set(was_enabled or has_paused_gc.get())
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:
             gc.enable()
+        has_paused_gc.reset(token)
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

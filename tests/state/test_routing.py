@@ -8,7 +8,7 @@ from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import ckptmgr
-from ckptmgr import CheckpointManager, Sharded, StateMismatchError
+from ckptmgr import CheckpointManager, PerRank, Sharded, StateMismatchError
 from tests.state.compare import assert_same
 from tests.state.handlers.test_state_dicts import Holder
 from tests.support.threads import run_threads
@@ -128,6 +128,21 @@ def test_groups_that_name_their_parameters_join_only_if_their_options_agree(tmp_
     assert ckptmgr.load(tmp_path) == groups((1, "ac"), (2, "b"), (3, "d"))
     with pytest.raises(StateMismatchError, match="param_groups/0/lr"):
         save(tmp_path, groups((1, "a")), groups((2, "a")))
+
+
+@pytest.mark.parametrize(("states", "asks"), [((1, 2), False), ((torch.ones(1), None), True)])
+def test_all_ranks_ask_a_per_rank_object_for_its_state_or_none_does(tmp_path, states, asks):
+    class Asked(Holder):
+        was_asked = False
+
+        def state_dict(self):
+            self.was_asked = True
+            return self.state
+
+    save(tmp_path, *({"x": PerRank(Holder(at=state))} for state in states))
+    fresh = [Asked(), Asked()]
+    resume(tmp_path, *({"x": PerRank(each)} for each in fresh))
+    assert [each.was_asked for each in fresh] == [asks] * 2
 
 
 def test_all_ranks_call_their_objects_in_one_order(tmp_path):

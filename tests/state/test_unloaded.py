@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from ckptmgr import PerRank, StateMismatchError
+from ckptmgr import PerRank, StateMismatchError, UnsupportedTypeError
 from tests.state.compare import assert_same
 from tests.state.handlers.test_state_dicts import Holder
 from tests.state.memory import Memory
@@ -76,6 +76,18 @@ def test_an_object_may_map_old_keys_to_new_ones(load, same_values, caplog):
     Memory({"m": Wrapper(old)}).resume({"m": fresh})
     assert torch.equal(fresh.model["x"].weight, old["a"].weight)
     assert not caplog.text
+
+
+def test_a_module_within_a_state_dict_counts_too():
+    with pytest.raises(StateMismatchError, match=r"'new/b.weight'.*Nothing was changed"):
+        Memory({"h": Holder(m=layers("a"))}).resume({"h": Holder(m=layers("a"), new=layers("b"))})
+
+
+def test_weights_that_deepspeed_would_overwrite_are_refused_behind_a_wrapper_too():
+    fresh = layers("a")
+    fresh["a"].weight._hp_mapping = None
+    with pytest.raises(UnsupportedTypeError, match="DeepSpeed"):
+        Memory({"m": Wrapper(layers("a"))}).resume({"m": Wrapper(fresh)})
 
 
 def test_a_failure_after_loading_says_that_the_objects_have_changed(manager):

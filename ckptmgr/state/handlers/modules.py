@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ckptmgr._compat import bitsandbytes, deepspeed
+from ckptmgr._compat import bitsandbytes
 from ckptmgr._compat import torch as compat
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.state.handler import BY_TAG, is_tensor
 from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, register
-from ckptmgr.state.handlers.state_dicts import StateDictHandler
+from ckptmgr.state.handlers.state_dicts import StateDictHandler, refuse_deepspeed
 from ckptmgr.state.load.deferred import now
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.modes import as_caller
@@ -144,17 +144,6 @@ def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> 
     if metadata is not None and not isinstance(metadata, dict):
         raise plan.mismatch(path, "has a _metadata that is not a dict")
     plan.actions.append(lambda: _load(view, values, metadata, path))
-
-
-def refuse_deepspeed(modules: list[nn.Module], path: str) -> None:
-    """Raise if DeepSpeed keeps the values of these modules' parameters elsewhere."""
-    if deepspeed.manages_weights(modules):
-        raise UnsupportedTypeError(
-            f"Cannot resume into {path!r}: DeepSpeed keeps its own copies or partitions of these "
-            "weights, and its next step would overwrite what a resume loads. Use "
-            "engine.save_checkpoint and engine.load_checkpoint, or to load only the weights, "
-            "resume into the module before deepspeed.initialize and outside zero.Init."
-        )
 
 
 def _entry(plan: RestorePlan, node: Node, path: str, view: ModuleView, key: Any) -> Any:

@@ -5,9 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ckptmgr._compat import deepspeed
+from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.state.handler import handler_for, has_methods
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
@@ -15,7 +18,7 @@ from ckptmgr.state.load.decode import needs_bytes
 from ckptmgr.state.load.unloaded import Gap
 from ckptmgr.state.modes import as_caller
 from ckptmgr.state.objects import Objects
-from ckptmgr.state.reachable import reachable
+from ckptmgr.state.reachable import address_of, holds_parameters, reachable, weights_of
 from ckptmgr.state.save.merge import NodesByRank, merge_inner
 
 logger = logging.getLogger(__name__)
@@ -72,12 +75,14 @@ class StateDictHandler(Handler):
         if not _is_object(node) and tag not in (*tree.MAPPINGS, "custom", "pickle"):
             raise plan.mismatch(path, f"is not a state dict, but the target is {self.description}")
         inner = node[1] if tag in ("state", "loader") else node
-        # Among ranks, either all call `state_dict` or none, though their own trees may differ.
-        is_own = plan.tensors.rank is not None and plan.world_size > 1
-        asks = is_own or _has_use(node) or bool(reachable(live)[0])
+        # Only where needed: some loaders, once asked for their state, ignore the one they get.
+        # It may hold a collective, so all ranks ask or none, though their own trees may differ.
+        is_uneven = plan.tensors.rank is not None and plan.owner in plan.uneven
+        asks = is_uneven or _has_use(node) or holds_parameters(live)
         present = self.present_state(plan.objects, live) if asks else None
         gap = Gap(plan.owner, path, live)
         gap.compare(inner, present, "", lambda key: plan.key(key, path))
+        refuse_deepspeed(_modules_in(gap), path)
         plan.unloaded.add(gap)
         load = partial(plan.unloaded.load, gap, partial(_load, live))
         plan.after(plan.value(inner, path, present), load)
@@ -108,6 +113,26 @@ class StateDictHandler(Handler):
             return None
         finally:
             torch.set_rng_state(before)
+
+
+def refuse_deepspeed(modules: list[nn.Module], path: str) -> None:
+    """Raise if DeepSpeed keeps the values of these modules' parameters elsewhere."""
+    if deepspeed.manages_weights(modules):
+        raise UnsupportedTypeError(
+            f"Cannot resume into {path!r}: DeepSpeed keeps its own copies or partitions of these "
+            "weights, and its next step would overwrite what a resume loads. Use "
+            "engine.save_checkpoint and engine.load_checkpoint, or to load only the weights, "
+            "resume into the module before deepspeed.initialize and outside zero.Init."
+        )
+
+
+def _modules_in(gap: Gap) -> list[nn.Module]:
+    """The modules behind a wrapper, if its state has any of their weights."""
+    roots = reachable(gap.holder)[0] if gap.matched else []
+    held = {address_of(entry.tensor) for entry in gap.matched}
+    if not any(address_of(weight.tensor) in held for weight in weights_of(roots)):
+        return []
+    return [module for root in roots for module in root.modules()]
 
 
 def _load(live: Any, state: Any) -> None:

@@ -44,6 +44,8 @@ class RestorePlan(Decoder):
         self.unloaded = Unloaded(saved.path)
         #: By the id of a keyed node, the `repr` of the key of each rank's `PerRank`.
         self.live_keys: dict[int, set[str]] = {}
+        #: The objects that have a per-rank tree with tensors on some ranks only.
+        self.uneven: set[str] = set()
         self.actions: list[Action] = []
         #: These make a loader within another object start, and so draw, before generators are set.
         self.wake_ups: list[Action] = []

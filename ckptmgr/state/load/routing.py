@@ -17,7 +17,7 @@ from ckptmgr.errors import StateMismatchError
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node, TensorEntry
 from ckptmgr.state.handler import handler_of
-from ckptmgr.state.load.decode import Decoder
+from ckptmgr.state.load.decode import Decoder, needs_bytes
 from ckptmgr.state.objects import Objects, as_mapping, as_sequence
 from ckptmgr.state.reachable import address_of, reachable, weights_of
 from ckptmgr.state.records import Saved, Target
@@ -25,6 +25,8 @@ from ckptmgr.state.wrappers import PerRank
 
 KeyPath = tuple[str, ...]
 IsWeight = Callable[[Any], bool]
+# Starts a claim that is about a rank's own tree. No object has this key.
+_HAS_TENSORS = "\0%"
 
 
 def contested(claims: Sequence[Sequence[KeyPath]]) -> list[KeyPath]:
@@ -71,6 +73,8 @@ class Routing:
         #: Mapping nodes, each with the labels of the keys that this rank lacks.
         self._lacking: list[tuple[Node, KeyPath, list[str]]] = []
         self._has_markers = False
+        #: The objects that have a per-rank tree with tensors on some ranks only.
+        self.uneven: set[str] = set()
 
     def add(self, root: Node, name: str, live: Any) -> Node:
         """This rank's own copy of an object's checked tree. `cut` changes it in place."""
@@ -85,17 +89,26 @@ class Routing:
                 self._take_unsynced(node, name)
         if self._world_size > 1:
             self._survey(root, live, (tree.object_key(name),), False, _is_parameter)
+        if self.saved.world_size == self._world_size > 1 and b'["per_rank"' in text:
+            self._claim_own_tensors(root, name)
         return root
 
     def cut(self, claimed: Collection[KeyPath]) -> None:
         """Take out the keys that this rank lacks and others have `claimed`."""
         claimed = set(map(tuple, claimed))
+        self.uneven = {each[1] for each in claimed if each[0] == _HAS_TENSORS}
         for node, path, labels in self._lacking if claimed else ():
             if gone := {label for label in labels if (*path, label) in claimed}:
                 kept = [item for item in tree.pairs(node[1]) if _label(item[0]) not in gone]
                 node[1] = tree.entries_of(kept)
         for node, path in self._keyed:
             self.live_keys[id(node)].update(each[-1] for each in claimed if each[:-1] == path)
+
+    def _claim_own_tensors(self, root: Node, name: str) -> None:
+        own = self.saved.objects(self._rank)
+        for key in (node[1] for node in tree.nodes(root) if node[0] == "per_rank"):
+            if key in own and needs_bytes(self._decoder.checked(own[key], name)):
+                self.claims.append((_HAS_TENSORS, tree.object_key(name), key))
 
     def _take_union(self, node: Node, name: str) -> None:
         if tree.tag_of(node[1]) not in tree.MAPPINGS:

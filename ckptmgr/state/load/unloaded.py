@@ -16,11 +16,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ckptmgr._compat import torch as compat
+from ckptmgr.errors import StateMismatchError
 from ckptmgr.format import tree
 from ckptmgr.format.index import MAX_DEPTH, Node
-from ckptmgr.state.handler import is_tensor
+from ckptmgr.state.handler import handler_of, is_tensor
 from ckptmgr.state.load.strict import NONE_MATCH, Report, listed
-from ckptmgr.state.objects import Objects, as_mapping, as_sequence
+from ckptmgr.state.objects import Objects, as_mapping, as_sequence, live_objects
 from ckptmgr.state.reachable import (
     Weight,
     address_of,
@@ -84,6 +85,11 @@ class Gap:
         for key, item in items.items():
             if key not in saved:
                 self.missing += _tensors(item, f"{path}{key}", key)
+                for at, found in live_objects(item, f"{path}{key}"):
+                    weights = found.named_parameters() if isinstance(found, nn.Module) else ()
+                    self.missing += _tensors(dict(weights), at, key)
+            elif type(item) in tree.SCALARS or handler_of(item).family == "object":
+                continue  # an object's own handler checks it
             elif is_tensor(item):
                 self.matched.append(_Entry(path, key, item))
                 self.has_matches = True
@@ -134,8 +140,16 @@ class Unloaded:
             return
         before = [_snapshot(entry.current()) for entry in gap.missing]
         copies = _Copies()
-        with copies if any(entry.weight for entry in gap.missing) else nullcontext():
-            load_state_dict(state)
+        try:
+            with copies if any(entry.weight for entry in gap.missing) else nullcontext():
+                load_state_dict(state)
+        except Exception as error:
+            if not (required := [entry.path for entry in gap.missing if entry.is_required]):
+                raise
+            raise StateMismatchError(
+                f"{gap.path!r} has parameters that are missing in {self._checkpoint}: "
+                f"{listed(required)}. Its load_state_dict raised {error!r}."
+            ) from error
         near = {id(weight.module) for weight in weights_of(reachable(gap.holder)[0])}
         untouched = [
             entry
