@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torchao import optim, quantization
 from torchao.float8 import (
@@ -64,6 +65,40 @@ def test_each_resumes_exactly(tmp_path):
 
 def test_each_resumes_exactly_under_fsdp2(tmp_path):
     assert_exact_resumes(partial(trainings, shard=True), tmp_path, ranks=2)
+
+
+class AppState:
+    """The wrapper of the tutorial of torch.distributed.checkpoint."""
+
+    def __init__(self, model, optimizer):
+        self.model, self.optimizer = model, optimizer
+
+    def state_dict(self):
+        with torch.compiler.set_stance("force_eager"):  # it may step, to make the state
+            return {"both": list(get_state_dict(self.model, self.optimizer))}
+
+    def load_state_dict(self, state):
+        weights, moments = state["both"]
+        set_state_dict(
+            self.model, self.optimizer, model_state_dict=weights, optim_state_dict=moments
+        )
+
+
+def behind_a_wrapper(rank, folder, resumes):
+    torch.manual_seed(int(resumes))
+    objs = training("AdamW8bit", float8, shard=True)
+    saved = {"app": AppState(**objs), "rng": ckptmgr.RNGState()}
+    if resumes:
+        CheckpointManager(folder).resume(saved)
+    else:
+        train(objs, 2)
+        CheckpointManager(folder).save(saved)
+    return train(objs, 3)
+
+
+def test_float8_with_8_bit_state_resumes_exactly_behind_a_wrapper(tmp_path):
+    unbroken = run_ranks(2, behind_a_wrapper, tmp_path, False)
+    assert run_ranks(2, behind_a_wrapper, tmp_path, True) == unbroken
 
 
 def moments(objs):

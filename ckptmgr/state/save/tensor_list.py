@@ -73,7 +73,7 @@ class TensorList:
             raise UnsupportedTypeError(
                 f"Cannot save {path!r}: it is on the meta device, and has no values. "
                 "Materialize it, or leave it out. If it is offloaded, save a state dict that has "
-                "the values, such as accelerate.utils.get_state_dict_offloaded_model(model)."
+                "the values, as accelerate.utils.modeling.get_state_dict_offloaded_model gives."
             )
         if has_lost_values(value):
             raise UnsupportedTypeError(
