@@ -116,3 +116,16 @@ def test_finding_the_world_imports_no_torch():
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_ddp_notes_on_the_module_what_it_ignores():
+    module = torch.nn.Linear(1, 1)
+    assert not compat.ignored_by_ddp(module)
+    ddp = torch.nn.parallel.DistributedDataParallel
+    ddp._set_params_and_buffers_to_ignore_for_model(module, ["bias"])
+    assert compat.ignored_by_ddp(module) == {"bias"}, "_ddp_params_and_buffers_to_ignore moved"
+
+
+def test_a_modules_constructor_makes_its_tables():
+    assert not compat.is_initialized(object.__new__(torch.nn.Module))
+    assert compat.is_initialized(torch.nn.Module()), "_parameters or _buffers moved"

@@ -87,6 +87,12 @@ def test_another_part_of_the_same_shape_is_refused(manager):
         manager.resume(part(2))
 
 
+def test_the_release_reads_past_a_placement(tmp_path, on_release):
+    save(tmp_path, {"w": PerRank(Sharded(torch.ones(2), shape=[4], offset=[2]))})
+    snippet = "import sys; print(ckptmgr.load(sys.argv[1])['w'][0].tolist())"
+    assert on_release(snippet, tmp_path).strip() == "[1.0, 1.0]"
+
+
 def test_optimizer_state_that_does_not_exist_yet_minds_the_placement():
     def make(dim):
         local = DTensor.from_local(torch.ones(2, 2), init_device_mesh("cpu", (2,)), [Shard(dim)])
