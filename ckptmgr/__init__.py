@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from ckptmgr.convert import copy_checkpoints, export_checkpoint, import_checkpoint
     from ckptmgr.distributed.schedule import SaveSchedule
     from ckptmgr.format.checkpoint import Checkpoint, Stats
-    from ckptmgr.manager import CheckpointManager, load, restore
+    from ckptmgr.manager import CheckpointManager, load, open_checkpoint, restore
+    from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
     from ckptmgr.retention import Rule, keep_best, keep_every, keep_last, keep_numbers, keep_within
     from ckptmgr.state.registry import register_type
     from ckptmgr.state.wrappers import PerRank, RNGState, Sharded
@@ -39,6 +40,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointManager",
     "CheckpointNotFoundError",
+    "CheckpointReader",
     "ConfigError",
     "CoordinationError",
     "CorruptCheckpointError",
@@ -64,6 +66,7 @@ __all__ = [
     "keep_numbers",
     "keep_within",
     "load",
+    "open_checkpoint",
     "register_backend",
     "register_type",
     "restore",
@@ -76,7 +79,8 @@ _MODULES = {
     "convert.importing": ("import_checkpoint",),
     "distributed.schedule": ("SaveSchedule",),
     "format.checkpoint": ("Checkpoint", "Stats"),
-    "manager": ("CheckpointManager", "load", "restore"),
+    "manager": ("CheckpointManager", "load", "open_checkpoint", "restore"),
+    "pipeline.load.checkpoint_reader": ("CheckpointReader",),
     "retention": ("Rule", "keep_best", "keep_every", "keep_last", "keep_numbers", "keep_within"),
     "state.wrappers": ("PerRank", "RNGState", "Sharded"),
     "state.registry": ("register_type",),

@@ -23,6 +23,7 @@ from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
     from ckptmgr.pipeline.save.saver import Saver
 
 logger = logging.getLogger(__name__)
@@ -153,7 +154,11 @@ class CheckpointManager:
     def load(
         self, number: int | Checkpoint | None = None, *, keys: Iterable[str] | None = None
     ) -> dict[str, Any]:
-        """The saved objects, or those named in `keys`, as plain values and whole CPU tensors."""
+        """The saved objects, as plain values and whole CPU tensors.
+
+        `keys` are names of objects, or key paths such as `model/layers.0`, in which `*` stands for
+        any text. The result has only what they lead to, in the same nesting.
+        """
         from ckptmgr.pipeline.load.resume import load_objects
 
         self._join()
@@ -161,6 +166,13 @@ class CheckpointManager:
         loaded = load_objects(self._context, selection, keys)
         self._replicated.lineage.resumed(selection, in_place=False)
         return loaded
+
+    def open(self, number: int | Checkpoint | None = None) -> CheckpointReader:
+        """The newest checkpoint, or `number`, as a mapping that reads only what is asked for."""
+        from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
+
+        self._join()
+        return CheckpointReader(self._replicated.select(number), self._context)
 
     def list(self) -> builtins.list[Checkpoint]:
         """The committed checkpoints, oldest first."""
@@ -279,6 +291,17 @@ def load(
 
     with _reader_of(path, options, False) as manager:
         return load_objects(manager._context, manager._replicated.select(or_folder=True), keys)
+
+
+def open_checkpoint(path: Location, **options: Unpack[ReadOptions]) -> CheckpointReader:
+    """`CheckpointManager.open`, with the paths and options of `load`. Close it, or use `with`."""
+    from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader, on_close
+
+    with ExitStack() as stack:
+        manager = stack.enter_context(_reader_of(path, options, False))
+        reader = CheckpointReader(manager._replicated.select(or_folder=True), manager._context)
+        on_close(reader, stack.pop_all().close)
+        return reader
 
 
 def restore(

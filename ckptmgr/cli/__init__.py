@@ -6,7 +6,8 @@
 - `show`, `diff`, `cache`, `bench`, `check`: one command each. `compare` does the arithmetic of
   diff, and `own_folder` gives bench and check a folder to work in.
 - `options`: the shared arguments.
-- `output`: all printing. `tables` formats checkpoints, and `describe` formats one value.
+- `output`: all printing. `tables` formats checkpoints, `describe` formats one value, and
+  `wrapping` fits a table to the terminal.
 """
 
 import os

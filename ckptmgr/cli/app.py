@@ -25,6 +25,7 @@ _AS_OPTIONS = {
     "gc(older_than=0)": "`ckptmgr gc --older-than 0`",
     "strip_prefix=": "--strip-prefix ",
     "Pass key=": "Pass --key",
+    "dtype must be a floating": "--dtype must be a floating",
     "max_shard_size is": "--max-shard-size is",
     ", or read it with ckptmgr.load or ckptmgr.restore": "",
 }

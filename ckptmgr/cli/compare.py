@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import torch
 
-from ckptmgr.convert.contents import SavedLeaf, SavedTensor
 from ckptmgr.convert.slabs import SlabReader, batches, buffer_size
 from ckptmgr.format import tree
 from ckptmgr.format.boxes import whole
 from ckptmgr.format.files import DIGEST_SIZE, FileRecord
+from ckptmgr.pipeline.load.contents import SavedLeaf, SavedTensor
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.pipeline.memory import INTEGERS, TORCH_DTYPES
 from ckptmgr.storage.io.progress import Progress
@@ -147,8 +147,8 @@ class Comparison:
                 slabs = [(pairs[at], start, stop) for at, start, stop in batch]
                 # Once a difference is seen, the rest of the tensor matters only to the numbers.
                 slabs = [slab for slab in slabs if slab[0].numbers or not slab[0].differs]
-                flats = iter(old.read([(p.a, start, stop) for p, start, stop in slabs if p.a])[0])
-                others = new.read([(p.b, start, stop) for p, start, stop in slabs])[0]
+                flats = iter(old.read([(p.a, start, stop) for p, start, stop in slabs if p.a]))
+                others = new.read([(p.b, start, stop) for p, start, stop in slabs])
                 for (pair, _, _), b in zip(slabs, others, strict=True):
                     self._take(pair, next(flats) if pair.a else None, b)
                 self._progress.advance(

@@ -7,7 +7,7 @@ from ckptmgr.cli.output import short
 from ckptmgr.format.tree import TENSORS
 
 if TYPE_CHECKING:
-    from ckptmgr.convert.contents import SavedLeaf
+    from ckptmgr.pipeline.load.contents import SavedLeaf
 
 _SELF_EVIDENT = ("none", "bool", "int", "float", "numpy_scalar")
 

@@ -1,7 +1,6 @@
 """diff: which tensors and values changed between two checkpoints."""
 
 import json
-from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,12 +9,12 @@ from typer import Argument, Option
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
 from ckptmgr.cli.describe import as_record, in_words
+from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
     from ckptmgr.cli.compare import Change
-    from ckptmgr.convert.contents import KeyPath, SavedLeaf
     from ckptmgr.format.checkpoint import Checkpoint
-    from ckptmgr.pipeline.load.saved import SavedCheckpoint
+    from ckptmgr.pipeline.load.contents import Contents, SavedLeaf
 
 _MARKS = {
     "changed": out.Styled("~", "yellow"),
@@ -34,14 +33,24 @@ _NUMBER_COLUMNS = (
 
 def diff(
     store: opt.Store,
-    path: opt.RunPath,
-    a: Annotated[int, Argument(metavar="A", min=0, help="The number of one checkpoint.")],
-    b: Annotated[int, Argument(metavar="B", min=0, help="The number of the other.")],
+    path: opt.RunOrFolder,
+    rest: Annotated[
+        list[str],
+        Argument(
+            metavar="[A] [OTHER] [B]",
+            help="Two numbers in RUN; or another run, and a number after either run. "
+            "By default the newest.",
+        ),
+    ],
     stats: Annotated[
         bool, Option("--stats", help="Also by how much, and where NaN or inf appeared.")
     ] = False,
     key: opt.Key = None,
     as_json: opt.Json = False,
+    other_storage: Annotated[
+        list[str] | None,
+        Option("--other-option", metavar="KEY=VALUE", help="Like -o, for OTHER alone."),
+    ] = None,
 ) -> None:
     """Show which tensors and values changed from A to B.
 
@@ -52,40 +61,60 @@ def diff(
     Examples:
       ckptmgr diff runs/a 6 7
       ckptmgr diff runs/a 6 7 --stats --key model
+      ckptmgr diff runs/a runs/b
+      ckptmgr diff runs/a 7 s3://bucket/b 3
     """
-    from ckptmgr.convert import contents
+    from ckptmgr.pipeline.load.checkpoint_reader import contents_of
     from ckptmgr.storage.io.progress import Progress
-    from ckptmgr.storage.io.transfer import Transfer
 
-    with store.open(path) as run:
-        budget = run.config.memory_budget
-        with closing(Transfer(replace(run.config, memory_budget=budget // 2 or 1))) as transfer:
-            first, old = contents.open_saved(run.select(a, or_folder=True), transfer)
-            second, new = contents.open_saved(run.select(b, or_folder=True), transfer)
-            from ckptmgr.cli.compare import Comparison  # Late, since it imports torch.
+    a, other, b = _sides(rest)
+    if other is None and other_storage:
+        raise ConfigError("--other-option is for another run, and none is named")
+    other_store = replace(store, storage=[*(store.storage or ()), *(other_storage or ())])
+    # Each side's reads get a quarter of the budget, and the comparison takes the rest.
+    with store.read(path, a, 4) as one, other_store.read(other or path, b, 4) as two:
+        from ckptmgr.cli.compare import Comparison  # Late, since it imports torch.
 
-            under = () if key is None else _path_in(old, new, key)
-            items = [contents.items_of(saved, under) for saved in (old, new)]
-            if under and not any(items):
-                raise contents.nothing_under(new, under)
-            comparison = Comparison(old, new, budget, stats, Progress(out.shows_bars()))
-            changes = comparison.changes(*items)
+        old, new = contents_of(one), contents_of(two)
+        items = _leaves(old, new, key)
+        budget, progress = opt.settings(store.config).memory_budget, Progress(out.shows_bars())
+        changes = Comparison(old.saved, new.saved, budget, stats, progress).changes(*items)
+    first, second = one.checkpoint, two.checkpoint
     same = len(items[1]) - sum(change.b is not None for change in changes)
     if as_json:
         records = [_record(change) for change in changes]
         out.say_json({"a": first, "b": second, "changes": records, "unchanged": same})
     else:
-        _print(first, second, changes, same)
+        _print(_labels(first, second, other is not None), changes, same)
 
 
-def _path_in(old: "SavedCheckpoint", new: "SavedCheckpoint", key: str) -> "KeyPath":
-    from ckptmgr.convert.contents import objects_of
+def _sides(words: list[str]) -> tuple[int | None, str | None, int | None]:
+    """A, OTHER and B."""
+    left = list(words)
+    a = int(left.pop(0)) if left and left[0].isdecimal() else None
+    other = left.pop(0) if left and not left[0].isdecimal() else None
+    b = int(left.pop(0)) if left and left[0].isdecimal() else None
+    if left or not (other or b is not None):
+        raise ConfigError(
+            "Name two checkpoints: RUN A B, or RUN [A] OTHER [B], where A and B are numbers"
+        )
+    return a, other, b
 
-    return (key,) if key in objects_of(old) | objects_of(new) else tuple(key.split("/"))
+
+def _leaves(old: "Contents", new: "Contents", key: str | None) -> list[list["SavedLeaf"]]:
+    """What `key` means in both together, since it may lead nowhere in one."""
+    from ckptmgr.pipeline.load import key_paths
+
+    sides = [[leaf for v in side.candidates(key) for leaf in v.leaves] for side in (old, new)]
+    if key is None:
+        return sides
+    if not (chosen := key_paths.match(key, {leaf.path for side in sides for leaf in side})):
+        raise new.nothing_under(key)
+    return [[leaf for leaf in side if leaf.path in chosen] for side in sides]
 
 
-def _print(a: "Checkpoint", b: "Checkpoint", changes: list["Change"], same: int) -> None:
-    out.table((out.Column(""), out.Column("", wraps=True)), _labels(a, b))
+def _print(labels: list[list[out.Cell]], changes: list["Change"], same: int) -> None:
+    out.table((out.Column(""), out.Column("", wraps=True)), labels)
     measured = [(change, stats) for change in changes if (stats := _stats(change))]
     compared = [(change, stats) for change, stats in measured if "changed" in stats]
     # A tensor with a row of numbers needs no other, unless its dtype changed too.
@@ -105,7 +134,7 @@ def _print(a: "Checkpoint", b: "Checkpoint", changes: list["Change"], same: int)
     out.say(f"{', '.join(counts)}, {same} the same")
 
 
-def _labels(a: "Checkpoint", b: "Checkpoint") -> list[list[out.Cell]]:
+def _labels(a: "Checkpoint", b: "Checkpoint", with_paths: bool) -> list[list[out.Cell]]:
     def labels(checkpoint: "Checkpoint") -> dict[str, str]:
         found = {"checkpoint": checkpoint.number, "step": checkpoint.step}
         texts = {name: str(value) for name, value in found.items() if value is not None}
@@ -116,7 +145,8 @@ def _labels(a: "Checkpoint", b: "Checkpoint") -> list[list[out.Cell]]:
         return texts
 
     old, new = labels(a), labels(b)
-    return [
+    paths: list[list[out.Cell]] = [[out.Styled("path", "bold"), f"{a.path} -> {b.path}"]]
+    return paths * with_paths + [
         [
             out.Styled(out.short(name, 40), "bold"),
             " -> ".join(out.short(side.get(name, "none"), 60) for side in (old, new)),

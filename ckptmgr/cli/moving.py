@@ -12,7 +12,9 @@ from ckptmgr.cli.tables import amount_of, list_checkpoints
 
 def cp(
     source: Annotated[str, Argument(metavar="SRC", help="A run, or one checkpoint's folder.")],
-    target: Annotated[str, Argument(metavar="DST", help="The run to copy into.")],
+    target: Annotated[
+        str, Argument(metavar="DST", help="The run to copy into, or RUN/checkpoint.N.")
+    ],
     number: Annotated[
         int | None, Option("--number", metavar="N", min=0, help="Copy only this checkpoint.")
     ] = None,
@@ -93,6 +95,22 @@ def export(
     target_storage: opt.TargetStorage = None,
     backend: opt.BackendName = None,
     config: opt.Config = None,
+    dtype: Annotated[
+        str | None,
+        Option("--dtype", metavar="TYPE", help="Cast floating-point tensors, as to bfloat16."),
+    ] = None,
+    average: Annotated[
+        int | None,
+        Option(
+            "--average",
+            metavar="N",
+            min=1,
+            help="Average the N checkpoints that end with the chosen one.",
+        ),
+    ] = None,
+    tied_once: Annotated[
+        bool, Option("--tied-once", help="Write a tied weight under its first name alone.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as safetensors or a torch.save file.
 
@@ -103,6 +121,7 @@ def export(
     Examples:
       ckptmgr export runs/a model.safetensors
       ckptmgr export s3://bucket/run release/ --number 7 --key ema
+      ckptmgr export runs/a release/ --average 5 --dtype bfloat16 --tied-once
       ckptmgr export runs/a everything.pt
     """
     from ckptmgr.convert.arguments import split
@@ -123,6 +142,9 @@ def export(
         config=settings,
         allow_pickle=allow_pickle,
         progress=out.shows_bars(),
+        dtype=dtype,
+        average=average,
+        tied_once=tied_once,
     )
     # As a backend shows it: a URL as it was typed may hold a password.
     folder, name = split(target)
@@ -130,7 +152,8 @@ def export(
     if as_json:
         out.say_json({"checkpoint": checkpoint, "path": url})
     else:
-        out.say(f"Exported checkpoint {checkpoint.number} to {url}")
+        of = f"the average of {average} checkpoints up to " if (average or 1) > 1 else ""
+        out.say(f"Exported {of}checkpoint {checkpoint.number} to {url}")
 
 
 def import_(

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import wraps
 from inspect import Signature, signature
@@ -17,6 +17,7 @@ from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
     from ckptmgr.config import CheckpointConfig
+    from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
     from ckptmgr.storage.run.run import Run
 
 RunPath = Annotated[str, Argument(metavar="RUN", help="The run: a folder or a URL.")]
@@ -59,7 +60,11 @@ Config = Annotated[
 ]
 Key = Annotated[
     str | None,
-    Option("--key", metavar="KEY", help="Only this object, or a path such as optimizer/state."),
+    Option(
+        "--key",
+        metavar="KEY",
+        help="Only this object, or a path such as model/layers.0, where * stands for any text.",
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print strict JSON.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask first.")]
@@ -88,6 +93,18 @@ class Store:
 
         options = storage_options(self.storage)
         return open_run(path, self.prefix, options, self.backend, settings(self.config))
+
+    @contextmanager
+    def read(self, path: str, number: int | None, shares: int = 1) -> Iterator["CheckpointReader"]:
+        """Exactly one checkpoint, with no cache, and with one of `shares` parts of the budget."""
+        from ckptmgr.pipeline.context import Context
+        from ckptmgr.pipeline.load.checkpoint_reader import open_exactly
+
+        with self.open(path) as run:
+            config = replace(run.config, memory_budget=run.config.memory_budget // shares or 1)
+            how = Context(run_url=run.backend.url, config=config, cache_dir=False, progress=False)
+            with closing(how), open_exactly(run.select(number, or_folder=True), how) as reader:
+                yield reader
 
 
 def with_store_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -97,18 +97,22 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[Cell]], stderr: boo
 
 def _fitted(columns: Sequence[Column], cells: list[list[Styled]], stderr: bool) -> list[str]:
     from rich.console import Console
-    from rich.table import Table
     from rich.text import Text
 
-    grid = Table(box=None, pad_edge=False, show_header=any(c.title for c in columns))
-    for title, right, wraps in columns:
-        justify: Any = "right" if right else "left"
-        grid.add_column(Text(title), justify=justify, no_wrap=not wraps, overflow="fold")
-    for row in cells:
-        grid.add_row(*(Text(*cell) for cell in row))
-    console = Console(stderr=stderr)
+    from ckptmgr.cli.wrapping import column_widths, lines_of
+
+    if any(column.title for column in columns):
+        cells = [[Styled(column.title, "bold") for column in columns], *cells]
+    console, texts = Console(stderr=stderr), [[cell.text for cell in row] for row in cells]
+    width, right = console.width, [column.right for column in columns]
+    widths = column_widths(texts, [column.wraps for column in columns], width)
     with console.capture() as capture:
-        console.print(grid)
+        for row, own in zip(cells, texts, strict=True):
+            for pieces in lines_of(own, widths, right, width):
+                line = Text()
+                for offset, piece, column in pieces:
+                    line.append(" " * (offset - line.cell_len)).append(piece, row[column].style)
+                console.print(line, soft_wrap=True)
     return capture.get().splitlines()
 
 

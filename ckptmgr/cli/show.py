@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,8 +13,8 @@ from ckptmgr.cli.describe import as_record, in_words
 from ckptmgr.format.tree import TENSORS
 
 if TYPE_CHECKING:
-    from ckptmgr.convert.contents import SavedLeaf, SavedTensor
     from ckptmgr.format.checkpoint import Checkpoint
+    from ckptmgr.pipeline.load.contents import SavedLeaf, SavedTensor
 
 _COLUMNS = (out.Column("", wraps=True), out.Column("", wraps=True), out.Column("", right=True))
 _INLINE = 6
@@ -38,18 +37,16 @@ def show(
     \b
     Examples:
       ckptmgr show runs/a --depth 1
-      ckptmgr show runs/a 7 --key model
+      ckptmgr show runs/a 7 --key model/layers.0
+      ckptmgr show runs/a --key '*.bias'
       ckptmgr show s3://bucket/run/checkpoint.7 --json
     """
-    from ckptmgr.convert import contents
-    from ckptmgr.storage.io.transfer import Transfer
+    from ckptmgr.pipeline.load import key_paths
+    from ckptmgr.pipeline.load.checkpoint_reader import contents_of
 
-    with store.open(path) as run, closing(Transfer(run.config)) as transfer:
-        checkpoint, saved = contents.open_saved(run.select(number, or_folder=True), transfer)
-        under = () if key is None else contents.path_of(saved, key)
-        items = contents.items_of(saved, under)
-    if under and not items:
-        raise contents.nothing_under(saved, under)
+    with store.read(path, number) as reader:
+        checkpoint, items = reader.checkpoint, contents_of(reader).leaves(key)
+    under = () if key is None else key_paths.root(key, [item.path for item in items])
     top = max(len(under) - 1, 0)
     tree = _Tree(items, None if depth is None else top + depth)
     if as_json:

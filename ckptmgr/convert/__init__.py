@@ -2,8 +2,10 @@
 
 - `exporting`, `importing`: `export_checkpoint` and `import_checkpoint`.
 - `arguments`: the paths and flags that both take.
-- `contents`: the leaves of a checkpoint, from its index alone.
 - `slabs`: reads tensors of any size through one buffer.
+- `weights`: casts and averages the tensors of an export.
+- `safe_load`: finds what `torch.load` will refuse in a `.pt` export.
+- `protection`: keeps an export out of checkpoints' folders.
 - `outputs`: writes an export atomically. `inputs`: makes an import's files local.
 - `foreign`: detects the format of a file or folder.
 - `safetensors_file`, `torch_file`, `dcp`: one format each.

@@ -13,22 +13,22 @@ import torch
 
 from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.config.values import size
-from ckptmgr.convert import contents
 from ckptmgr.convert.arguments import check_flags, split
-from ckptmgr.convert.contents import KeyPath, SavedTensor, listed
 from ckptmgr.convert.outputs import Output, Stream
+from ckptmgr.convert.protection import refuse_checkpoint_folder
+from ckptmgr.convert.safe_load import refused_keys
 from ckptmgr.convert.safetensors_file import CODES, METADATA, encode_header
-from ckptmgr.convert.slabs import SlabReader, batches, buffer_size
+from ckptmgr.convert.torch_values import load_for_export
+from ckptmgr.convert.weights import Weights, earlier_checkpoints, float_dtype
 from ckptmgr.errors import ConfigError, UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
-from ckptmgr.pipeline.load.resume import load_objects
-from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.state.objects import as_mapping, as_sequence
+from ckptmgr.pipeline.load import key_paths
+from ckptmgr.pipeline.load.checkpoint_reader import contents_of, open_exactly
+from ckptmgr.pipeline.load.contents import Contents, SavedLeaf, SavedTensor, listed
 from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.backends.paths import Location, Options
-from ckptmgr.storage.catalog.selection import Selection
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.run.run import open_run
 from ckptmgr_aio.writers import Writer
@@ -59,14 +59,25 @@ def export_checkpoint(
     config: Any = None,
     allow_pickle: bool = False,
     progress: bool = False,
+    dtype: torch.dtype | str | None = None,
+    average: int | None = None,
+    tied_once: bool = False,
 ) -> Checkpoint:
     """Write a run's newest checkpoint, its `number`, or a checkpoint's folder in another format.
 
     A `target` that ends in `.safetensors` or `.pt` becomes such a file. Any other becomes a folder
-    of shards with the index that `from_pretrained` reads. `key` names the object to take: by
-    default all for `.pt`, and else the model. Returns the checkpoint that was exported.
+    of shards with the index that `from_pretrained` reads. `key` names the object or key path to
+    take: by default all for `.pt`, and else the model. Returns the checkpoint that was exported.
+
+    `dtype` casts the floating-point tensors. `average` averages them over that many checkpoints,
+    which end with the chosen one. `tied_once` writes a tied weight under its first name alone.
     """
-    check_flags(overwrite=overwrite, allow_pickle=allow_pickle, progress=progress)
+    check_flags(
+        overwrite=overwrite, allow_pickle=allow_pickle, progress=progress, tied_once=tied_once
+    )
+    cast_to = float_dtype(dtype)
+    if average is not None and (type(average) is not int or average < 1):
+        raise ConfigError(f"average must be a number of checkpoints, 1 or more, not {average!r}")
     settings = read_config(config)
     if settings.writer.type == "mock":
         raise ConfigError("writer.type is 'mock', which stores nothing. Export with another")
@@ -85,17 +96,27 @@ def export_checkpoint(
         closing(for_export(run_url=run.backend.url, allow_pickle=allow_pickle)) as context,
     ):
         output = Output(backend, name, settings, overwrite)
+        refuse_checkpoint_folder(target, form == "folder", run, target_options)
         (output.check_folder if form == "folder" else output.check_file)()
         selection = run.select(number, or_folder=True)
-        checkpoint, saved = contents.open_saved(selection, context.transfer)
-        path = None if key is None else contents.path_of(saved, key)
+        reader = open_exactly(selection, context)
+        contents = contents_of(reader)
+        earlier = [
+            contents_of(open_exactly(run.select(checkpoint), context))
+            for checkpoint in earlier_checkpoints(run, reader.checkpoint, average or 1)
+        ]
+        blend = partial(Weights, contents, earlier=earlier, dtype=cast_to)
         if form == "torch":
-            value = _load(context, selection, saved, path)
+            value = load_for_export(context, selection, contents, key, blend)
             output.write_file(partial(_torch_save, value, settings))
+            _warn_of_refusals(value, key)
         else:
-            tensors = _tensors(saved, path or _model_in(saved))
-            _write_tensors(saved, tensors, output, shard_size, settings, Progress(progress))
-    return checkpoint
+            key = _model_in(contents) if key is None else key
+            weights = blend(leaves := contents.leaves(key))
+            tensors = _tensors(contents, key, leaves, weights)
+            bar = Progress(progress)
+            _write_tensors(weights, tensors, tied_once, output, shard_size, settings, bar)
+    return reader.checkpoint
 
 
 def _form(name: str, given: str) -> Form:
@@ -122,20 +143,13 @@ def _shard_size(given: int | str | None, form: Form) -> int | None:
         raise ConfigError(f"max_shard_size is {given!r}, but {error}") from None
 
 
-def _load(
-    context: Context, selection: Selection, saved: SavedCheckpoint, path: KeyPath | None
-) -> Any:
-    value: Any = load_objects(context, selection, path and path[:1])
-    if path is None:
-        return [value[str(at)] for at in range(len(value))] if saved.is_list else value
-    for part in path:
-        children = {str(key): child for key, child in as_mapping(value).items()}
-        for at, child in enumerate(as_sequence(value)):
-            children[str(at)] = children[f"rank {at}"] = child
-        if part not in children:
-            raise contents.nothing_under(saved, path)
-        value = children[part]
-    return value
+def _warn_of_refusals(value: Any, key: str | None) -> None:
+    if refused := [path or key or "" for path in refused_keys(value)]:
+        logger.warning(
+            "By default torch.load will refuse this file, because of %s. Load it with "
+            "weights_only=False, or export a key that leaves those out",
+            listed(refused, 20),
+        )
 
 
 def _torch_save(value: Any, config: CheckpointConfig, writer: Writer) -> None:
@@ -143,15 +157,15 @@ def _torch_save(value: Any, config: CheckpointConfig, writer: Writer) -> None:
     torch.save(value, cast(IO[bytes], writer), _use_new_zipfile_serialization=as_zip)
 
 
-def _model_in(saved: SavedCheckpoint) -> KeyPath:
+def _model_in(contents: Contents) -> str:
     """The object named "model", else the only module, else the only object."""
-    objects = contents.objects_of(saved)
+    objects = contents.objects
     modules = [name for name, node in objects.items() if node and _is_module(node)]
     for names in ([name for name in objects if name == "model"], modules, list(objects)):
         if len(names) == 1:
-            return (names[0],)
+            return names[0]
     raise ConfigError(
-        f"It is not clear which object of {saved.path} is the model. "
+        f"It is not clear which object of {contents.saved.path} is the model. "
         f"Pass key= with one of {listed(list(objects))}"
     )
 
@@ -160,11 +174,9 @@ def _is_module(node: Any) -> bool:
     return type(node) is list and node[0] == "module"
 
 
-def _tensors(saved: SavedCheckpoint, path: KeyPath) -> Tensors:
-    """The tensors below `path`, by their keys joined with dots."""
-    items = contents.items_of(saved, path)
-    if not items:
-        raise contents.nothing_under(saved, path)
+def _tensors(contents: Contents, chosen: str, items: list[SavedLeaf], weights: Weights) -> Tensors:
+    """The tensors of `items`, by their keys below the chosen one, joined with dots."""
+    saved, path = contents.saved, key_paths.root(chosen, [item.path for item in items])
     tensors: Tensors = {}
     for item in items:
         if item.tensor is None or item.kind not in tree.TENSORS:
@@ -173,8 +185,8 @@ def _tensors(saved: SavedCheckpoint, path: KeyPath) -> Tensors:
         problem = None
         if item.kind != "tensor":
             problem = f"belongs to a {item.kind} tensor"
-        elif item.tensor.dtype not in CODES:
-            problem = f"is {item.tensor.dtype}"
+        elif (dtype := weights.written(item.tensor).dtype) not in CODES:
+            problem = f"is {dtype}"
         elif key in tensors or key == METADATA or not tree.is_text(key):
             problem = f"would get the name {key!r}, taken or invalid"
         if problem:
@@ -185,7 +197,7 @@ def _tensors(saved: SavedCheckpoint, path: KeyPath) -> Tensors:
         tensors[key] = item.tensor
     if not tensors:
         raise UnsupportedTypeError(
-            f"{'/'.join(path)!r} in {saved.path} has no tensor. Choose another key, or a .pt file"
+            f"{chosen!r} in {saved.path} has no tensor. Choose another key, or a .pt file"
         )
     if left := [item.key for item in items if item.kind != "tensor"]:
         logger.warning("Safetensors holds only tensors, so this leaves out %s", listed(left, 3))
@@ -193,40 +205,44 @@ def _tensors(saved: SavedCheckpoint, path: KeyPath) -> Tensors:
 
 
 def _write_tensors(
-    saved: SavedCheckpoint,
+    weights: Weights,
     tensors: Tensors,
+    tied_once: bool,
     output: Output,
     shard_size: int | None,
     config: CheckpointConfig,
     progress: Progress,
 ) -> None:
-    # A tie is written out under each name: which of them a loader would miss depends on the model.
+    # By default a tie is written under each name: which one a loader needs depends on the model.
     first: dict[SavedTensor, str] = {}
     ties = {key: first[t] for key, t in tensors.items() if first.setdefault(t, key) != key}
-    total = sum(tensor.nbytes for tensor in tensors.values())
-    limit = buffer_size(min(config.memory_budget // 4, total + 4096))
-    reader = SlabReader(saved, limit)
+    # The metadata has a "format" of its own, so it cannot note a tie of that name.
+    left_out = ties.keys() - {"format"} if tied_once else set()
+    written = {key: weights.written(t) for key, t in tensors.items() if key not in left_out}
+    total = sum(tensor.nbytes for tensor in written.values())
+    buffer = weights.buffer([tensors[key] for key in written], config.memory_budget // 4)
 
     def parts(header: bytes, ordered: list[SavedTensor]) -> Iterator[memoryview]:
         yield memoryview(header)
-        for batch in batches([(t.count, t.itemsize) for t in ordered], limit):
-            _, data = reader.read([(ordered[at], start, stop) for at, start, stop in batch])
-            yield data
-            progress.advance(len(data))
+        for _, flat in weights.read(ordered, buffer):
+            yield flat.view(torch.uint8).numpy().data
+            progress.advance(flat.nbytes)
 
     def stream(group: Tensors) -> Stream:
         # Widest elements first: the format allows no padding, and this aligns every tensor.
         group = dict(sorted(group.items(), key=lambda item: -item[1].itemsize))
-        header = encode_header(group, {key: ties[key] for key in group if key in ties})
+        noted = {key: to for key, to in ties.items() if (to if key in left_out else key) in group}
+        header = encode_header(group, noted)
         nbytes = sum(tensor.nbytes for tensor in group.values())
-        return Stream(len(header) + nbytes, partial(parts, header, list(group.values())))
+        return Stream(len(header) + nbytes, partial(parts, header, [tensors[k] for k in group]))
 
     with progress.bar("Exporting", total):
         if shard_size is None:
-            output.stream_file(stream(tensors))
+            output.stream_file(stream(written))
         else:
-            groups = _groups(tensors, shard_size)
+            groups = _groups(written, shard_size)
             output.write_folder([stream(g) for g in groups], partial(_index, groups, total))
+    weights.warn_of_overflow()
 
 
 def _groups(tensors: Mapping[str, SavedTensor], shard_size: int) -> list[Tensors]:

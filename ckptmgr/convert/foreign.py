@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 import torch
 
-from ckptmgr.convert.contents import listed
 from ckptmgr.convert.inputs import Inputs
 from ckptmgr.convert.safetensors_file import looks_like_safetensors, map_file
 from ckptmgr.convert.torch_file import TRUST, load_torch_file
@@ -18,6 +17,7 @@ from ckptmgr.errors import (
 )
 from ckptmgr.format.files import name_problem
 from ckptmgr.format.manifest import MANIFEST, parse_json
+from ckptmgr.pipeline.load.contents import listed
 from ckptmgr.storage.backends.os_errors import as_storage_error
 
 _DCP_METADATA = ".metadata"

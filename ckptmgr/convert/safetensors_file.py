@@ -12,10 +12,10 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
-from ckptmgr.convert.contents import SavedTensor
 from ckptmgr.errors import CorruptCheckpointError, UnsupportedTypeError
 from ckptmgr.format.dtypes import DTYPES
 from ckptmgr.format.index import MAX_DIMS, MAX_EXTENT
+from ckptmgr.pipeline.load.contents import SavedTensor
 from ckptmgr.pipeline.memory import TORCH_DTYPES
 
 METADATA = "__metadata__"

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 
 from ckptmgr.config import MIB
-from ckptmgr.convert.contents import SavedTensor
 from ckptmgr.format.boxes import flat_boxes
+from ckptmgr.pipeline.load.contents import SavedTensor
 from ckptmgr.pipeline.load.read_plan import ReadPlan, torch_dtype
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.records import Target
@@ -57,21 +57,19 @@ class SlabReader:
 
     def __init__(self, saved: SavedCheckpoint, size: int) -> None:
         self._saved = saved
-        self._buffer = aligned_buffer(size)
-        self._bytes = torch.frombuffer(self._buffer, dtype=torch.uint8)
+        self.size = size
+        self._bytes = torch.frombuffer(aligned_buffer(size), dtype=torch.uint8)
 
     def read(
-        self, wanted: Sequence[tuple[SavedTensor, int, int]]
-    ) -> tuple[list[torch.Tensor], memoryview]:
-        """Each run of elements as a flat tensor, and the bytes of all.
-
-        Those have no gaps if no tensor has wider elements than the one before it.
-        """
+        self, wanted: Sequence[tuple[SavedTensor, int, int]], other: SavedCheckpoint | None = None
+    ) -> list[torch.Tensor]:
+        """Each run of elements as a flat tensor, from its own checkpoint or from `other`."""
+        saved = other or self._saved
         flats, targets, end = [], [], 0
         for tensor, start, stop in wanted:
             first = round_up(end, tensor.itemsize)
             end = first + (stop - start) * tensor.itemsize
-            flat = self._bytes[first:end].view(torch_dtype(tensor.dtype, tensor.name, self._saved))
+            flat = self._bytes[first:end].view(torch_dtype(tensor.dtype, tensor.name, saved))
             blocks, at = [], 0
             for offset, shape in flat_boxes(tensor.shape, start, stop):
                 blocks.append((offset, flat[at : at + prod(shape)].view(shape)))
@@ -79,5 +77,5 @@ class SlabReader:
             flats.append(flat)
             targets.append(Target(tensor.name, tensor.rank, blocks, False))
         if targets:
-            ReadPlan(self._saved, targets).run()
-        return flats, self._buffer[:end]
+            ReadPlan(saved, targets).run()
+        return flats

@@ -277,16 +277,22 @@ def walk(tree: Node, where: str = "the tree") -> Iterator[Leaf]:
     stack: list[tuple[tuple[str, ...], Node]] = [((), tree)]
     while stack:
         path, node = stack.pop()
-        while type(node) is list and (nested := _NESTED[node[0]]) and nested[0][1] is _NODE:
-            node = node[nested[0][0]]
-        children = _children(node)
-        if children:
-            stack += [((*path, *keys), child) for keys, child in reversed(children)]
+        node = unwrapped(node)
+        if below := children(node):
+            stack += [((*path, *keys), child) for keys, child in reversed(below)]
         else:
             yield Leaf(path, *_summary(node, where))
 
 
-def _children(node: Node) -> list[tuple[tuple[str, ...], Node]]:
+def unwrapped(node: Node) -> Node:
+    """The node within those, such as `custom` and `state`, that add no key to a key path."""
+    while type(node) is list and (nested := _NESTED[node[0]]) and nested[0][1] is _NODE:
+        node = node[nested[0][0]]
+    return node
+
+
+def children(node: Node) -> list[tuple[tuple[str, ...], Node]]:
+    """The nodes that key paths lead to from an unwrapped node, each with the keys on the way."""
     if type(node) is not list or not _NESTED[node[0]]:
         return []
     if node[0] != "optimizer":

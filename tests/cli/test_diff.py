@@ -130,3 +130,26 @@ def test_it_keeps_to_the_budget_and_reads_nothing_that_the_checksums_show_equal(
 def test_damage_is_an_error_and_no_difference(cli, run_path):
     flip_bit(run_path / "checkpoint.1" / "model.00000.safetensors")
     assert cli("diff", run_path, 0, 1).is_error(1, "checksum")
+
+
+def test_it_compares_across_two_runs(cli, tmp_path, s3_store, flags):
+    a, b = tmp_path / "a", tmp_path / "b"
+    for path, values in ((a, (0, 1)), (b, (2, 3))):
+        for value in values:
+            save(path, {"x": {"h.1.n": value, "h.10.n": -value, "w": whole()}})
+    for sides, expected in [
+        ((a, b), (1, 3)),
+        ((a, 0, b), (0, 3)),
+        ((a, b, 0), (1, 2)),
+        ((a, 0, b, 0), (0, 2)),
+        ((b / "checkpoint.0", a / "checkpoint.0"), (2, 0)),
+    ]:
+        (change,) = changes(cli("diff", *sides, "--json", "--key", "x/h.1")).values()
+        assert (change["a"]["value"], change["b"]["value"]) == expected
+    with CheckpointManager(s3_store.url, **s3_store.kwargs) as manager:
+        manager.save({"x": {"w": whole() + 1}})
+    text = cli("diff", a, s3_store.url, *flags(s3_store, "--other-option"), "--stats").out
+    assert f"{a}/checkpoint.1 -> {s3_store.url}/checkpoint.0" in text
+    assert text.endswith("1 changed, 0 added, 2 removed, 0 the same\n")
+    for wrong in ((a, 0), (a, 0, 1, 1), (a, b, a), (a, 0, 1, b)):
+        assert cli("diff", *wrong).is_error(2, "RUN A B")

@@ -97,3 +97,27 @@ def test_bench_leaves_nothing_of_its_own_in_a_bucket(
     assert [entry.name for entry in backend.list("", recursive=True)] == ["mine"]
     assert os.listdir(os.environ["CKPTMGR_CACHE_DIR"]) == []
     backend.close()
+
+
+def test_cp_to_a_checkpoints_name_nests_no_run_inside_it(cli, run_path, tmp_path):
+    dst = tmp_path / "dst"
+    assert cli("cp", run_path, dst / "checkpoint.0").is_error(2, "folder above it")
+    assert cli("cp", run_path, dst / "checkpoint.0.tmp", "--number", 0).status == 2
+    assert not dst.exists()
+    assert cli("cp", run_path / "checkpoint.0", dst / "checkpoint.0").status == 0
+    assert cli("cp", run_path, f"{dst}/checkpoint.7/", "--number", 2).status == 0
+    assert [(c["number"], c["step"]) for c in cli("ls", dst, "--json").json] == [(0, 0), (7, 200)]
+    assert cli("verify", dst, "--all").status == 0
+    assert "Nothing to copy" in cli("cp", run_path / "checkpoint.0", dst / "checkpoint.0").out
+    assert cli("cp", run_path / "checkpoint.1", dst / "checkpoint.0").is_error(1, "another")
+
+
+def test_export_averages_casts_and_writes_ties_once(cli, run_path, tmp_path):
+    from safetensors.torch import load_file
+
+    out = tmp_path / "a.safetensors"
+    result = cli("export", run_path, out, "--average", 2, "--dtype", "fp16", "--tied-once")
+    assert "the average of 2 checkpoints up to checkpoint 4" in result.out
+    weight = load_file(out)["w"]
+    assert str(weight.dtype) == "torch.float16" and weight.unique().tolist() == [3.5]
+    assert cli("export", run_path, tmp_path / "b.pt", "--dtype", "int8").is_error(2, "--dtype")

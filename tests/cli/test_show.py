@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -62,3 +64,40 @@ def test_key_and_depth_narrow_it(cli, saved):
     assert "0.bias" not in cli("show", saved, "--depth", 1).out
     assert cli("show", saved, "--key", "modle").is_error(1, "'model'")
     assert cli("show", saved, "--key", "model/none").is_error(1, "model/none")
+
+
+def test_key_takes_dotted_prefixes_and_stars(cli, tmp_path):
+    names = ["h.1.weight", "h.1.bias", "h.10.bias"]
+    with CheckpointManager(tmp_path) as manager:
+        manager.save({"model": dict.fromkeys(names, 1), "ema": {"h.1.bias": 2}})
+
+    def shown(key):
+        items = cli("show", tmp_path, "--key", key, "--json").json["items"]
+        return ["/".join(item["path"]) for item in items]
+
+    assert shown("model/h.1") == ["model/h.1.weight", "model/h.1.bias"]
+    assert shown("*.bias") == ["model/h.1.bias", "model/h.10.bias", "ema/h.1.bias"]
+    assert cli("show", tmp_path, "--key", "ema/h").out.split()[-5:] == [
+        "ema",
+        "1",
+        "value",
+        "h.1.bias",
+        "2",
+    ]
+    assert cli("show", tmp_path, "--key", "model/h.1.bi").is_error(1, "nothing under")
+
+
+def test_at_80_columns_no_name_is_broken_in_mid_word(cli, tmp_path, monkeypatch):
+    long = "base_model.model.model.layers.31.self_attn.q_proj.lora_A.default.weight"
+    longer, weight = f"vision_tower.{long}", torch.ones(30, 20)
+    with CheckpointManager(tmp_path) as manager:
+        manager.save({"model": {long: weight, longer: weight + 1, "head": weight, "s": "a b " * 9}})
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setenv("TERM", "xterm")
+    text = re.sub(r"\x1b\[[\d;]*m", "", cli("show", tmp_path).out)
+    assert max(map(len, text.splitlines())) <= 80
+    words = text.split()
+    assert words.count(long) == 2 and text.count("float32 [30, 20]") == 2
+    at = next(at for at, word in enumerate(words) if word.startswith("vision_tower"))
+    assert words[at].endswith(".") and words[at] + words[at + 1] == longer

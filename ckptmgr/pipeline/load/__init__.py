@@ -4,4 +4,9 @@
 - `loader`: takes all ranks through one checkpoint, and falls back together on damage.
 - `saved`: the trees and tensors of a stored checkpoint, from its index.
 - `read_plan`: the byte ranges that fill each target tensor.
+- `key_paths`: which paths a key with a prefix or a `*` means.
+- `contents`: the values and leaves of a checkpoint by key path, from its index.
+- `partial`: plans a load of some key paths.
+- `checkpoint_reader`: `CheckpointReader`, with `streaming` for its reads and `tensor_slice` for
+  `info` and `slice`.
 """

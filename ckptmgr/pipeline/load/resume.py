@@ -9,9 +9,9 @@ from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import World
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
-from ckptmgr.pipeline.load.loader import Loader
+from ckptmgr.pipeline.load.loader import Loader, Recipe
+from ckptmgr.pipeline.load.partial import plan_keys
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.state.load.new_values import plan_load
 from ckptmgr.state.load.restore import Restore, judge, plan_restore
 from ckptmgr.state.load.strict import strict_names
 from ckptmgr.storage.catalog.selection import Selection
@@ -70,10 +70,14 @@ def load_objects(
     """Whole tensors on the CPU, whatever ranks saved them."""
     # A fallback reads the names a second time.
     names = list(keys) if isinstance(keys, Iterator) else keys
+    plan = partial(plan_keys, keys=names, allow_pickle=context.allow_pickle)
+    return load_alone(context, selection, plan)  # type: ignore[no-any-return]
 
-    def plan(saved: SavedCheckpoint) -> Any:
-        return plan_load(saved, keys=names, allow_pickle=context.allow_pickle)
 
+def load_alone(
+    context: Context, selection: Selection, plan: Callable[[SavedCheckpoint], Recipe]
+) -> Any:
+    """What the recipe of `plan` gives, in this process alone."""
     alone = Collective(World(), "load", context.config.coordination_timeout)
     loaded = Loader(context, alone, selection, plan).run()
     if loaded is None:
@@ -81,4 +85,4 @@ def load_objects(
     # A look at an older checkpoint must not push the newest out of the cache.
     if selection.falls_back and context.cache is not None:
         context.cache.settle(loaded[0].id)
-    return loaded[1]  # type: ignore[no-any-return]
+    return loaded[1]

@@ -1,8 +1,10 @@
 """Copies checkpoints between stores: verified, atomic, and byte for byte."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +12,13 @@ from ckptmgr.config import read_config
 from ckptmgr.errors import (
     CheckpointError,
     CheckpointNotFoundError,
+    ConfigError,
     CorruptCheckpointError,
     StorageError,
     UnsupportedFormatError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.storage.backends.paths import Location, Options
+from ckptmgr.storage.backends.paths import Location, Options, normalize_url
 from ckptmgr.storage.catalog.catalog import CatalogEntry
 from ckptmgr.storage.catalog.names import ALIVE, CLAIM, number_in_name
 from ckptmgr.storage.commit.claim import claim_owner
@@ -51,7 +54,8 @@ def copy_checkpoints(
 
     Returns the checkpoints that it copied, oldest first; those already there are skipped. Each
     keeps its number, its id and its pin. A folder whose name has no number gets the next one.
-    A damaged checkpoint raises, once the others are copied.
+    A damaged checkpoint raises, once the others are copied. A `target` such as `dst/checkpoint.3`
+    takes one checkpoint, which becomes number 3 of the run `dst`.
     """
     config = read_config(config)
     with (
@@ -60,6 +64,10 @@ def copy_checkpoints(
         closing(Transfer(config)) as transfer,
     ):
         copier, selection = Copier(run, transfer), source_run.select(number, or_folder=True)
+        if place := _place_in_run(target, run, takes_one=not selection.falls_back):
+            with open_run(place[0], prefix, target_options, target_backend, config) as parent:
+                entry = replace(selection.choose().best, number=place[1])
+                return _copy_all([entry], Copier(parent, transfer), progress, may_vanish=False)
         if selection.falls_back:
             return _copy_run(source_run, copier, progress)
         entry = selection.choose().best
@@ -165,6 +173,21 @@ def complete(source: CatalogEntry, there: CatalogEntry, target: Run) -> None:
         owner = claim_owner(target.backend, target.catalog.layout.tmp(there.number))
         if owner == there.checkpoint.id:
             remove_tmp(target.catalog, there.number, {CLAIM, ALIVE})
+
+
+def _place_in_run(target: Location, run: Run, takes_one: bool) -> tuple[str, int] | None:
+    """The run and the number that `target` names, if it has the name of a checkpoint's folder."""
+    pattern = rf"(.*)/{re.escape(run.prefix)}\.(0|[1-9][0-9]*)(\.tmp)?/*"
+    found = re.fullmatch(pattern, normalize_url(target), re.DOTALL)
+    is_bucket = found and found[1].endswith(":/") and found[1] != "memory:/"
+    if not found or is_bucket or run.catalog.names(run_only=False).finals:
+        return None  # A run that has such a name already stays a run.
+    if found[3] or not takes_one:
+        raise ConfigError(
+            f"{run.backend.url} has the name of one checkpoint's folder, and a run inside it would "
+            "be hidden. Copy into the folder above it, or choose one checkpoint by its number"
+        )
+    return f"{found[1]}/", int(found[2])
 
 
 def _copy_run(source_run: Run, copier: Copier, progress: bool) -> list[Checkpoint]:
