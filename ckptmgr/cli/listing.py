@@ -8,7 +8,9 @@ from typer import Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
-from ckptmgr.cli.tables import list_entries, status_of
+from ckptmgr.cli import pick
+from ckptmgr.cli.runs import list_runs
+from ckptmgr.cli.tables import list_entries, sorted_by, status_of
 from ckptmgr.errors import (
     CheckpointNotFoundError,
     ConfigError,
@@ -18,12 +20,29 @@ from ckptmgr.errors import (
 
 if TYPE_CHECKING:
     from ckptmgr.storage.catalog.catalog import CatalogEntry
+    from ckptmgr.storage.catalog.search import Search
     from ckptmgr.storage.run.run import Run
 
 
 def ls(
     store: opt.Store,
     path: opt.RunOrFolder,
+    metrics: Annotated[
+        list[str] | None,
+        Option(
+            "--metric",
+            metavar="METRIC[:max]",
+            help="Show only this metric, and mark its lowest value, or its highest; repeatable.",
+        ),
+    ] = None,
+    sort: Annotated[
+        str | None,
+        Option(
+            "--sort",
+            metavar="KEY[:max]",
+            help="By number, step, age, size or a metric: the lowest first, or the highest.",
+        ),
+    ] = None,
     as_json: opt.Json = False,
     everything: Annotated[
         bool, Option("--all", help="With --json: also the unfinished and damaged, and a status.")
@@ -32,10 +51,12 @@ def ls(
     """List the checkpoints of a run, oldest first.
 
     It marks the pinned, the unfinished, a losing branch, and damage that a listing shows.
+    Given a folder of runs, it names them.
 
     \b
     Examples:
       ckptmgr ls runs/a
+      ckptmgr ls runs/a --metric loss --sort accuracy:max
       ckptmgr ls s3://bucket/run -o endpoint_url=http://localhost:9000
       ckptmgr ls runs/a --json | jq '.[-1].step'
     """
@@ -44,15 +65,24 @@ def ls(
     with store.open(path) as run:
         own = run.catalog.own_folder()
         entries = run.catalog.each(partial(_size_checked, run), [own] if own else run.survey())
+        has_runs = not entries and list_runs(run.catalog, stderr=as_json)
     entries = mark_losing({run.catalog: entries})[run.catalog]
+    shown = [pick.best_by(text) for text in metrics or ()]
+    if sort is not None:
+        entries, by_metric = sorted_by(entries, order := pick.best_by(sort))
+        if by_metric:
+            shown = [order, *(each for each in shown if each.best != order.best)]
+    _check_metrics(entries, shown, run.backend.url)
+    if as_json and metrics:
+        entries = [_with_only(entry, shown) for entry in entries]
     if as_json and everything:
         out.say_json([_with_status(entry) for entry in entries])
         return
     if as_json:
         out.say_json([entry.checkpoint for entry in entries if status_of(entry) == "ok"])
     elif entries:
-        list_entries(entries)
-    else:
+        list_entries(entries, metrics=shown)
+    elif not has_runs:
         out.note(f"There is no checkpoint named {store.prefix}.<number> in {run.backend.url}")
     for entry in entries:
         if entry.exists and entry.status != "ok":
@@ -85,6 +115,8 @@ def verify(
     store: opt.Store,
     path: opt.RunOrFolder,
     number: opt.Number = None,
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
     everything: Annotated[bool, Option("--all", help="Check every checkpoint.")] = False,
     as_json: opt.Json = False,
 ) -> None:
@@ -95,14 +127,15 @@ def verify(
     \b
     Examples:
       ckptmgr verify runs/a
+      ckptmgr verify runs/a --best loss
       ckptmgr verify gs://bucket/run --all
       ckptmgr verify backup/checkpoint.7
     """
-    if everything and number is not None:
-        raise ConfigError("Pass a number or --all, but not both")
-    results = []
+    if everything and (number is not None or steps or bests):
+        raise ConfigError("Name a checkpoint or pass --all, but not both")
+    asked, results = pick.one(store, path, number, steps, bests), []
     with store.open(path) as run:
-        selection = run.select(number, or_folder=True)
+        selection = run.select(asked, or_folder=True)
         if everything and selection.falls_back:
             entries = [entry for entry in run.survey() if entry.exists]
         else:
@@ -124,6 +157,22 @@ def verify(
     if bad := [entry for entry in results if entry.status != "ok"]:
         numbers = ", ".join(str(entry.number) for entry in bad)
         raise out.Failure(f"{len(bad)} of {len(results)} failed in {run.backend.url}: {numbers}")
+
+
+def _check_metrics(entries: list["CatalogEntry"], metrics: list["Search"], url: str) -> None:
+    """A misspelt metric would list as an empty column, in an order that means nothing."""
+    checkpoints = [entry.checkpoint for entry in entries if entry.checkpoint]
+    for metric in metrics if checkpoints else ():
+        if all(metric.best not in checkpoint.metrics for checkpoint in checkpoints):
+            raise CheckpointNotFoundError(metric.why_none(checkpoints, url))
+
+
+def _with_only(entry: "CatalogEntry", metrics: list["Search"]) -> "CatalogEntry":
+    if entry.checkpoint is None:
+        return entry
+    names = {metric.best for metric in metrics}
+    kept = {name: value for name, value in entry.checkpoint.metrics.items() if name in names}
+    return replace(entry, checkpoint=replace(entry.checkpoint, metrics=kept))
 
 
 def _size_checked(run: "Run", entry: "CatalogEntry") -> "CatalogEntry":

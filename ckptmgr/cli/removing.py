@@ -8,6 +8,7 @@ from typer import Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
+from ckptmgr.cli import pick
 from ckptmgr.cli.tables import amount_of, list_checkpoints, list_entries
 from ckptmgr.errors import ConfigError
 
@@ -69,6 +70,7 @@ def prune(
     rule, metrics = _rule(last, best or [], every, interval, within, numbers or [])
     with store.open(path) as run:
         _check_labels(run, metrics, needs_steps=every is not None)
+        _warn_of_steps(run, numbers or [])
         asks = not (yes or dry_run)
         removed = run.prune(rule, dry_run or asks, verify, progress=Progress(out.shows_bars()))
         if asks and removed:
@@ -86,23 +88,25 @@ def prune(
 def rm(
     store: opt.Store,
     path: opt.RunPath,
-    numbers: opt.Numbers,
+    numbers: pick.Numbers = None,
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
     dry_run: opt.DryRun = False,
     yes: opt.Yes = False,
     as_json: opt.Json = False,
 ) -> None:
-    """Remove checkpoints by number.
+    """Remove checkpoints by number, step or metric.
 
     It takes the newest or a damaged one too, but never a pinned one.
 
     \b
     Examples:
       ckptmgr rm runs/a 3 4
-      ckptmgr rm runs/a 7 --yes
+      ckptmgr rm runs/a --step 700 --yes
     """
     asks = not (yes or dry_run)
     with store.open(path) as run:
-        entries = _entries(run, numbers, half_removed_too=True)
+        entries = _entries(run, pick.several(run, numbers, steps, bests), half_removed_too=True)
         for entry in entries:
             if entry.pinned:
                 raise out.Failure(f"{entry.path} is pinned. Unpin it first")
@@ -164,19 +168,31 @@ def gc(
 
 
 def pin(
-    store: opt.Store, path: opt.RunPath, numbers: opt.Numbers, as_json: opt.Json = False
+    store: opt.Store,
+    path: opt.RunPath,
+    numbers: pick.Numbers = None,
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
+    as_json: opt.Json = False,
 ) -> None:
     """Protect checkpoints from prune, rm and retention rules.
 
     \b
     Examples:
       ckptmgr pin runs/a 7
+      ckptmgr pin runs/a --best accuracy:max
     """
-    _set_pins(store, path, numbers, True, as_json)
+    with store.open(path) as run:
+        _set_pins(run, pick.several(run, numbers, steps, bests), True, as_json)
 
 
 def unpin(
-    store: opt.Store, path: opt.RunPath, numbers: opt.Numbers, as_json: opt.Json = False
+    store: opt.Store,
+    path: opt.RunPath,
+    numbers: pick.Numbers = None,
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
+    as_json: opt.Json = False,
 ) -> None:
     """Undo pin.
 
@@ -184,14 +200,14 @@ def unpin(
     Examples:
       ckptmgr unpin runs/a 7
     """
-    _set_pins(store, path, numbers, False, as_json)
-
-
-def _set_pins(store: opt.Store, path: str, numbers: list[int], pinned: bool, as_json: bool) -> None:
     with store.open(path) as run:
-        entries = _entries(run, numbers)
-        for entry in entries:
-            (run.pin if pinned else run.unpin)(entry.number)
+        _set_pins(run, pick.several(run, numbers, steps, bests), False, as_json)
+
+
+def _set_pins(run: "Run", numbers: list[int], pinned: bool, as_json: bool) -> None:
+    entries = _entries(run, numbers)
+    for entry in entries:
+        (run.pin if pinned else run.unpin)(entry.number)
     if as_json:
         out.say_json([_record(entry) | {"pinned": pinned} for entry in entries])
         return
@@ -208,10 +224,14 @@ def _entries(
     run: "Run", numbers: Sequence[int], half_removed_too: bool = False
 ) -> list["CatalogEntry"]:
     """Raises for any wrong number, before anything has changed."""
+    from ckptmgr.storage.catalog.fan_out import FanOut
+    from ckptmgr.storage.catalog.search import explaining_steps
+
     entries = run.catalog.look_all(dict.fromkeys(numbers), run.catalog.names())
     for entry in entries:
         if not (half_removed_too and entry.half_removed):
-            entry.require()
+            with explaining_steps(FanOut([run.catalog]), entry.number):
+                entry.require()
     return entries
 
 
@@ -261,6 +281,15 @@ def _check_labels(run: "Run", metrics: list[str], needs_steps: bool) -> None:
             raise ConfigError(f"No checkpoint has the metric {metric!r}. They have: {have}")
     if needs_steps and checkpoints and all(c.step is None for c in checkpoints):
         raise ConfigError("No checkpoint has a step for --keep-every to go by")
+
+
+def _warn_of_steps(run: "Run", numbers: list[int]) -> None:
+    from ckptmgr.storage.catalog.fan_out import FanOut
+    from ckptmgr.storage.catalog.search import step_hint
+
+    for number in sorted(set(numbers) - run.catalog.names().finals) if numbers else ():
+        if hint := step_hint(FanOut([run.catalog]), number):
+            out.note(f"warning: --keep-number {number} keeps nothing. {hint.partition(', or')[0]}")
 
 
 def _all_but(removed: Sequence["Checkpoint"]) -> "Rule":

@@ -5,6 +5,7 @@
 - `catalog`: the status of each number in one location.
 - `fan_out`: queries the catalogs of the primary and the mirrors in parallel.
 - `ranking`: decides between locations whose histories have diverged.
+- `search`: finds a checkpoint by its step or by a metric.
 - `selection`: chooses the checkpoint to read, and falls back from damage.
 - `damage`: the record of the damage that reads have found.
 """

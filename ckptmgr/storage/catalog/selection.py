@@ -1,7 +1,7 @@
 """Chooses the checkpoint to read. The manager, the converters and the command all choose here."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,6 +26,7 @@ from ckptmgr.storage.catalog.ranking import (
     rank,
 )
 from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.catalog.search import explaining_steps
 
 logger = logging.getLogger(__name__)
 
@@ -93,8 +94,8 @@ class Selection:
 
     With a number it means that checkpoint alone. With none it means the newest, and falls back to
     older ones, but never to a losing branch. `or_folder` lets the path be one checkpoint's own
-    folder instead of a run. To select by a label, pick a record from `list_checkpoints` and pass
-    it as the number.
+    folder instead of a run. To select by a label, let a `Search` pick a record, and pass it as
+    the number.
 
     Making one touches nothing. It serves one call, on one thread. It never concludes that a run is
     empty, or wholly damaged, unless every location has answered.
@@ -202,7 +203,8 @@ class Selection:
         if not found.best.exists:
             # This raises a better error if the path is a checkpoint's own folder.
             self._fan_out.ask(Catalog.names, bool, [self._primary])
-        found.best.require(asked)
+        with explaining_steps(self._fan_out, asked):
+            found.best.require(asked)
         return found
 
     def _newest_first(self) -> Iterator[Found]:
@@ -283,8 +285,13 @@ def look_up(fan_out: FanOut, number: int) -> Answers[CatalogEntry]:
     return fan_out.ask(lambda catalog: catalog.look(number), _is_ok)
 
 
-def list_checkpoints(fan_out: FanOut) -> list[Checkpoint]:
-    """The checkpoints of all locations, oldest first. A losing or unreadable one only warns."""
+def list_checkpoints(
+    fan_out: FanOut, enough: Callable[[list[Checkpoint]], object] | None = None
+) -> list[Checkpoint]:
+    """The checkpoints of all locations, oldest first. A losing or unreadable one only warns.
+
+    So does a location that fails, unless the others hold nothing, or not `enough`.
+    """
     answers = fan_out.ask(Catalog.survey, lambda entries: any(e.exists for e in entries))
     by_number: dict[int, dict[Catalog, CatalogEntry]] = {}
     for catalog, entries in mark_losing(answers.values, fan_out.losing.copy()).items():
@@ -296,11 +303,14 @@ def list_checkpoints(fan_out: FanOut) -> list[Checkpoint]:
     best = [entry for n in sorted(by_number) if (entry := Found(by_number[n]).best).exists]
     if not best:
         answers.require_all("It is unknown whether the run has a checkpoint")
+    intact = [entry.checkpoint for entry in best if entry.status == "ok" and entry.checkpoint]
+    if enough is not None and not enough(intact):
+        answers.require_all("It is unknown whether the run has such a checkpoint")
     answers.warn()
     for entry in best:
         if entry.status != "ok":
             logger.warning("Checkpoint %d is left out of the list: %s", entry.number, entry.reason)
-    return [entry.checkpoint for entry in best if entry.status == "ok" and entry.checkpoint]
+    return intact
 
 
 def _is_ok(entry: CatalogEntry) -> bool:
