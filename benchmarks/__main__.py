@@ -25,6 +25,8 @@ SECTIONS = {
     "minio_memory": "remote",
     "slow_links": "remote",
     "listing": "remote",
+    "reading": "reading",
+    "averaging": "reading",
     "ranks": "ranks",
     "simulation": "simulation",
     "handle": "aio",
