@@ -1,10 +1,12 @@
 """Builds the environments of environments.py, and runs the tests of each."""
 
 import argparse
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 from tests.ecosystem.environments import ENVIRONMENTS, ROOT
@@ -19,6 +21,23 @@ def build(folder, environment, rebuild):
     recipe = "\n".join([*environment.conda, "", *environment.pip, ""])
     if not rebuild and stamp.exists() and stamp.read_text() == recipe:
         return python
+    (build_with_conda if environment.conda else build_layer)(folder, python, environment)
+    stamp.write_text(recipe)
+    return python
+
+
+def build_layer(folder, python, environment):
+    """A virtual environment that finds whatever it lacks in this one."""
+    venv.create(folder, clear=(folder / "pyvenv.cfg").exists(), symlinks=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    below = Path(importlib.util.find_spec("torch").origin).parents[1]
+    (packages / "project.pth").write_text(f"{ROOT}\n{below}\n")
+    # With no build isolation, a package that needs torch to build does not download another.
+    install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--no-build-isolation"]
+    subprocess.run([*install, "--no-deps", *environment.pip], check=True)
+
+
+def build_with_conda(folder, python, environment):
     if shutil.which("micromamba") is None:
         sys.exit("The environments need micromamba: https://mamba.readthedocs.io")
     if (folder / "conda-meta").exists():
@@ -29,8 +48,6 @@ def build(folder, environment, rebuild):
     subprocess.run([*create, *channel, "pip", *environment.conda], check=True)
     subprocess.run([*install, "--upgrade", *environment.pip], check=True)
     subprocess.run([*install, "--no-deps", "--editable", ROOT], check=True)
-    stamp.write_text(recipe)
-    return python
 
 
 def unclaimed():

@@ -13,9 +13,13 @@ ROOT = Path(__file__).parents[2]
 
 @dataclass(frozen=True, kw_only=True)
 class Environment:
-    """`conda` comes from conda-forge, and then `pip` from PyPI. `tests` are pytest's arguments."""
+    """`conda` comes from conda-forge, and then `pip` from PyPI. `tests` are pytest's arguments.
 
-    conda: tuple[str, ...]
+    Without `conda` it is a layer over the project's own environment, whose torch it uses. Then
+    `pip` lists all that the layer adds: what those packages require is not installed.
+    """
+
+    conda: tuple[str, ...] = ()
     pip: tuple[str, ...]
     tests: tuple[str, ...]
 
@@ -58,6 +62,17 @@ CORE = (
 )
 
 ENVIRONMENTS = {
+    "deepspeed": Environment(
+        pip=(
+            "deepspeed==0.20.3",
+            "einops==0.8.2",
+            "hjson==3.1.0",
+            "msgpack==1.2.4",
+            "ninja==1.13.2",
+            "py-cpuinfo==9.0.0",
+        ),
+        tests=("tests/ecosystem/with_deepspeed",),
+    ),
     "lowest": Environment(
         conda=("python=3.10", f"pytorch={TORCH.partition('>=')[2]}=cpu_generic*"),
         pip=(*lowest(OTHERS), *TOOLS),
