@@ -90,6 +90,14 @@ def test_a_stage_with_a_new_layer_raises_on_all_ranks_before_any_change(tmp_path
     assert_same(fresh[0].state_dict(), layers("a", 1).state_dict())
 
 
+def test_a_replicated_key_that_another_rank_holds_is_not_left_over(tmp_path):
+    save(tmp_path, {"x": Holder(step_a=1, step_b=1)})
+    fresh = [Holder(step_a=0), Holder(step_b=0, new=nn.Parameter(torch.ones(1)))]
+    with pytest.raises(StateMismatchError, match=r"'new'.*Nothing was changed"):
+        resume(tmp_path, *({"x": holder} for holder in fresh))
+    assert fresh[0].state == {"step_a": 0}
+
+
 class RankLoader(StatefulDataLoader):
     def __init__(self, rank):
         super().__init__(range(rank * 100, rank * 100 + 9))

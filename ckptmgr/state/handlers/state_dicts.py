@@ -80,7 +80,7 @@ class StateDictHandler(Handler):
         is_uneven = plan.tensors.rank is not None and plan.owner in plan.uneven
         asks = is_uneven or _has_use(node) or holds_parameters(live)
         present = self.present_state(plan.objects, live) if asks else None
-        gap = Gap(plan.owner, path, live)
+        gap = Gap(plan.owner, path, live, held_elsewhere=plan.held_elsewhere)
         gap.compare(inner, present, "", lambda key: plan.key(key, path))
         refuse_deepspeed(_modules_in(gap), path)
         plan.unloaded.add(gap)

@@ -46,6 +46,8 @@ class RestorePlan(Decoder):
         self.live_keys: dict[int, set[str]] = {}
         #: The objects that have a per-rank tree with tensors on some ranks only.
         self.uneven: set[str] = set()
+        #: By the id of a mapping node, its keys that this rank gets and only other ranks hold.
+        self.held_elsewhere: dict[int, set[str]] = {}
         self.actions: list[Action] = []
         #: These make a loader within another object start, and so draw, before generators are set.
         self.wake_ups: list[Action] = []

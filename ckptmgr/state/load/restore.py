@@ -114,7 +114,7 @@ def _own_trees(
         exchange([], contested)  # the ranks stay in step, and then fall back together
         raise
     routing.cut(exchange(routing.claims, contested))
-    plan.uneven = routing.uneven
+    plan.uneven, plan.held_elsewhere = routing.uneven, routing.held_elsewhere
     if not trees:
         plan.report["instead"] = listed(list(map(tree.object_name, saved)))
     return trees

@@ -27,6 +27,10 @@ KeyPath = tuple[str, ...]
 IsWeight = Callable[[Any], bool]
 # Starts a claim that is about a rank's own tree. No object has this key.
 _HAS_TENSORS = "\0%"
+# Starts a claim to a key that is not placed. It still goes to all ranks, but is not left over.
+_HOLDS = "\0%%"
+# A larger mapping is data, and not the keys of a model.
+_MAX_HOLDS = 50_000
 
 
 def contested(claims: Sequence[Sequence[KeyPath]]) -> list[KeyPath]:
@@ -73,6 +77,9 @@ class Routing:
         #: Mapping nodes, each with the labels of the keys that this rank lacks.
         self._lacking: list[tuple[Node, KeyPath, list[str]]] = []
         self._has_markers = False
+        self._holds: list[KeyPath] = []
+        #: By the id of a mapping node, the labels of its keys that only other ranks hold.
+        self.held_elsewhere: dict[int, set[str]] = {}
         #: The objects that have a per-rank tree with tensors on some ranks only.
         self.uneven: set[str] = set()
 
@@ -89,6 +96,8 @@ class Routing:
                 self._take_unsynced(node, name)
         if self._world_size > 1:
             self._survey(root, live, (tree.object_key(name),), False, _is_parameter)
+            self.claims += self._holds
+            self._holds.clear()
         if self.saved.world_size == self._world_size > 1 and b'["per_rank"' in text:
             self._claim_own_tensors(root, name)
         return root
@@ -98,6 +107,7 @@ class Routing:
         claimed = set(map(tuple, claimed))
         self.uneven = {each[1] for each in claimed if each[0] == _HAS_TENSORS}
         for node, path, labels in self._lacking if claimed else ():
+            self.held_elsewhere[id(node)] = {x for x in labels if (_HOLDS, *path, x) in claimed}
             if gone := {label for label in labels if (*path, label) in claimed}:
                 kept = [item for item in tree.pairs(node[1]) if _label(item[0]) not in gone]
                 node[1] = tree.entries_of(kept)
@@ -175,6 +185,8 @@ class Routing:
             placed = is_placed or label in partial
             if self._survey(item, held[key], (*path, label), placed, is_weight) or placed:
                 self.claims.append((*path, label))
+            elif len(held) <= _MAX_HOLDS:
+                self._holds.append((_HOLDS, *path, label))
         # An object that was not asked for its state, or that gave none, takes what it is given.
         if lacked and live is not None:
             self._lacking.append((node, path, lacked))

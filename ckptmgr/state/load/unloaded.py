@@ -68,6 +68,8 @@ class Gap:
     matched: list[_Entry] = field(default_factory=list)
     has_matches: bool = False
     has_leftovers: bool = False
+    #: By the id of a mapping node, the keys that are not left over, since other ranks hold them.
+    held_elsewhere: Mapping[int, set[str]] = field(default_factory=dict)
 
     def compare(self, node: Node, live: Any, path: str, key_of: Callable[[Node], Any]) -> None:
         """Walk a saved node and a live value together. `path` leads there from the object."""
@@ -81,7 +83,8 @@ class Gap:
             saved, items = dict(enumerate(node[1])), dict(enumerate(live))
         else:
             return
-        self.has_leftovers |= any(key not in items for key in saved)
+        elsewhere = self.held_elsewhere.get(id(node), ())
+        self.has_leftovers |= any(key not in items and key not in elsewhere for key in saved)
         for key, item in items.items():
             if key not in saved:
                 self.missing += _tensors(item, f"{path}{key}", key)
