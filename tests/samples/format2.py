@@ -4,9 +4,10 @@ import io
 from pathlib import Path
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.torch_version import TorchVersion
 
-from ckptmgr import CheckpointManager
+from ckptmgr import CheckpointManager, PerRank
 from tests.support.processes import run_ranks
 from tests.support.subclasses import Recipe, Rounding, Rows
 
@@ -32,5 +33,15 @@ def save_types(rank):
     CheckpointManager(FOLDER / "types").save(objs)
 
 
-if __name__ == "__main__" and not (FOLDER / "types").exists():
-    run_ranks(2, save_types)
+def save_keys(rank):
+    model = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.constant_(model.weight, rank)
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["weight"])
+    objs = {"model": model, "stages": {f"stage{rank}": rank}, "keyed": PerRank(rank, key=1 - rank)}
+    CheckpointManager(FOLDER / "keys").save(objs)
+
+
+if __name__ == "__main__":
+    for name, save in {"types": save_types, "keys": save_keys}.items():
+        if not (FOLDER / name).exists():
+            run_ranks(2, save)

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from ckptmgr import CheckpointManager
+from ckptmgr import CheckpointManager, PerRank
 from tests.samples.format2 import CODES, FOLDER, RECIPE, SCALE
 from tests.support.subclasses import Recipe, Rows
+from tests.support.threads import run_threads
 
 
 @pytest.mark.filterwarnings("ignore:.*quantized")
@@ -21,7 +22,18 @@ def test_each_type_resumes():
     assert objs["version"] > "2.9"
 
 
-def test_the_release_refuses_them_and_sees_no_damage(on_release):
+def test_each_rank_gets_its_own_keys():
+    def resumes(rank):
+        model, keyed = torch.nn.Linear(1, 1, bias=False), PerRank(None, key=rank)
+        objs = {"model": model, "stages": {f"stage{rank}": None}, "keyed": keyed}
+        CheckpointManager(FOLDER / "keys").resume(objs)
+        return model.weight.item(), objs["stages"], keyed.value
+
+    assert run_threads(2, resumes) == [(0, {"stage0": 0}, 1), (1, {"stage1": 1}, 0)]
+
+
+@pytest.mark.parametrize("name", ["types", "keys"])
+def test_the_release_refuses_them_and_sees_no_damage(on_release, name):
     snippet = """
         import sys
         try:
@@ -29,4 +41,4 @@ def test_the_release_refuses_them_and_sees_no_damage(on_release):
         except ckptmgr.UnsupportedFormatError:
             print("refused")
     """
-    assert on_release(snippet, FOLDER / "types").strip() == "refused"
+    assert on_release(snippet, FOLDER / name).strip() == "refused"
