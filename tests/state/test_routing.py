@@ -91,7 +91,7 @@ def test_a_stage_with_a_new_layer_raises_on_all_ranks_before_any_change(tmp_path
 
 
 def test_a_replicated_key_that_another_rank_holds_is_not_left_over(tmp_path):
-    save(tmp_path, {"x": Holder(step_a=1, step_b=1)})
+    save(tmp_path, {"x": Holder(step_a=torch.ones(1), step_b=1)})
     fresh = [Holder(step_a=0), Holder(step_b=0, new=nn.Parameter(torch.ones(1)))]
     with pytest.raises(StateMismatchError, match=r"'new'.*Nothing was changed"):
         resume(tmp_path, *({"x": holder} for holder in fresh))

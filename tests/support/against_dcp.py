@@ -94,7 +94,9 @@ def _compare(folder, seed, mesh):
         assert "Missing key" in str(error), case
         # Where keys are left over, a strict wrapper raises first, and maybe on another rank.
         by_wrapper = change == "renamed" and kind in ("strict", "app")
-        with pytest.raises(CheckpointError if by_wrapper else StateMismatchError, match=r"z\."):
+        # A rank whose shards of the new layer are empty then has only the wrapper's own error.
+        named = None if by_wrapper and width == 1 else r"z\."
+        with pytest.raises(CheckpointError if by_wrapper else StateMismatchError, match=named):
             manager.resume(ours[0])
         return "both raise"
     if change == "removed" and kind in ("strict", "app"):
