@@ -25,7 +25,15 @@ if TYPE_CHECKING:
     from ckptmgr.format.checkpoint import Checkpoint, Stats
     from ckptmgr.manager import CheckpointManager, load, open_checkpoint, restore
     from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
-    from ckptmgr.retention import Rule, keep_best, keep_every, keep_last, keep_numbers, keep_within
+    from ckptmgr.retention import (
+        Rule,
+        keep_best,
+        keep_every,
+        keep_last,
+        keep_numbers,
+        keep_unscored,
+        keep_within,
+    )
     from ckptmgr.state.registry import register_type
     from ckptmgr.state.wrappers import PerRank, RNGState, Sharded
     from ckptmgr.storage.backends import Backend, Entry, get_backend, register_backend
@@ -64,6 +72,7 @@ __all__ = [
     "keep_every",
     "keep_last",
     "keep_numbers",
+    "keep_unscored",
     "keep_within",
     "load",
     "open_checkpoint",
@@ -81,7 +90,15 @@ _MODULES = {
     "format.checkpoint": ("Checkpoint", "Stats"),
     "manager": ("CheckpointManager", "load", "open_checkpoint", "restore"),
     "pipeline.load.checkpoint_reader": ("CheckpointReader",),
-    "retention": ("Rule", "keep_best", "keep_every", "keep_last", "keep_numbers", "keep_within"),
+    "retention": (
+        "Rule",
+        "keep_best",
+        "keep_every",
+        "keep_last",
+        "keep_numbers",
+        "keep_unscored",
+        "keep_within",
+    ),
     "state.wrappers": ("PerRank", "RNGState", "Sharded"),
     "state.registry": ("register_type",),
     "storage.backends": ("Backend", "Entry", "get_backend", "register_backend"),

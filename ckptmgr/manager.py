@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import builtins
 import logging
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import timedelta
@@ -185,6 +186,46 @@ class CheckpointManager:
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Checkpoint | None:
         """The checkpoint with the lowest `metric`, or with `mode="max"` the highest."""
         return self._replicated.best(metric, mode)
+
+    def follow(
+        self,
+        after: int | Checkpoint | None = None,
+        *,
+        unscored: str | None = None,
+        timeout: float | None = None,
+        interval: float = 5.0,
+    ) -> Iterator[Checkpoint]:
+        """Yield the checkpoints numbered above `after`, in order, and then each new one, once.
+
+        It passes over those that have the metric `unscored`, looks every `interval` seconds, and
+        ends after `timeout` seconds with nothing new. It only reads.
+        """
+        return self._replicated.follow(after, unscored, timeout, interval)
+
+    def set_metrics(self, number: int | Checkpoint, metrics: Mapping[str, Any]) -> Checkpoint:
+        """Add metrics to a checkpoint, from any process. For one name the later call wins.
+
+        They are durable when this returns. It raises if a prune has removed the checkpoint first.
+        """
+        from ckptmgr.pipeline.save.labels import read_labels
+
+        if "torch" in sys.modules and isinstance(metrics, Mapping):
+            from ckptmgr_aio.device import wait_for_pinned
+
+            wait_for_pinned(metrics.values())
+        return self._replicated.set_metrics(number, read_labels(None, metrics, None).metrics)
+
+    def rollback(self, number: int | Checkpoint) -> Checkpoint:
+        """Verify an older checkpoint, and commit it again as the newest. It removes nothing.
+
+        Every rank calls it, and other writers must be stopped first. This manager then refuses to
+        save until it has resumed.
+        """
+        from ckptmgr.pipeline.save.rollback import Rollback
+
+        self._join()
+        self._closer.arm(self._saver)
+        return Rollback(self._context, self._replicated, number).run()
 
     def prune(
         self, keep: int | Rule | None = None, *, dry_run: bool = False, verify: bool = False

@@ -13,7 +13,15 @@ from typing import Any, Literal
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.checkpoint import Checkpoint
 
-__all__ = ["Rule", "keep_best", "keep_every", "keep_last", "keep_numbers", "keep_within"]
+__all__ = [
+    "Rule",
+    "keep_best",
+    "keep_every",
+    "keep_last",
+    "keep_numbers",
+    "keep_unscored",
+    "keep_within",
+]
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +51,12 @@ def keep_best(metric: str, n: int = 1, mode: Mode = "min") -> Rule:
     """Keep the `n` best by `metric`. NaN or absent ranks last, and the newer wins a tie."""
     check_ranking(metric, mode)
     return _Best(metric, _whole(n, "The n of keep_best", 1), mode)
+
+
+def keep_unscored(metric: str, n: int | None = None) -> Rule:
+    """Keep the checkpoints that lack `metric`, or the newest `n` of them, for an evaluator."""
+    check_ranking(metric, "min")
+    return _Unscored(metric, None if n is None else _whole(n, "The n of keep_unscored", 1))
 
 
 def keep_every(steps: int | None = None, *, interval: timedelta | None = None) -> Rule:
@@ -100,6 +114,24 @@ def kept_by_number(rule: Rule, numbers: Sequence[int]) -> set[int] | None:
             return None
         kept |= part._among(numbers)
     return kept
+
+
+def reads_metrics(rule: Rule | None) -> bool:
+    """Whether a late metric may change what `rule` keeps, as with any rule of the user's."""
+    blind = (_ByNumber, _EverySteps, _EveryInterval, _Within)
+    return rule is not None and not all(isinstance(part, blind) for part in _parts(rule))
+
+
+def ranked_best(rule: Rule, checkpoints: Sequence[Checkpoint]) -> set[int]:
+    """The numbers that take the places of a `keep_best` in `rule`, and so push others out."""
+    parts = [part for part in _parts(rule) if isinstance(part, _Best)]
+    return {c.number for part in parts for c in part.ranked(checkpoints)[: part.n]}
+
+
+def awaits_score(rule: Rule | None, checkpoint: Checkpoint) -> bool:
+    """Whether it lacks the metric of a `keep_unscored` in `rule`."""
+    parts = () if rule is None else _parts(rule)
+    return any(isinstance(p, _Unscored) and p.metric not in checkpoint.metrics for p in parts)
 
 
 def as_number(number: object) -> int:
@@ -193,18 +225,39 @@ class _Best(Rule):
     mode: Mode
 
     def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
-        ranked = sorted(checkpoints, key=_ranking(self.metric, self.mode))
+        ranked = self.ranked(checkpoints)
         if len(ranked) > self.n and not any(self.metric in c.metrics for c in ranked):
             logger.warning(
                 "%r keeps the newest, since no checkpoint has that metric. Pass it to save, "
-                "as in metrics={%r: value}",
+                "as in metrics={%r: value}, or to set_metrics",
                 self,
                 self.metric,
             )
         return {c.number for c in ranked[: self.n]}
 
+    def ranked(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """The best first. A checkpoint and its rollbacks take one place, as the best of them."""
+        by_save: dict[str, Checkpoint] = {}
+        again = {c.rollback_of for c in checkpoints}
+        for c in sorted(checkpoints, key=_ranking(self.metric, self.mode)):
+            by_save.setdefault(c.rollback_of or (c.id if c.id in again else str(c.number)), c)
+        return list(by_save.values())
+
     def __repr__(self) -> str:
         return f"keep_best({self.metric!r}, n={self.n}, mode={self.mode!r})"
+
+
+@dataclass(frozen=True, repr=False)
+class _Unscored(Rule):
+    metric: str
+    n: int | None
+
+    def select(self, checkpoints: Sequence[Checkpoint], now: datetime) -> set[int]:
+        numbers = [c.number for c in checkpoints if self.metric not in c.metrics]
+        return set(numbers if self.n is None else numbers[-self.n :])
+
+    def __repr__(self) -> str:
+        return f"keep_unscored({self.metric!r}{'' if self.n is None else f', n={self.n}'})"
 
 
 @dataclass(frozen=True, repr=False)

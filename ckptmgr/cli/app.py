@@ -11,7 +11,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from ckptmgr import __version__
 from ckptmgr._compat.typer import skip_validation
-from ckptmgr.cli import bench, cache, check, diff, listing, moving, removing, show
+from ckptmgr.cli import bench, cache, check, diff, listing, moving, removing, show, training
 from ckptmgr.cli.options import with_store_options
 from ckptmgr.cli.output import ClosedPipe, Failure, note, say
 from ckptmgr.errors import CheckpointError, ConfigError
@@ -36,6 +36,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "show": show.show,
     "verify": listing.verify,
     "diff": diff.diff,
+    "follow": training.follow,
+    "score": training.score,
+    "rollback": training.rollback,
     "prune": removing.prune,
     "rm": removing.rm,
     "gc": removing.gc,

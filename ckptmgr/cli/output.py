@@ -69,9 +69,9 @@ def note(text: str, end: str = "\n") -> None:
             sys.stderr.flush()
 
 
-def say_json(value: Any) -> None:
+def say_json(value: Any, indent: int | None = 2) -> None:
     """Strict JSON on stdout, in ASCII: NaN and the infinities are null."""
-    _write(json.dumps(_jsonable(value), indent=2, allow_nan=False) + "\n")
+    _write(json.dumps(_jsonable(value), indent=indent, allow_nan=False) + "\n")
 
 
 def record_of(checkpoint: Any) -> dict[str, Any]:

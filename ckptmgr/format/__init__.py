@@ -2,6 +2,7 @@
 
 - `manifest`: manifest.json, and the format's version.
 - `history`: the ancestry and the generation that a manifest records.
+- `late_metrics`: the records of the metrics that were added after the commit.
 - `features`: the table of names that a manifest of format 2 can require.
 - `index`: index.json, which says where each tensor's bytes are.
 - `tree`: the grammar of the typed trees in an index.

@@ -41,6 +41,8 @@ class Checkpoint:
     pinned: bool = False
     stats: Stats | None = field(default=None, compare=False, repr=False)
     saw_nan: bool = False
+    #: If a rollback made this checkpoint, the id of the save that it repeats.
+    rollback_of: str | None = None
 
 
 def checkpoint_of(manifest: Manifest, number: int, path: str, pinned: bool = False) -> Checkpoint:
@@ -57,4 +59,5 @@ def checkpoint_of(manifest: Manifest, number: int, path: str, pinned: bool = Fal
         world_size=manifest.world_size,
         pinned=pinned,
         saw_nan=manifest.saw_nan,
+        rollback_of=manifest.rollback_of,
     )

@@ -41,6 +41,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     requires: tuple[str, ...] = ()
     history: History | None = None
     saw_nan: bool = False
+    #: The id of the save whose files a rollback has committed again.
+    rollback_of: str | None = None
 
 
 class _Version(msgspec.Struct):
@@ -56,6 +58,11 @@ def encode_metrics(metrics: dict[str, float]) -> dict[str, Any]:
 def encode_manifest(manifest: Manifest) -> bytes:
     """The bytes of manifest.json. Its first field is the checksum of all that follows."""
     rest = b'"format":%d,%s\n' % (2 if manifest.requires else 1, msgspec.json.encode(manifest)[1:])
+    return seal(rest)
+
+
+def seal(rest: bytes) -> bytes:
+    """A JSON object that goes on with `rest`, and starts with the checksum of that."""
     return b'{"checksum":"%s",%s' % (xxh3_128_hexdigest(rest).encode(), rest)
 
 
@@ -68,9 +75,9 @@ def decode_manifest(data: bytes, where: str) -> Manifest:
     version = header.format
     # One flipped bit can turn the 1 into a 3. That is damage, and the checksum shows it.
     as_ours = (data.replace(b'"format":%d' % version, b'"format":%d' % n, 1) for n in FORMATS)
-    if version > FORMATS[-1] and not any(map(_sealed, as_ours)):
+    if version > FORMATS[-1] and not any(map(is_sealed, as_ours)):
         raise unsupported(where, f"has format {version}")
-    if not _sealed(data):
+    if not is_sealed(data):
         raise CorruptCheckpointError(f"{path} fails its checksum")
     if version not in FORMATS:
         raise CorruptCheckpointError(f"{path} names the format {version}, which does not exist")
@@ -106,6 +113,6 @@ def parse_json(data: bytes, kind: type, path: str) -> Any:
         raise CorruptCheckpointError(f"{path} is malformed: {error}") from None
 
 
-def _sealed(data: bytes) -> bool:
+def is_sealed(data: bytes) -> bool:
     head = _HEAD.match(data)
     return head is not None and head[1].decode() == xxh3_128_hexdigest(data[head.end() :])

@@ -8,6 +8,7 @@
 - `nan_sample.py`: looks for NaN in the parameters among those bytes.
 - `commit.py`: begin, write and publish, on all ranks.
 - `indexing.py`: the index and the manifest.
+- `rollback.py`: a commit whose files are those of an older checkpoint.
 
 Only an async save uses these:
 

@@ -93,8 +93,8 @@ class Committer(ForkSafe):
     rank may still write. Rank 0's part in the store is the `Claim`, which a copy uses by itself.
     """
 
-    def __init__(self, context: Context, replicated: ReplicatedRun) -> None:
-        self._context, self._replicated = context, replicated
+    def __init__(self, context: Context, replicated: ReplicatedRun, *, prunes: bool = True) -> None:
+        self._context, self._replicated, self._prunes = context, replicated, prunes
         self._backend = replicated.primary.backend
         self._name = uuid.uuid4().hex
         #: Rank 0's manager that was last seen to share this one's folder.
@@ -213,13 +213,14 @@ class Committer(ForkSafe):
         if commit.claim is not None:
             # The other ranks have their answer, and go on meanwhile.
             with commit.progress.phase("prune"):
-                self._replicated.committed(saved)
+                self._replicated.committed(saved, self._prunes)
         return saved
 
     def _claim(self, commit: Commit) -> _Claimed:
         replicated = self._replicated
         take = partial(replicated.claim, commit.checkpoint_id)
-        commit.claim = claim = with_room(replicated.primary, take, replicated.make_room)
+        free = partial(replicated.make_room, self._prunes)
+        commit.claim = claim = with_room(replicated.primary, take, free)
         reuses = self._context.config.incremental and not self._damage.forbids_reuse
         replica = self._replicated.previous() if reuses else None
         previous = None if replica is None else (replica.folder, replica.manifest.id)

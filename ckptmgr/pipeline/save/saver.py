@@ -182,6 +182,11 @@ class Saver(ForkSafe):
         collective = context.collective("save", step_or_none(step))
         cleanup = stack.enter_context(ExitStack())
         stack.enter_context(collective)
+        if self._replicated.lineage.must_resume:
+            raise ConfigError(
+                f"{context.run_url} was rolled back, and a save of the state in memory would undo "
+                "that. Call resume first"
+            )
         progress = Progress(bars)
         with progress.phase("capture"):
             wait_for_pinned(metrics.values() if isinstance(metrics, Mapping) else ())

@@ -1,5 +1,6 @@
 """The status of each number of a run, in one location."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,9 +16,11 @@ from ckptmgr.errors import (
     UnsupportedFormatError,
 )
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
+from ckptmgr.format.late_metrics import with_records
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.catalog.damage import Damage
+from ckptmgr.storage.catalog.late_metrics import LateMetrics, read_late_metrics
 from ckptmgr.storage.catalog.names import (
     CLAIM,
     PINNED,
@@ -33,6 +36,8 @@ from ckptmgr.storage.catalog.replica import Replica, open_replica
 if TYPE_CHECKING:
     from ckptmgr_aio.pool import Pool
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -42,6 +47,8 @@ Status = Literal["ok", "unfinished", "damaged", "newer format", "absent"]
 _LOOKS = 3
 # Up to this many calls to a local disk take less time than handing them to threads.
 _FEW = 64
+# How many cached entries `refresh` reads again at a time.
+_REFRESH = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +68,8 @@ class CatalogEntry:
     condemned: bool = False
     #: It is on a losing branch. Only a comparison of histories sets this, and no plain look.
     losing: bool = False
+    #: The records in its folder. `checkpoint` includes their metrics.
+    late: LateMetrics = field(default=LateMetrics(), repr=False)
 
     @property
     def exists(self) -> bool:
@@ -114,6 +123,7 @@ class Catalog:
         self.damage = Damage()
         #: By id, whether this version knows all of an index's tags and dtypes, if it has seen them.
         self.supported: dict[str, bool] = {}
+        self._warned: set[str] = set()
         self._pool: Pool | None = None
 
     def names(self, *, run_only: bool = True) -> Names:
@@ -148,6 +158,27 @@ class Catalog:
     def look_all(self, numbers: Iterable[int], names: Names) -> list[CatalogEntry]:
         return self.each(partial(self.look, names=names), list(numbers))
 
+    def refresh(
+        self, numbers: Iterable[int], names: Names, is_due: Callable[[Checkpoint], bool]
+    ) -> list[CatalogEntry]:
+        """Look for late metrics in a few of the cached `numbers`, and return those entries.
+
+        No listing of the run shows a new record. So it takes those that it saw longest ago, and
+        the oldest that are due a score, where an evaluator works. It goes on while it finds news.
+        """
+        among = set(numbers)
+        cached = {n: e for n, e in self.known.copy().items() if n in among and e.checkpoint}
+        due = sorted(n for n, e in cached.items() if e.checkpoint and is_due(e.checkpoint))
+        fresh: dict[int, CatalogEntry] = {}
+        for order in (due, list(cached)):
+            unseen = [number for number in order if number not in fresh]
+            for at in range(0, len(unseen), _REFRESH):
+                entries = self.look_all(unseen[at : at + _REFRESH], names)
+                fresh.update((entry.number, entry) for entry in entries)
+                if all(entry.late.files == cached[entry.number].late.files for entry in entries):
+                    break
+        return list(fresh.values())
+
     def survey(self) -> list[CatalogEntry]:
         """One entry for each number, oldest first: unfinished and damaged ones too."""
         seen: dict[int, CatalogEntry] = {}
@@ -170,7 +201,7 @@ class Catalog:
         url, files = self.backend.url, {file.name for file in self.backend.list("")}
         number = number_in_name(url) or 0
         entry = CatalogEntry(number=number, path=url, status="absent", pinned=PINNED in files)
-        return self._read_manifest(entry, "", "is missing")[0]
+        return self._with_late(self._read_manifest(entry, "", "is missing")[0], files)
 
     def entry_of(self, number: int, replica: Replica, pinned: bool) -> CatalogEntry:
         """The entry of a checkpoint whose manifest is at hand."""
@@ -269,11 +300,24 @@ class Catalog:
             return found, sure
         index = found.replica.manifest.index.name
         if index.partition("/")[0] in files:
-            return found, True
+            return self._with_late(found, files), True
         if entry.condemned:
             # A writer published after gc had collected its save. gc removes the index first.
             return replace(entry, status="unfinished", reason="its save was collected"), True
+        found = self._with_late(found, files)
         return replace(found, status="damaged", reason=f"{entry.path}/{index} is missing"), False
+
+    def _with_late(self, entry: CatalogEntry, files: set[str]) -> CatalogEntry:
+        if entry.replica is None or entry.checkpoint is None:
+            return entry
+        late = read_late_metrics(entry.replica, files)
+        if not late.files:
+            return entry
+        for problem in set(late.problems) - self._warned:
+            self._warned.add(problem)
+            logger.warning("%s. Its metrics are lost, and no prune removes the checkpoint", problem)
+        metrics = with_records(entry.replica.manifest.metrics, late.records.values())
+        return replace(entry, late=late, checkpoint=replace(entry.checkpoint, metrics=metrics))
 
 
 def _under_way(entry: CatalogEntry, has_data: bool, markers: set[str]) -> CatalogEntry:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.files import name_problem
+from ckptmgr.format.late_metrics import sequence_of
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import BrokenLink, Entry
 
@@ -27,7 +28,9 @@ def is_data(name: str) -> bool:
 
 def is_ours(name: str) -> bool:
     """Whether the manager makes files of this name in a checkpoint's folder."""
-    return name in (MANIFEST, PINNED) or is_data(name) or _SCRATCH.fullmatch(name) is not None
+    if name in (MANIFEST, PINNED) or sequence_of(name) is not None:
+        return True
+    return is_data(name) or _SCRATCH.fullmatch(name) is not None
 
 
 def is_marker(name: str) -> bool:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from ckptmgr.errors import (
     CorruptCheckpointError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.format.late_metrics import with_records
 from ckptmgr.retention import as_number
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.fan_out import Answers, FanOut
@@ -71,8 +72,17 @@ class Found:
 
     @property
     def best(self) -> CatalogEntry:
-        """The entry that stands for the number. It decides between locations that disagree."""
-        return min(self.entries.values(), key=lambda entry: _PRECEDENCE.index(entry.status))
+        """The entry that stands for the number. It decides between locations that disagree.
+
+        Its checkpoint has the late metrics of every replica.
+        """
+        best = min(self.entries.values(), key=lambda entry: _PRECEDENCE.index(entry.status))
+        if len(self.entries) == 1 or best.checkpoint is None or best.replica is None:
+            return best
+        manifest = best.replica.manifest
+        records = (record for e in self.entries.values() for record in e.late.records.values())
+        metrics = with_records(manifest.metrics, (r for r in records if r.id == manifest.id))
+        return replace(best, checkpoint=replace(best.checkpoint, metrics=metrics))
 
     def open(self) -> Opened:
         """Raises unless one entry is "ok": replicas that all lack their index are of no use."""

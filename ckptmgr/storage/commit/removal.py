@@ -1,7 +1,7 @@
 """Taking checkpoints and unfinished saves away.
 
-Whoever removes writes `remove` first and then looks again: for a pin, or for a manifest. Whoever
-pins or publishes acts first and then looks for `remove`. So at least one sees the other.
+Whoever removes writes `remove` first and then looks again: for a pin, new metrics or a manifest.
+Whoever adds one of those acts first and then looks for `remove`. So at least one sees the other.
 """
 
 import os
@@ -15,6 +15,7 @@ from ckptmgr.errors import (
     UnsupportedFormatError,
 )
 from ckptmgr.format.index import INDEX
+from ckptmgr.format.late_metrics import record_names
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.os_errors import is_full
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
@@ -32,12 +33,18 @@ from ckptmgr.storage.io.contents import reading
 _TRASH = "removing."
 
 
-def remove_checkpoint(catalog: Catalog, slot: CatalogEntry, names: Names) -> bool:
-    """Delete a checkpoint, unless it turns out to be pinned. `names` was listed before `slot`."""
+def remove_checkpoint(
+    catalog: Catalog, slot: CatalogEntry, names: Names, *, by_rule: bool = False
+) -> bool:
+    """Delete a checkpoint, unless it turns out to be pinned. `names` was listed before `slot`.
+
+    One that goes `by_rule` also stays if it has got metrics that the rule did not see.
+    """
     number = slot.number
     marker = _mark(catalog, number)
     files = files_in(catalog, catalog.layout.final(number))
-    if PINNED in files:
+    if PINNED in files or (by_rule and not record_names(files) <= slot.late.files):
+        catalog.known.pop(number, None)
         _withdraw(catalog, number, marker)
         return False
     # A pin that comes from now on sees the marker and raises, but leaves its file.

@@ -4,10 +4,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from ckptmgr.format.late_metrics import record_names
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.catalog.catalog import Catalog
-from ckptmgr.storage.catalog.names import ALIVE, CLAIM, Names, has_marker, is_marker, is_ours
+from ckptmgr.storage.catalog.names import (
+    ALIVE,
+    CLAIM,
+    Names,
+    has_marker,
+    is_data,
+    is_marker,
+    is_ours,
+)
 from ckptmgr.storage.commit.clock import StoreClock
 from ckptmgr.storage.commit.removal import collect, only_markers, remove_tmp, remove_unwhole
 
@@ -36,6 +45,26 @@ class Sweep:
             if not self.dry_run:
                 self.clock.remove_probe()
         return [self.catalog.backend.url_of(folder) for folder in folders]
+
+    def orphaned_metrics(self, names: Names) -> list[str]:
+        """Clear the folders that hold late metrics but no checkpoint. It lists every folder.
+
+        The first release's prune leaves those, and so does a `set_metrics` that was killed.
+        """
+        catalog = self.catalog
+
+        def clear(number: int) -> bool:
+            files = [entry.name for entry in catalog.backend.list(catalog.layout.final(number))]
+            if MANIFEST in files or not record_names(files) or any(map(is_data, files)):
+                return False
+            # A folder with markers is the business of `run`.
+            if catalog.markers(number):
+                return False
+            return self.dry_run or collect(catalog, number, highest=number >= names.top)
+
+        numbers = sorted(names.finals)
+        cleared = zip(numbers, catalog.each(clear, numbers), strict=True)
+        return [catalog.backend.url_of(catalog.layout.final(n)) for n, done in cleared if done]
 
     def is_stale(self, entries: Sequence[Entry]) -> bool:
         """Whether the `.tmp` folder with these entries shows no recent heartbeat."""

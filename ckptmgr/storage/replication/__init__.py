@@ -3,5 +3,6 @@
 - `replicated_run`: `ReplicatedRun`, the manager's interface to storage.
 - `lineage`: the history that a manager's saves continue.
 - `mirror`: the background thread that keeps one mirror up to date.
+- `merging`: sets late metrics in every location, and merges them between two.
 - `copy`: verified copies between stores, for the mirrors and for `copy_checkpoints`.
 """

@@ -26,7 +26,9 @@ from ckptmgr.storage.commit.removal import remove_tmp
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous, Reuse
 from ckptmgr.storage.io.transfer import Transfer
+from ckptmgr.storage.replication.merging import carry
 from ckptmgr.storage.run.run import Run, open_run
+from ckptmgr.storage.run.scores import write_records
 from ckptmgr.storage.run.space import make_room, with_room
 from ckptmgr_aio.forks import ForkSafe
 
@@ -53,9 +55,9 @@ def copy_checkpoints(
     """Copy a run, its checkpoint `number`, or one checkpoint's folder into the run `target`.
 
     Returns the checkpoints that it copied, oldest first; those already there are skipped. Each
-    keeps its number, its id and its pin. A folder whose name has no number gets the next one.
-    A damaged checkpoint raises, once the others are copied. A `target` such as `dst/checkpoint.3`
-    takes one checkpoint, which becomes number 3 of the run `dst`.
+    keeps its number, its id, its pin and its late metrics. A folder whose name has no number gets
+    the next one. A damaged checkpoint raises, once the others are copied. A `target` such as
+    `dst/checkpoint.3` takes one checkpoint, which becomes number 3 of the run `dst`.
     """
     config = read_config(config)
     with (
@@ -119,6 +121,7 @@ class Copier(ForkSafe):
         try:
             sources = [reader.source(record) for record in records]
             self._transfer.write(target.backend, claim.folder, claim.id, sources, progress, reuse)
+            write_records(target.backend, claim.folder, source.late.records.values())
             sizes = {record.name: record.size for record in records}
             copied = claim.publish(replica.manifest_bytes, sizes, pinned=source.pinned)
         except BaseException:
@@ -126,6 +129,9 @@ class Copier(ForkSafe):
             raise
         made = reuse.committed(target.catalog.layout.final(claim.number), claim.id, records)
         self._made = {**dict(sorted(self._made.items())[-1:]), claim.number: made}
+        if source.late.records and source.checkpoint:
+            target.catalog.look(claim.number)  # The commit has cached only the manifest's metrics.
+            return replace(copied, metrics=source.checkpoint.metrics)
         return copied
 
     def check_sizes(self, there: CatalogEntry) -> None:
@@ -166,7 +172,8 @@ def is_there(source: CatalogEntry, there: CatalogEntry) -> bool:
 
 
 def complete(source: CatalogEntry, there: CatalogEntry, target: Run) -> None:
-    """Finish a copy that exists already: carry over the pin, and release a leftover claim."""
+    """Finish a copy that exists: carry over the pin and late metrics, and release its claim."""
+    carry(source, there, target)
     if source.pinned and not there.pinned:
         target.pin(there.number)
     if there.claimed and there.checkpoint and not there.condemned:

@@ -32,8 +32,8 @@ _MEETING = 3.0
 class Lineage(ForkSafe):
     """Gives each save its history, and each prune and copy the branches to leave alone.
 
-    Only rank 0's is used. The saving thread calls `resumed` and `next`, and the mirrors' threads
-    the rest. It never queries a mirror for a save: it goes by what the catalogs have cached.
+    Only rank 0's history is used. The saving thread calls `resumed` and `next`, and the mirrors'
+    threads the rest. It never queries a mirror for a save: it goes by the catalogs' caches.
     """
 
     def __init__(self, fan_out: FanOut) -> None:
@@ -42,6 +42,8 @@ class Lineage(ForkSafe):
         self.saved: History | None = None
         #: Whether the state in memory came from this run, by `resume` or `load`.
         self.has_read = False
+        #: On every rank: the run was rolled back, and the state in memory is from before that.
+        self.must_resume = False
         self._has_resumed = False
         #: The checkpoint that was read, and how the locations ranked then, until the next save.
         self._read: tuple[History, Ranking | None] | None = None
@@ -58,6 +60,7 @@ class Lineage(ForkSafe):
 
     def resumed(self, selection: Selection, *, in_place: bool) -> None:
         """A `load` counts as a resume, unless the manager's state has another source already."""
+        self.must_resume &= not in_place
         history = history_of(selection.chosen.best) if selection.chosen else None
         if history is None or (not in_place and (self._has_resumed or self.saved)):
             return

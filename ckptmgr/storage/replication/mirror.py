@@ -9,14 +9,15 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
-from ckptmgr.retention import Rule
-from ckptmgr.storage.catalog.catalog import CatalogEntry
+from ckptmgr.retention import Rule, awaits_score, reads_metrics
+from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.names import Names
 from ckptmgr.storage.catalog.ranking import Branches, Ranking
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.replication.copy import ConflictError, Copier, complete, is_there
 from ckptmgr.storage.replication.lineage import Lineage, look_at_head
+from ckptmgr.storage.replication.merging import are_copies, merge
 from ckptmgr.storage.run.run import Run
 from ckptmgr.storage.run.space import make_room
 from ckptmgr_aio.cancel import Cancelled, CancelScope
@@ -35,6 +36,7 @@ class Primary(ForkSafe):
     """What the mirrors' threads and the saving thread share about the primary.
 
     A checkpoint is not pruned while a mirror copies it. That prune runs when the copy ends.
+    Likewise it waits for the merge of late metrics that a mirror's copy lacks.
     """
 
     def __init__(self, run: Run, rule: Rule | None, lineage: Lineage) -> None:
@@ -43,13 +45,16 @@ class Primary(ForkSafe):
         self.rule = rule
         self.deleted: set[int] = set()
         self.late_prunes = 0
+        self.mirrors: list[Catalog] = []
+        #: False from a rollback, which removes nothing, to the next save.
+        self.prunes = True
         super().__init__()
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
         self._held: Counter[int] = Counter()
         self.last_commit = -1
-        self._owes_prune = False
+        self._owes_prune = self._awaits_merge = False
 
     @property
     def has_committed(self) -> bool:
@@ -74,10 +79,18 @@ class Primary(ForkSafe):
         with ReleaseOnError(self._lock), self._lock:
             yield set(+self._held)
 
-    def committed(self, number: int) -> None:
+    def committed(self, number: int, prunes: bool = True) -> None:
         with self.pruning() as held:
-            self.last_commit, self._owes_prune = number, bool(held)
-            self.run.tidy(self.rule, number, held, self._branches())
+            self.last_commit, self._owes_prune, self.prunes = number, prunes and bool(held), prunes
+            if prunes:
+                self._tidy(number)
+
+    def merged(self, has_news: bool) -> None:
+        """Prune again if that waited for this merge, or the primary has got metrics from it."""
+        with self.pruning():
+            is_due = self._awaits_merge or (has_news and reads_metrics(self.rule))
+            if is_due and self.prunes and self.has_committed:
+                self._prune_late()
 
     @contextmanager
     def holding(self, number: int) -> Iterator[None]:
@@ -96,25 +109,46 @@ class Primary(ForkSafe):
 
     def _prune_late(self) -> None:
         self._owes_prune = bool(self._held)
-        self.late_prunes += 1
+        waited = self._awaits_merge
         try:
-            self.run.tidy(self.rule, None, set(self._held), self._branches())
+            self._tidy(None)
         except Exception as error:
             logger.warning("Could not prune %s: %s", self.run.backend.url, error)
+        # While it waits for another mirror, `wait` must not start pass after pass.
+        if not (waited and self._awaits_merge):
+            self.late_prunes += 1
+
+    def _tidy(self, committed: int | None) -> None:
+        self._awaits_merge = False
+        self.run.tidy(self.rule, committed, set(+self._held), self._branches(), self._is_unmerged)
+
+    def _is_unmerged(self, entry: CatalogEntry) -> bool:
+        """Whether a mirror was last seen to hold it without all its metrics. It asks no mirror."""
+        for mirror in self.mirrors if entry.late.records and entry.checkpoint else ():
+            there = mirror.known.get(entry.number)
+            if there is None:
+                lacks = mirror.last is not None and entry.number in mirror.last.finals
+            else:
+                lacks = are_copies(entry, there) and bool(entry.late.missing_from(there.late))
+            if lacks and not (there and there.condemned):
+                self._awaits_merge = True
+                return True
+        return False
 
 
 class Mirror(ForkSafe):
     """Works in passes, on its own thread, which ends when there is nothing to do.
 
-    A pass copies what the mirror lacks, newest first, and then prunes the mirror. It never
-    overwrites a checkpoint there, and prunes only once the newest has arrived. It copies and
-    prunes nothing of a losing branch.
+    A pass copies what the mirror lacks, newest first, merges late metrics both ways, and then
+    prunes the mirror. It never overwrites a checkpoint there, and prunes only once the newest has
+    arrived. It copies and prunes nothing of a losing branch.
     """
 
     def __init__(self, primary: Primary, run: Run) -> None:
         self.run = run
         self._primary = primary
         primary.run.catalog.damage.mirrors.append(run.catalog.damage)
+        primary.mirrors.append(run.catalog)
         self._transfer = Transfer(run.config)
         self._copier = Copier(run, self._transfer, trusts_target=True)
         #: Numbers that the mirror was seen to hold with the right id, and whether pinned.
@@ -266,8 +300,20 @@ class Mirror(ForkSafe):
             if self._asked != ticket:
                 break
             self._replicate(number)
+        self._merge([n for n in numbers if n in theirs.finals], ours, theirs, thorough)
         self._prune()
         return self._asked == ticket
+
+    def _merge(self, numbers: list[int], ours: Names, theirs: Names, thorough: bool) -> None:
+        source, rule = self._primary.run, self._primary.rule
+        # Where the rule reads metrics, the primary's own prune has just looked for new ones.
+        if thorough or not reads_metrics(rule):
+            source.catalog.refresh(numbers, ours, partial(awaits_score, rule))
+        if thorough or reads_metrics(rule):
+            self.run.catalog.refresh(numbers, theirs, partial(awaits_score, rule))
+        if thorough:
+            self.run.catalog.look_all(numbers[:_RECENT], theirs)
+        self._primary.merged(merge(source, self.run, numbers))
 
     def _find_outranked(self, ranking: Ranking | None) -> str | None:
         """The manager may have gone on from an old disk while the mirror did not answer."""
@@ -389,12 +435,14 @@ class Mirror(ForkSafe):
             ) from error
 
     def _prune(self) -> None:
+        if not self._primary.prunes:
+            return
         # A manager that has only read leaves the mirror as it is.
         if self._newest in self._copied and (self._has_copied or self._primary.has_committed):
             self.run.tidy(self._primary.rule, None, *self._to_keep())
 
     def _make_room(self) -> bool:
-        if not self._primary.has_committed:
+        if not (self._primary.has_committed and self._primary.prunes):
             return make_room(self.run)
         return make_room(self.run, self._primary.rule, *self._to_keep())
 

@@ -26,6 +26,7 @@ from ckptmgr.storage.catalog.selection import Found, Selection, id_of, list_chec
 from ckptmgr.storage.commit.claim import Claim
 from ckptmgr.storage.io.contents import reading
 from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.replication import merging
 from ckptmgr.storage.replication.lineage import Lineage, look_at_head
 from ckptmgr.storage.run.run import Checkpoints, Paths, Run
 
@@ -88,12 +89,12 @@ class ReplicatedRun:
         tops = [names.top for run in self.runs[1:] if (names := run.catalog.last)]
         return self.primary.claim(checkpoint_id, at_least=max(tops, default=-1) + 1)
 
-    def make_room(self) -> bool:
+    def make_room(self, prunes: bool = True) -> bool:
         """Free what a full primary can spare. True if anything went."""
         from ckptmgr.storage.run.space import make_room  # On demand, so that `ls` starts fast.
 
-        if self._mirrored is None:
-            return make_room(self.primary, self.rule)
+        if self._mirrored is None or not prunes:
+            return make_room(self.primary, self.rule if prunes else None)
         with self._mirrored.pruning() as held:
             branches = self.lineage.branches(self.primary.catalog)
             return make_room(self.primary, self.rule, held, branches)
@@ -102,13 +103,13 @@ class ReplicatedRun:
         """What the manifest of the save that has claimed `number` records."""
         return self.lineage.next(self.primary.catalog, number)
 
-    def committed(self, checkpoint: Checkpoint) -> None:
+    def committed(self, checkpoint: Checkpoint, prunes: bool = True) -> None:
         """Prune by the rule, and wake the mirrors. A failure warns, since the save is safe."""
         try:
             if self._mirrored is None:
-                self.primary.tidy(self.rule, checkpoint.number)
+                self.primary.tidy(self.rule if prunes else None, checkpoint.number)
             else:
-                self._mirrored.committed(checkpoint.number)
+                self._mirrored.committed(checkpoint.number, prunes)
         except Exception as error:
             logger.warning("%s is committed, but pruning failed: %s", checkpoint.path, error)
         for mirror in self._mirrors:
@@ -132,6 +133,24 @@ class ReplicatedRun:
         check_ranking(metric, mode)
         damaged = set.intersection(*(run.catalog.damage.numbers for run in self.runs))
         return best_of([c for c in self.list() if c.number not in damaged], metric, mode)
+
+    def follow(
+        self,
+        after: int | Checkpoint | None,
+        unscored: str | None,
+        timeout: float | None,
+        interval: float,
+    ) -> Iterator[Checkpoint]:
+        from ckptmgr.storage.catalog.following import Follower
+
+        return Follower(self._fan_out, after, unscored).follow(timeout, interval)
+
+    def set_metrics(self, number: int | Checkpoint, metrics: dict[str, float]) -> Checkpoint:
+        """Add them on the primary, and in each mirror that holds the checkpoint and answers."""
+        if self._mirrored is None:
+            entry = self.primary.catalog.look(as_number(number)).require(number)
+            return merging.set_metrics({self.primary: entry}, metrics)
+        return merging.set_metrics(self._holders(number, listed=True)[0], metrics)
 
     def verify(self, number: int | Checkpoint | None, progress: Progress) -> Checkpoint:
         """Check every byte of each replica. Without a number: of the newest, damaged or not."""
@@ -161,6 +180,8 @@ class ReplicatedRun:
 
         look_at_head(self.primary.catalog)
         self._fan_out.prefetch(look_at_head, PATIENCE)
+        if rule is not None and not dry_run:
+            self._merge_all()
         with self._mirrored.pruning() as held:
             removed = {c.number: c for c in prune(self.primary, held)}
         names = self.primary.catalog.names()
@@ -283,6 +304,20 @@ class ReplicatedRun:
         like = like or Found.of(number, answers, id_of(asked)).best.require(asked)
         entries = {run: entry for run in self.runs if (entry := answers.values.get(run.catalog))}
         return {run: e for run, e in entries.items() if e.exists and _same(e, like)}, answers
+
+    def _merge_all(self) -> None:
+        """Merge the late metrics of every checkpoint that the primary shares with a mirror."""
+        answers = self._fan_out.ask(Catalog.survey, lambda entries: True)
+        answers.warn()
+        held = {c: {e.number for e in entries} for c, entries in answers.values.items()}
+        mirrors = [run for run in self.runs[1:] if run.catalog in held]
+        # The second turn hands on what the first took from a later mirror.
+        for run in mirrors + mirrors[:-1]:
+            shared = held[run.catalog] & held.get(self.primary.catalog, set())
+            try:
+                merging.merge(self.primary, run, sorted(shared))
+            except StorageError as error:
+                logger.warning("Could not merge the metrics of %s: %s", run.backend.url, error)
 
     def _is_losing(self, number: int) -> bool:
         """Whether the primary's checkpoint of this number is known to be on a losing branch."""

@@ -22,7 +22,7 @@ def pin(catalog: Catalog, entry: CatalogEntry, sweep: Sweep) -> None:
     except FileNotFoundError:
         raise gone from None
     # In this order: a remover deletes the manifest before its own marker.
-    is_safe = _wait_for_removers(catalog, number, sweep)
+    is_safe = wait_for_removers(catalog, number, sweep)
     files = {file.name for file in backend.list(folder)}
     catalog.known.pop(number, None)
     if MANIFEST not in files:
@@ -42,7 +42,8 @@ def unpin(catalog: Catalog, entry: CatalogEntry) -> None:
     catalog.known.pop(entry.number, None)
 
 
-def _wait_for_removers(catalog: Catalog, number: int, sweep: Sweep) -> bool:
+def wait_for_removers(catalog: Catalog, number: int, sweep: Sweep) -> bool:
+    """False if a removal of `number` is still announced after a short wait."""
     for pause in _PAUSES:
         listed = catalog.backend.list(catalog.layout.tmp(number))
         markers = [entry for entry in listed if is_marker(entry.name)]

@@ -1,12 +1,14 @@
 """Applies a retention rule to a run.
 
 Nothing is removed on the evidence of a listing or a cached entry alone. Each checkpoint that goes,
-and the newest that stay, are read from the store again. All the others cost no request.
+the newest that stay and those that `keep_best` chooses are read from the store again. A few others
+are checked for late metrics, and the rest cost no request.
 """
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime, timezone
+from functools import partial
 
 from ckptmgr.errors import (
     CheckpointError,
@@ -15,7 +17,14 @@ from ckptmgr.errors import (
     UnsupportedFormatError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.retention import Rule, kept_by, kept_by_number
+from ckptmgr.retention import (
+    Rule,
+    awaits_score,
+    kept_by,
+    kept_by_number,
+    ranked_best,
+    reads_metrics,
+)
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.names import Names
 from ckptmgr.storage.catalog.ranking import Branches, history_of
@@ -69,6 +78,12 @@ class Pruning:
         self._look(names.finals & names.tmps)
         if kept_by_number(self._rule, ()) is None:
             self._look(names.finals - self._cached.keys())
+        if reads_metrics(self._rule):
+            unseen_yet, is_due = (
+                names.finals - self._fresh.keys(),
+                partial(awaits_score, self._rule),
+            )
+            self._fresh |= {e.number: e for e in self._catalog.refresh(unseen_yet, names, is_due)}
         rechecks = _RECHECKS
         while True:
             keepers, unwanted = self._decide()
@@ -83,7 +98,7 @@ class Pruning:
                 doubtful = set(unseen).difference(promising)
                 wanted += [number for number in self._cached if number in doubtful][:rechecks]
                 rechecks = 0
-            if not self._look([*keepers[:_KEEPERS], *wanted]):
+            if not self._look([*keepers[:_KEEPERS], *wanted, *self._best(keepers)]):
                 return self._removable(unwanted)
 
     def thorough(self, verify: bool, progress: Progress) -> list[CatalogEntry]:
@@ -108,7 +123,8 @@ class Pruning:
         removed = [
             entry.checkpoint
             for entry in sorted(entries, key=lambda entry: -entry.number)
-            if remove_checkpoint(self._catalog, entry, self._names) and entry.checkpoint
+            if remove_checkpoint(self._catalog, entry, self._names, by_rule=True)
+            and entry.checkpoint
         ]
         for checkpoint in removed:
             logger.info("Pruned %s", checkpoint.path)
@@ -127,11 +143,20 @@ class Pruning:
         # One that was never seen counts as good. It comes first, so that it is looked at.
         last_good = next((n for n in reversed(intact) if not self._saw_nan(n)), intact[-1])
         keepers = self._select(intact) | {intact[-1], last_good}
+        # A lost record may have corrected a good score, so that score displaces no other.
+        sure = [n for n in intact if (e := self._entry(n)) is None or not e.late.problems]
+        if len(sure) < len(intact) and reads_metrics(self._rule):
+            keepers |= self._select(sure)
         # A damaged checkpoint displaces no other, but stays as long as an intact one would.
         others = self._select(there) if len(there) > len(intact) else set()
         kept = keepers | others | {there[-1], *self._spare}
         ordered = [last_good, *sorted(keepers - {last_good}, reverse=True)]
         return ordered, [n for n in reversed(numbers) if n not in kept]
+
+    def _best(self, keepers: list[int]) -> set[int]:
+        """Those whose scores push others out. A score may have been corrected since it was read."""
+        entries = filter(None, map(self._entry, keepers))
+        return ranked_best(self._rule, [entry.checkpoint for entry in entries if entry.checkpoint])
 
     def _losing(self) -> set[int]:
         entries = self._cached | self._fresh
@@ -168,7 +193,7 @@ class Pruning:
         unconfirmed = entry.claimed and not self._catalog.backend.renames
         if entry.checkpoint is None or entry.pinned or unconfirmed or self._is_newer(entry):
             return False
-        return not self._catalog.is_link(entry.number)
+        return not entry.late.problems and not self._catalog.is_link(entry.number)
 
     def _removable(self, unwanted: list[int]) -> list[CatalogEntry]:
         entries = [self._fresh[number] for number in reversed(unwanted) if number in self._fresh]
@@ -194,7 +219,7 @@ class Pruning:
 
     def _look(self, numbers: Iterable[int]) -> bool:
         """Read the entries that this prune has not read yet. False if there were none."""
-        unseen = [number for number in numbers if number not in self._fresh]
+        unseen = [number for number in dict.fromkeys(numbers) if number not in self._fresh]
         for entry in self._catalog.look_all(unseen, self._names):
             self._fresh[entry.number] = entry
         return bool(unseen)

@@ -2,13 +2,14 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from datetime import timedelta
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.format.late_metrics import MetricsRecord
 from ckptmgr.retention import Rule, as_number, as_rule
 from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.backends.base import Backend
@@ -25,7 +26,7 @@ from ckptmgr.storage.commit.numbering import take_given, take_next
 from ckptmgr.storage.commit.removal import collect, remove_checkpoint
 from ckptmgr.storage.commit.sweep import Sweep
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.run import pins
+from ckptmgr.storage.run import pins, scores
 from ckptmgr.storage.run.pruning import Pruning
 
 logger = logging.getLogger(__name__)
@@ -126,6 +127,7 @@ class Run:
         committed: int | None,
         spare: Collection[int] = (),
         branches: Branches | None = None,
+        must_wait: Callable[[CatalogEntry], bool] = lambda entry: False,
     ) -> None:
         """The prune that follows a commit. It makes no request for each checkpoint."""
         last = self.catalog.last
@@ -136,7 +138,7 @@ class Run:
         self._sweep_quietly(names)
         if rule is not None:
             pruning = Pruning(self.catalog, rule, names, spare, branches)
-            pruning.remove(pruning.after_commit(entry))
+            pruning.remove([e for e in pruning.after_commit(entry) if not must_wait(e)])
 
     def delete(self, number: int | Checkpoint) -> None:
         """Remove one checkpoint, even the newest or a damaged one, but not a pinned one."""
@@ -157,6 +159,11 @@ class Run:
     def unpin(self, number: int | Checkpoint) -> None:
         pins.unpin(self.catalog, self.catalog.look(as_number(number)).require(number))
 
+    def add_records(self, entry: CatalogEntry, records: Sequence[MetricsRecord]) -> CatalogEntry:
+        """Add late metrics to the checkpoint of `entry`, and return its new entry."""
+        self.backend.check_writable()
+        return scores.add_records(self.catalog, entry, records, self._sweep())
+
     def gc(
         self,
         older_than: timedelta | float | None = None,
@@ -164,11 +171,12 @@ class Run:
         *,
         dead: Collection[int] = (),
     ) -> Paths:
-        """Remove what dead writers left, and return the `.tmp` folders that it cleared."""
+        """Remove what dead writers left, and return the folders that it cleared."""
         timeout = self.config.claim_timeout if older_than is None else as_seconds(older_than)
         self._clock.forget()
         sweep = Sweep(self.catalog, self._clock, timeout, dry_run, dead)
-        return sweep.run(self.catalog.names(), self._claimed.copy())
+        names = self.catalog.names()
+        return sweep.run(names, self._claimed.copy()) + sweep.orphaned_metrics(names)
 
     def close(self) -> None:
         """Release threads and connections. A later call opens them again."""

@@ -1,0 +1,121 @@
+"""follow, score and rollback: the commands that act beside a training."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from ckptmgr.cli import options as opt
+from ckptmgr.cli import output as out
+from ckptmgr.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ckptmgr.manager import CheckpointManager
+
+OneNumber = Annotated[int, Argument(metavar="N", min=0, help="A checkpoint's number.")]
+
+
+def follow(
+    store: opt.Store,
+    path: opt.RunPath,
+    after: Annotated[
+        int | None, Option("--after", metavar="N", min=0, help="Only those numbered above N.")
+    ] = None,
+    unscored: Annotated[
+        str | None, Option("--unscored", metavar="METRIC", help="Only those that lack METRIC.")
+    ] = None,
+    timeout: Annotated[
+        str | None,
+        Option("--timeout", metavar="TIME", help="End after TIME with nothing new, such as 2h."),
+    ] = None,
+    interval: Annotated[
+        str, Option("--interval", metavar="TIME", help="Look for new ones this often.")
+    ] = "5s",
+    as_json: Annotated[bool, Option("--json", help="Print one line of JSON for each.")] = False,
+) -> None:
+    """Print each checkpoint's path, and wait for new ones.
+
+    \b
+    Examples:
+      ckptmgr follow runs/a --unscored wer | xargs -n 1 python evaluate.py
+      ckptmgr follow s3://bucket/run --after 7 --timeout 2h --json
+    """
+    limit = None if timeout is None else _seconds(timeout, "--timeout")
+    pause = _seconds(interval, "--interval")
+    with _manager(store, path) as manager:
+        for checkpoint in manager.follow(after, unscored=unscored, timeout=limit, interval=pause):
+            if as_json:
+                out.say_json(checkpoint, indent=None)
+            else:
+                out.say_path(checkpoint.path)
+
+
+def score(
+    store: opt.Store,
+    path: opt.RunPath,
+    number: OneNumber,
+    pairs: Annotated[list[str], Argument(metavar="METRIC=VALUE...", help="The metrics to set.")],
+    as_json: opt.Json = False,
+) -> None:
+    """Add metrics to a checkpoint, or correct them.
+
+    \b
+    Examples:
+      ckptmgr score runs/a 7 wer=0.1 cer=0.04
+    """
+    metrics = dict(map(_metric, pairs))
+    with _manager(store, path) as manager:
+        scored = manager.set_metrics(number, metrics)
+    if as_json:
+        out.say_json(scored)
+    else:
+        out.say(f"Scored {scored.path}: {out.metrics_text(scored.metrics)}")
+
+
+def rollback(
+    store: opt.Store, path: opt.RunPath, number: OneNumber, as_json: opt.Json = False
+) -> None:
+    """Make an older checkpoint the newest again.
+
+    It verifies that one, commits it under the next number, and removes nothing. Stop the training
+    first, or its next save is the newest again.
+
+    \b
+    Examples:
+      ckptmgr rollback runs/a 7
+    """
+    with _manager(store, path) as manager:
+        again = manager.rollback(number)
+    if as_json:
+        out.say_json(again)
+    else:
+        out.say(f"Rolled back to checkpoint {number}, as {again.path}")
+
+
+def _manager(store: opt.Store, path: str) -> "CheckpointManager":
+    from ckptmgr.manager import CheckpointManager
+
+    return CheckpointManager(
+        path,
+        prefix=store.prefix,
+        storage_options=opt.storage_options(store.storage),
+        backend=store.backend,
+        config=opt.settings(store.config),
+        cache_dir=False,
+        process_group=False,
+        progress=out.shows_bars(),
+    )
+
+
+def _metric(pair: str) -> tuple[str, float]:
+    name, _, text = pair.rpartition("=")
+    try:
+        if name:
+            return name, float(text)
+    except ValueError:
+        pass
+    raise ConfigError(f"A score is METRIC=NUMBER, as in wer=0.1, not {pair!r}")
+
+
+def _seconds(text: str, option: str) -> float:
+    """A bare number is seconds, as in Python."""
+    return opt.duration(f"{text}s" if text[-1:].isdigit() else text, option).total_seconds()
