@@ -118,14 +118,20 @@ def kept_by_number(rule: Rule, numbers: Sequence[int]) -> set[int] | None:
 
 def reads_metrics(rule: Rule | None) -> bool:
     """Whether a late metric may change what `rule` keeps, as with any rule of the user's."""
-    blind = (_ByNumber, _EverySteps, _EveryInterval, _Within)
-    return rule is not None and not all(isinstance(part, blind) for part in _parts(rule))
+    parts = () if rule is None else _parts(rule)
+    return waits_for_metrics(rule) or any(isinstance(part, _Best) for part in parts)
 
 
-def ranked_best(rule: Rule, checkpoints: Sequence[Checkpoint]) -> set[int]:
-    """The numbers that take the places of a `keep_best` in `rule`, and so push others out."""
+def waits_for_metrics(rule: Rule | None) -> bool:
+    """Whether `rule` may hold any number of checkpoints until they get a late metric."""
+    others = (_ByNumber, _Best, _EverySteps, _EveryInterval, _Within)
+    return rule is not None and not all(isinstance(part, others) for part in _parts(rule))
+
+
+def ranked_best(rule: Rule, checkpoints: Sequence[Checkpoint], most: int) -> set[int]:
+    """The numbers in the first `most` places of each `keep_best` in `rule`."""
     parts = [part for part in _parts(rule) if isinstance(part, _Best)]
-    return {c.number for part in parts for c in part.ranked(checkpoints)[: part.n]}
+    return {c.number for part in parts for c in part.ranked(checkpoints)[: min(part.n, most)]}
 
 
 def awaits_score(rule: Rule | None, checkpoint: Checkpoint) -> bool:

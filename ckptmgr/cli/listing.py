@@ -184,7 +184,8 @@ def _size_checked(run: "Run", entry: "CatalogEntry") -> "CatalogEntry":
     if replica is None or entry.status != "ok":
         return entry
     entries = run.backend.list(replica.folder, recursive=True)
-    missing = replica.manifest.nbytes - sum(e.size for e in entries if e.name != MANIFEST)
+    uncounted = {MANIFEST, *entry.late.files}
+    missing = replica.manifest.nbytes - sum(e.size for e in entries if e.name not in uncounted)
     # A removal deletes the manifest first. If that is still there, this is damage.
     if missing <= 0 or not has_file(run.backend, replica.path(MANIFEST)):
         return entry

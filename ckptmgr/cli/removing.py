@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ckptmgr.storage.run.run import Run
 
 _BEST = re.compile(r"(.*?)(?::(\d{1,18}))?(?::(min|max))?", re.DOTALL)
+_UNSCORED = re.compile(r"(.*?)(?::(\d{1,18}))?", re.DOTALL)
 
 
 def prune(
@@ -33,6 +34,14 @@ def prune(
             "--keep-best",
             metavar="METRIC[:N][:max]",
             help="Keep the N with the lowest METRIC, or the highest; repeatable.",
+        ),
+    ] = None,
+    unscored: Annotated[
+        list[str] | None,
+        Option(
+            "--keep-unscored",
+            metavar="METRIC[:N]",
+            help="Keep those that lack METRIC, or the N newest of them; repeatable.",
         ),
     ] = None,
     every: Annotated[
@@ -67,7 +76,7 @@ def prune(
     """
     from ckptmgr.storage.io.progress import Progress
 
-    rule, metrics = _rule(last, best or [], every, interval, within, numbers or [])
+    rule, metrics = _rule(last, best or [], unscored or [], every, interval, within, numbers or [])
     with store.open(path) as run:
         _check_labels(run, metrics, needs_steps=every is not None)
         _warn_of_steps(run, numbers or [])
@@ -238,6 +247,7 @@ def _entries(
 def _rule(
     last: int | None,
     best: list[str],
+    unscored: list[str],
     every: int | None,
     interval: str | None,
     within: str | None,
@@ -254,6 +264,8 @@ def _rule(
         retention.keep_best(metric, int(n or 1), "max" if mode == "max" else "min")
         for metric, n, mode in ranked
     ]
+    for match in filter(None, map(_UNSCORED.fullmatch, unscored)):
+        rules.append(retention.keep_unscored(match[1], int(match[2]) if match[2] else None))
     if last is not None:
         rules.append(retention.keep_last(last))
     if every is not None:

@@ -6,12 +6,12 @@ from typer import Argument, Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
+from ckptmgr.cli import pick
 from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
+    from ckptmgr.format.checkpoint import Checkpoint
     from ckptmgr.manager import CheckpointManager
-
-OneNumber = Annotated[int, Argument(metavar="N", min=0, help="A checkpoint's number.")]
 
 
 def follow(
@@ -52,8 +52,12 @@ def follow(
 def score(
     store: opt.Store,
     path: opt.RunPath,
-    number: OneNumber,
-    pairs: Annotated[list[str], Argument(metavar="METRIC=VALUE...", help="The metrics to set.")],
+    words: Annotated[
+        list[str],
+        Argument(metavar="[N] METRIC=VALUE...", help="A checkpoint's number, and its metrics."),
+    ],
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
     as_json: opt.Json = False,
 ) -> None:
     """Add metrics to a checkpoint, or correct them.
@@ -61,10 +65,15 @@ def score(
     \b
     Examples:
       ckptmgr score runs/a 7 wer=0.1 cer=0.04
+      ckptmgr score runs/a --step 700 wer=0.1
     """
-    metrics = dict(map(_metric, pairs))
+    number = int(words[0]) if words[0].isdecimal() else None
+    metrics = dict(map(_metric, words if number is None else words[1:]))
+    if not metrics:
+        raise ConfigError("Give at least one METRIC=NUMBER, as in wer=0.1")
+    chosen = _chosen(store, path, number, steps, bests)
     with _manager(store, path) as manager:
-        scored = manager.set_metrics(number, metrics)
+        scored = manager.set_metrics(chosen, metrics)
     if as_json:
         out.say_json(scored)
     else:
@@ -72,7 +81,14 @@ def score(
 
 
 def rollback(
-    store: opt.Store, path: opt.RunPath, number: OneNumber, as_json: opt.Json = False
+    store: opt.Store,
+    path: opt.RunPath,
+    number: Annotated[
+        int | None, Argument(metavar="[N]", min=0, help="A checkpoint's number.")
+    ] = None,
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
+    as_json: opt.Json = False,
 ) -> None:
     """Make an older checkpoint the newest again.
 
@@ -82,13 +98,26 @@ def rollback(
     \b
     Examples:
       ckptmgr rollback runs/a 7
+      ckptmgr rollback runs/a --best loss
     """
+    from ckptmgr.retention import as_number
+
+    chosen = _chosen(store, path, number, steps, bests)
     with _manager(store, path) as manager:
-        again = manager.rollback(number)
+        again = manager.rollback(chosen)
     if as_json:
         out.say_json(again)
     else:
-        out.say(f"Rolled back to checkpoint {number}, as {again.path}")
+        out.say(f"Rolled back to checkpoint {as_number(chosen)}, as {again.path}")
+
+
+def _chosen(
+    store: opt.Store, path: str, number: int | None, steps: pick.Steps, bests: pick.Bests
+) -> "int | Checkpoint":
+    chosen = pick.one(store, path, number, steps, bests, required=True)
+    if chosen is None:
+        raise ConfigError(f"{path} is one checkpoint's folder. Name the run above it")
+    return chosen
 
 
 def _manager(store: opt.Store, path: str) -> "CheckpointManager":

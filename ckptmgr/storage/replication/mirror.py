@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
-from ckptmgr.retention import Rule, awaits_score, reads_metrics
+from ckptmgr.retention import Rule, awaits_score, reads_metrics, waits_for_metrics
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.names import Names
 from ckptmgr.storage.catalog.ranking import Branches, Ranking
@@ -306,8 +306,8 @@ class Mirror(ForkSafe):
 
     def _merge(self, numbers: list[int], ours: Names, theirs: Names, thorough: bool) -> None:
         source, rule = self._primary.run, self._primary.rule
-        # Where the rule reads metrics, the primary's own prune has just looked for new ones.
-        if thorough or not reads_metrics(rule):
+        # Where the rule waits for metrics, the primary's own prune has just looked for new ones.
+        if thorough or not waits_for_metrics(rule):
             source.catalog.refresh(numbers, ours, partial(awaits_score, rule))
         if thorough or reads_metrics(rule):
             self.run.catalog.refresh(numbers, theirs, partial(awaits_score, rule))

@@ -148,7 +148,7 @@ class ReplicatedRun:
     def set_metrics(self, number: int | Checkpoint, metrics: dict[str, float]) -> Checkpoint:
         """Add them on the primary, and in each mirror that holds the checkpoint and answers."""
         if self._mirrored is None:
-            entry = self.primary.catalog.look(as_number(number)).require(number)
+            entry = self.select(as_number(number)).choose().best.require(number)
             return merging.set_metrics({self.primary: entry}, metrics)
         return merging.set_metrics(self._holders(number, listed=True)[0], metrics)
 

@@ -1,8 +1,8 @@
 """Applies a retention rule to a run.
 
 Nothing is removed on the evidence of a listing or a cached entry alone. Each checkpoint that goes,
-the newest that stay and those that `keep_best` chooses are read from the store again. A few others
-are checked for late metrics, and the rest cost no request.
+and the newest and the best that stay, are read from the store again. A few others are checked for
+late metrics, and the rest cost no request.
 """
 
 import logging
@@ -24,6 +24,7 @@ from ckptmgr.retention import (
     kept_by_number,
     ranked_best,
     reads_metrics,
+    waits_for_metrics,
 )
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.names import Names
@@ -35,7 +36,7 @@ from ckptmgr.storage.io.progress import Progress
 logger = logging.getLogger(__name__)
 
 # Limits on the checkpoints that a prune after a commit inspects, besides those that it removes.
-# The newest of those that stay:
+# The newest of those that stay, and the best of each `keep_best`:
 _KEEPERS = 8
 # Those that turn out to be pinned or unreadable:
 _STUCK = 16
@@ -78,7 +79,8 @@ class Pruning:
         self._look(names.finals & names.tmps)
         if kept_by_number(self._rule, ()) is None:
             self._look(names.finals - self._cached.keys())
-        if reads_metrics(self._rule):
+        is_scored_late = any(entry.late.files for entry in self._cached.values())
+        if waits_for_metrics(self._rule) or (is_scored_late and reads_metrics(self._rule)):
             unseen_yet, is_due = (
                 names.finals - self._fresh.keys(),
                 partial(awaits_score, self._rule),
@@ -156,7 +158,7 @@ class Pruning:
     def _best(self, keepers: list[int]) -> set[int]:
         """Those whose scores push others out. A score may have been corrected since it was read."""
         entries = filter(None, map(self._entry, keepers))
-        return ranked_best(self._rule, [entry.checkpoint for entry in entries if entry.checkpoint])
+        return ranked_best(self._rule, [e.checkpoint for e in entries if e.checkpoint], _KEEPERS)
 
     def _losing(self) -> set[int]:
         entries = self._cached | self._fresh
