@@ -1,18 +1,26 @@
-"""What the adapters share: background saves whose outcome is never lost."""
+"""What the adapters share: background saves whose outcome is never lost, and `init_from`."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ckptmgr.convert.arguments import has_file, split
+from ckptmgr.convert.inputs import Inputs
 from ckptmgr.distributed.world import find_world
 from ckptmgr.errors import CheckpointError, ConfigError
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.manager import CheckpointManager
+from ckptmgr.manager import CheckpointManager, load, restore
+from ckptmgr.storage.backends import Backend, open_backend
+from ckptmgr.storage.backends.paths import Location, normalize_url, scheme_of
+from ckptmgr.storage.io.progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -111,6 +119,83 @@ class Saves:
                 action()
             except Exception as failure:
                 logger.error("Training failed, and so did a save: %s", failure)
+
+
+class Origin:
+    """What a user names to start from: a run, one of its checkpoints, or a framework's own files.
+
+    It is only read. A URL of the manager's own scheme gets the manager's `storage_options`.
+    Making one checks the argument, and touches no store.
+    """
+
+    def __init__(self, manager: CheckpointManager, where: Location | Checkpoint) -> None:
+        if not isinstance(where, str | os.PathLike | Checkpoint):
+            raise ConfigError(f"Expected a path, a URL or a Checkpoint, not {where!r}.")
+        self._manager = manager
+        self.url = normalize_url(where.path if isinstance(where, Checkpoint) else where)
+        self.url = self.url.rstrip("/") or "/"
+
+    @cached_property
+    def own(self) -> Checkpoint | None:
+        """The manager's checkpoint at this path, which its cache and its mirrors may serve."""
+        return next((each for each in self._manager.list() if each.path == self.url), None)
+
+    def names(self, folder: str = "") -> list[str]:
+        """What the folder holds, or one within it. Empty for a file, and where nothing is."""
+        if self.is_file():
+            return []
+        with closing(self._open(self.url)) as backend:
+            return [entry.name for entry in backend.list(folder)]
+
+    def is_file(self) -> bool:
+        folder, name = split(self.url)
+        with closing(self._open(folder)) as backend:
+            return bool(name) and has_file(backend, name)
+
+    def resume(self, objs: Any) -> Checkpoint | None:
+        """Collective. Load the checkpoint, or the run's newest, into `objs`. Raises if none."""
+        if self.own is not None:
+            return self._manager.resume(objs, self.own)
+        group = self._manager._context.process_group
+        return restore(self.url, objs, process_group=group, **self._read_options())
+
+    def load(self, keys: list[str] | None = None) -> dict[str, Any]:
+        """The objects of the checkpoint, or of the run's newest, on this rank alone."""
+        if self.own is not None:
+            return self._manager.load(self.own, keys=keys)
+        return load(self.url, keys=keys, **self._read_options())
+
+    @contextmanager
+    def local(self) -> Iterator[Path]:
+        """The file or folder on a local disk. A download lasts as long as the block."""
+        if scheme_of(self.url) is None:
+            yield Path(self.url)
+            return
+        folder, name = split(self.url) if self.is_file() else (self.url, "")
+        context = self._manager._context
+        with ExitStack() as stack:
+            backend = stack.enter_context(closing(self._open(folder)))
+            inputs = Inputs(backend, context.config, Progress(context.shows_bars), stack)
+            listed = [] if name else backend.list("", recursive=True)
+            for file in [name] if name else [each.name for each in listed if not each.is_folder]:
+                inputs.fetch(file)
+            yield inputs.folder / name
+
+    def _open(self, url: str) -> Backend:
+        config = self._manager._context.config
+        return open_backend(url, storage_options=self._storage_options(), config=config)
+
+    def _storage_options(self) -> Any:
+        is_alike = scheme_of(self.url) == scheme_of(self._manager._context.run_url)
+        return self._manager._reopen.keywords["storage_options"] if is_alike else None
+
+    def _read_options(self) -> dict[str, Any]:
+        given = self._manager._reopen.keywords
+        options = {name: given[name] for name in ("config", "allow_pickle", "progress")}
+        if any(name.startswith(f"{given['prefix']}.") for name in self.names()):
+            options["prefix"] = given["prefix"]
+        # It is read once, so a copy in the cache would only take room.
+        return options | {"storage_options": self._storage_options(), "cache_dir": False}
 
 
 def best_is_gone(manager: CheckpointManager, step: int, metric: str, mode: str) -> str:

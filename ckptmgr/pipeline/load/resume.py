@@ -1,12 +1,14 @@
 """The two uses of the load path: into live objects on all ranks, and into new ones on one."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import World
+from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.load.loader import Loader, Recipe
@@ -17,6 +19,21 @@ from ckptmgr.state.load.strict import strict_names
 from ckptmgr.storage.catalog.selection import Selection
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ObjectsByLayout:
+    """Stands for `objs` where a run holds checkpoints with different objects, as after an import.
+
+    For each checkpoint that a resume tries, `choose` gets the names of its objects and its
+    metadata, and gives the `objs`. It raises on every rank, or on none.
+    """
+
+    choose: Callable[[Collection[str], Mapping[str, Any]], Any]
+
+    def for_checkpoint(self, saved: SavedCheckpoint) -> Any:
+        names = [tree.object_name(key) for key in saved.objects(None)]
+        return self.choose(names, saved.reader.manifest.metadata)
 
 
 def resume_objects(
@@ -32,7 +49,7 @@ def resume_objects(
 
         def plan(saved: SavedCheckpoint) -> Restore:
             return plan_restore(
-                objs,
+                objs.for_checkpoint(saved) if isinstance(objs, ObjectsByLayout) else objs,
                 saved,
                 rank=collective.rank,
                 world_size=collective.size,
