@@ -1,5 +1,6 @@
 """Keeps an export out of checkpoints' folders, where it could replace or add files."""
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -24,10 +25,11 @@ def refuse_checkpoint_folder(
     """
     own = re.compile(rf"{re.escape(source.prefix)}\.\d+(\.tmp)?")
     run = _resolved(source.backend.url)
-    for folder in _upwards(_resolved(target if is_folder else split(target)[0])):
+    nearest = _resolved(target if is_folder else split(target)[0])
+    for folder in _upwards(nearest):
         parent, name = split(folder)
         is_runs = parent == run and own.fullmatch(name)
-        if is_runs or _holds_checkpoint(folder, options, source.config):
+        if is_runs or _holds_checkpoint(folder, options, source.config, folder == nearest):
             raise ConfigError(
                 f"{name or 'The target'} is a checkpoint's folder, and an export never writes into "
                 "one. Choose a path outside it"
@@ -47,12 +49,19 @@ def _upwards(folder: str) -> Iterator[str]:
             return
 
 
-def _holds_checkpoint(folder: str, options: Options | None, config: CheckpointConfig) -> bool:
-    # Credentials may reach the target and nothing above it. `Output` reports a target out of reach.
-    with suppress(StorageError), open_run(folder, "checkpoint", options, None, config) as run:
-        # A folder far above may be huge, so it is listed only if it has one of these two files.
-        for name in (MANIFEST, INDEX):
-            with suppress(FileNotFoundError):
-                run.backend.read(name, 0, 1)
-                return run.catalog.names(run_only=False).is_checkpoint
+def _holds_checkpoint(
+    folder: str, options: Options | None, config: CheckpointConfig, is_nearest: bool
+) -> bool:
+    try:
+        with open_run(folder, "checkpoint", options, None, config) as run:
+            # A folder far above may be huge, so it is listed only if it has one of these files.
+            for name in (MANIFEST, INDEX):
+                with suppress(FileNotFoundError):
+                    run.backend.read(name, 0, 1)
+                    return run.catalog.names(run_only=False).is_checkpoint
+    except StorageError as error:
+        # A store may serve nothing above the target, and credentials may allow no reads. But an
+        # outage must not pass for the answer about the folder that is about to be written.
+        if is_nearest and error.errno not in (errno.EACCES, errno.ENOTDIR, errno.EISDIR):
+            raise
     return False

@@ -19,6 +19,7 @@ from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.load.contents import Contents, SavedLeaf, SavedTensor, listed
 from ckptmgr.state.tensors import DTYPE_NAMES, TORCH_DTYPES
+from ckptmgr.storage.catalog.ranking import Branches, history_of
 from ckptmgr.storage.run.run import Run
 
 logger = logging.getLogger(__name__)
@@ -44,14 +45,18 @@ def float_dtype(given: Any) -> str | None:
 
 
 def earlier_checkpoints(run: Run, last: Checkpoint, count: int) -> list[Checkpoint]:
-    """The checkpoints before `last` that make `count` with it. None is passed over."""
+    """The checkpoints before `last` in its history that make `count` with it. Damage raises."""
     if count == 1:
         return []
     if run.catalog.own_folder() is not None:
         raise ConfigError(
             f"{last.path} is one checkpoint's folder. To average, name its run, and its number"
         )
-    entries = [entry for entry in run.survey() if entry.exists and entry.number < last.number]
+    survey = run.survey()
+    branches = Branches(history_of(next((e for e in survey if e.number == last.number), None)))
+    entries = [
+        e for e in survey if e.exists and e.number < last.number and not branches.is_losing(e)
+    ]
     if len(entries) < count - 1:
         raise CheckpointNotFoundError(
             f"Cannot average {count} checkpoints: {run.backend.url} has only {len(entries) + 1} "

@@ -223,3 +223,19 @@ def test_nor_into_one_in_a_bucket(tmp_path, s3_store):
     (there,) = save_each(s3_store.url, [{"w": ONE}], **s3_store.kwargs)
     with pytest.raises(ConfigError, match="checkpoint's folder"):
         export_checkpoint(tmp_path, f"{there.path}/a/b.pt", target_options=s3_store.storage_options)
+
+
+def test_an_average_leaves_out_a_branch_that_lost(tmp_path):
+    def job(folder, mirrors, *values):
+        with CheckpointManager(tmp_path / folder, mirrors=mirrors) as manager:
+            manager.resume({"w": torch.zeros(1)})
+            for value in values:
+                manager.save({"w": torch.full((1,), value)})
+
+    job("old", [tmp_path / "mirror"], 1.0)
+    job("old", [], 100.0)
+    job("new", [tmp_path / "mirror"], 2.0, 2.0)
+    job("old", [tmp_path / "mirror"], 3.0)
+    assert load(tmp_path / "old/checkpoint.1")["w"] == 100
+    export_checkpoint(tmp_path / "old", tmp_path / "a.pt", average=2)
+    assert read(tmp_path / "a.pt")["w"] == 2

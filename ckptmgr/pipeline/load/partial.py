@@ -87,17 +87,18 @@ class _Cutter:
         if node[0] == "optimizer":
             plain = positional_node(node, self._decoder.where(path))
             return self.cut(plain, _by_position(node, choice), path)
-        is_mapping = node[0] in tree.MAPPINGS
-        keys = [key for key, _ in tree.pairs(node[1])] if is_mapping else None
-        kept = []
-        for at, ((label,), child) in enumerate(children := tree.children(node)):
-            if label in choice:
-                key = keys[at] if keys else at if node[0] in tree.SEQUENCES else label
-                kept.append((key, self.cut(child, choice[label], f"{path}/{label}")))
+        children = tree.children(node)
+        is_sequence = node[0] in tree.SEQUENCES
+        keys = range(len(children)) if is_sequence else [key for key, _ in tree.pairs(node[1])]
+        kept = [
+            (key, self.cut(child, choice[label], f"{path}/{label}"))
+            for key, ((label,), child) in zip(keys, children, strict=True)
+            if label in choice
+        ]
         if node[0] in ("list", "tuple") and len(kept) == len(children):
             return [node[0], [child for _, child in kept]]
         entries = tree.entries_of(kept)
-        return [node[0], entries, *node[2:]] if is_mapping else ["dict", entries]
+        return [node[0], entries, *node[2:]] if node[0] in tree.MAPPINGS else ["dict", entries]
 
     def _files(self, prefix: str, choice: dict[str, Choice]) -> Node:
         # Read at once, while the plan is made: damage that is found then makes the load fall back.

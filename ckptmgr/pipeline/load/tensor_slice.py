@@ -98,7 +98,8 @@ def _span(item: Any, size: int) -> range:
             raise ValueError("The step of a slice must be greater than zero")
         return span
     # For torch, a bool and a tensor of one element mean something else than the integer.
-    if isinstance(item, bool) or getattr(item, "ndim", 0) or not hasattr(item, "__index__"):
+    is_array = getattr(item, "ndim", 0) > 0
+    if isinstance(item, bool) or is_array or not hasattr(item, "__index__"):
         raise TypeError(f"A slice takes integers, slices and one `...`, not {item!r}")
     if not -size <= (at := operator.index(item)) < size:
         raise IndexError(f"The index {at} is out of range for a dimension of size {size}")

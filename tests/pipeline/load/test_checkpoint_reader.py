@@ -1,3 +1,4 @@
+import io
 import os
 import threading
 from collections.abc import Mapping
@@ -199,3 +200,18 @@ def test_it_reads_from_a_bucket(s3_store):
         manager.save({"model": {"a": GRID, "b": GRID + 1}})
     with open_checkpoint(s3_store.url, **s3_store.kwargs, cache_dir=False) as reader:
         assert_same(dict(reader.items()), {"model/a": GRID, "model/b": GRID + 1})
+
+
+def test_subclasses_quantized_tensors_and_streams_come_whole(manager):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    pair = TwoTensor(GRID.half(), GRID.half() + 1)
+    quantized = torch.quantize_per_tensor(torch.ones(2, 3), 0.5, 0, torch.qint8)
+    manager.save({"x": {"pair": pair, "q": quantized, "io": io.BytesIO(bytes(9000))}})
+    with manager.open() as reader:
+        assert list(reader) == ["x/pair", "x/q", "x/io"]
+        for key, saved in (("x/pair", pair), ("x/q", quantized)):
+            assert (reader.info(key).dtype, reader.info(key).shape) == (saved.dtype, saved.shape)
+        found = dict(reader.items())
+    assert type(found["x/pair"]) is TwoTensor and torch.equal(found["x/pair"].b, pair.b)
+    assert torch.equal(found["x/q"], quantized) and found["x/io"].getvalue() == bytes(9000)

@@ -94,3 +94,9 @@ def test_only_damage_in_what_is_asked_for_makes_it_fall_back(tmp_path):
         flip_bit(next(tmp_path.glob("checkpoint.1/files/*/a.txt")))
         assert manager.load(keys=["x/at", "x/notes/b.txt"])["x"]["at"] == 1
         assert manager.load(keys=["x/at", "x/notes/a.txt"])["x"]["at"] == 0
+
+
+def test_a_copy_for_each_key_is_chosen_by_that_key(tmp_path):
+    with CheckpointManager(tmp_path) as manager:
+        manager.save({"own": PerRank({"a": 1, "b": 2}, key=3)})
+        assert manager.load(keys=["own/3/b"]) == {"own": {3: {"b": 2}}}
