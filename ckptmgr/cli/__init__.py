@@ -5,7 +5,7 @@
 - `moving`: cp, export and import.
 - `show`, `diff`, `cache`, `bench`, `check`: one command each. `compare` does the arithmetic of
   diff, and `own_folder` gives bench and check a folder to work in.
-- `options`: the shared arguments.
+- `options`: the shared arguments. `pick` has --step and --best, and `runs` finds runs for ls.
 - `output`: all printing. `tables` formats checkpoints, `describe` formats one value, and
   `wrapping` fits a table to the terminal.
 """

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
+from ckptmgr.cli import pick
 from ckptmgr.cli.describe import as_record, in_words
 from ckptmgr.errors import ConfigError
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from ckptmgr.cli.compare import Change
     from ckptmgr.format.checkpoint import Checkpoint
     from ckptmgr.pipeline.load.contents import Contents, SavedLeaf
+    from ckptmgr.storage.catalog.search import Search
+
+    _Side = int | Search | None
 
 _MARKS = {
     "changed": out.Styled("~", "yellow"),
@@ -35,13 +39,15 @@ def diff(
     store: opt.Store,
     path: opt.RunOrFolder,
     rest: Annotated[
-        list[str],
+        list[str] | None,
         Argument(
             metavar="[A] [OTHER] [B]",
             help="Two numbers in RUN; or another run, and a number after either run. "
             "By default the newest.",
         ),
-    ],
+    ] = None,
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
     stats: Annotated[
         bool, Option("--stats", help="Also by how much, and where NaN or inf appeared.")
     ] = False,
@@ -55,22 +61,26 @@ def diff(
     """Show which tensors and values changed from A to B.
 
     Tensors are compared whole and bit by bit, however many ranks saved them. A difference is no
-    failure: the exit status is 0.
+    failure: the exit status is 0. --step, and then --best, fill in A and B. One of them alone
+    holds for each run that has no number.
 
     \b
     Examples:
       ckptmgr diff runs/a 6 7
       ckptmgr diff runs/a 6 7 --stats --key model
-      ckptmgr diff runs/a runs/b
+      ckptmgr diff runs/a --step 600 --step 700
+      ckptmgr diff runs/a runs/b --best loss
       ckptmgr diff runs/a 7 s3://bucket/b 3
     """
     from ckptmgr.pipeline.load.checkpoint_reader import contents_of
     from ckptmgr.storage.io.progress import Progress
 
-    a, other, b = _sides(rest)
+    asked = pick.searches(steps, bests)
+    first_side, other, second_side = _sides(rest or [], asked)
     if other is None and other_storage:
         raise ConfigError("--other-option is for another run, and none is named")
     other_store = replace(store, storage=[*(store.storage or ()), *(other_storage or ())])
+    a, b = _chosen(store, path, first_side), _chosen(other_store, other or path, second_side)
     # Each side's reads get a quarter of the budget, and the comparison takes the rest.
     with store.read(path, a, 4) as one, other_store.read(other or path, b, 4) as two:
         from ckptmgr.cli.compare import Comparison  # Late, since it imports torch.
@@ -88,17 +98,25 @@ def diff(
         _print(_labels(first, second, other is not None), changes, same)
 
 
-def _sides(words: list[str]) -> tuple[int | None, str | None, int | None]:
+def _chosen(store: opt.Store, path: str, side: "_Side") -> "int | Checkpoint | None":
+    return side if side is None or isinstance(side, int) else pick.find(store, path, side)
+
+
+def _sides(words: list[str], asked: list["Search"]) -> tuple["_Side", str | None, "_Side"]:
     """A, OTHER and B."""
     left = list(words)
     a = int(left.pop(0)) if left and left[0].isdecimal() else None
     other = left.pop(0) if left and not left[0].isdecimal() else None
     b = int(left.pop(0)) if left and left[0].isdecimal() else None
-    if left or not (other or b is not None):
+    blanks = [a, b].count(None)
+    searches = asked * blanks if other and len(asked) == 1 and blanks else list(asked)
+    if left or (len(searches) != blanks and (asked or not other)):
         raise ConfigError(
-            "Name two checkpoints: RUN A B, or RUN [A] OTHER [B], where A and B are numbers"
+            "Name two checkpoints: RUN A B, or RUN [A] OTHER [B], where A and B are numbers, "
+            "or are left out for --step or --best"
         )
-    return a, other, b
+    sides = [searches.pop(0) if side is None and searches else side for side in (a, b)]
+    return sides[0], other, sides[1]
 
 
 def _leaves(old: "Contents", new: "Contents", key: str | None) -> list[list["SavedLeaf"]]:

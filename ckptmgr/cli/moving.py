@@ -7,6 +7,7 @@ from typer import Argument, Option
 from ckptmgr import convert
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
+from ckptmgr.cli import pick
 from ckptmgr.cli.tables import amount_of, list_checkpoints
 
 
@@ -18,6 +19,8 @@ def cp(
     number: Annotated[
         int | None, Option("--number", metavar="N", min=0, help="Copy only this checkpoint.")
     ] = None,
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
     as_json: opt.Json = False,
     prefix: opt.Prefix = opt.PREFIX,
     storage: opt.Storage = None,
@@ -42,10 +45,11 @@ def cp(
       ckptmgr cp s3://bucket/a gs://other/a --number 7
       ckptmgr cp s3://open/a s3://mine/a --source-option anon=true
     """
+    store = opt.Store(prefix, [*(storage or ()), *(source_storage or ())], source_backend, config)
     copied = convert.copy_checkpoints(
         source,
         target,
-        number=number,
+        number=pick.one(store, source, number, steps, bests),
         prefix=prefix,
         source_options=opt.storage_options(storage, source_storage),
         target_options=opt.storage_options(storage, target_storage),
@@ -72,6 +76,8 @@ def export(
         int | None,
         Option("--number", metavar="N", min=0, help="Which checkpoint. By default the newest."),
     ] = None,
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
     key: Annotated[
         str | None,
         Option(
@@ -119,7 +125,7 @@ def export(
 
     \b
     Examples:
-      ckptmgr export runs/a model.safetensors
+      ckptmgr export runs/a model.safetensors --best loss
       ckptmgr export s3://bucket/run release/ --number 7 --key ema
       ckptmgr export runs/a release/ --average 5 --dtype bfloat16 --tied-once
       ckptmgr export runs/a everything.pt
@@ -128,10 +134,11 @@ def export(
     from ckptmgr.storage.backends import open_backend
 
     settings, target_options = opt.settings(config), opt.storage_options(storage, target_storage)
+    store = opt.Store(prefix, [*(storage or ()), *(source_storage or ())], backend, config)
     checkpoint = convert.export_checkpoint(
         source,
         target,
-        number=number,
+        number=pick.one(store, source, number, steps, bests),
         key=key,
         overwrite=overwrite,
         max_shard_size=max_shard_size,

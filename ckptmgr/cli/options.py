@@ -17,6 +17,7 @@ from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
     from ckptmgr.config import CheckpointConfig
+    from ckptmgr.format.checkpoint import Checkpoint
     from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
     from ckptmgr.storage.run.run import Run
 
@@ -27,7 +28,6 @@ RunOrFolder = Annotated[
 Number = Annotated[
     int | None, Argument(metavar="N", min=0, help="A checkpoint's number. By default the newest.")
 ]
-Numbers = Annotated[list[int], Argument(metavar="N...", min=0, help="Checkpoint numbers.")]
 
 Prefix = Annotated[
     str, Option("--prefix", metavar="NAME", help="Checkpoints are the folders NAME.<number>.")
@@ -95,7 +95,9 @@ class Store:
         return open_run(path, self.prefix, options, self.backend, settings(self.config))
 
     @contextmanager
-    def read(self, path: str, number: int | None, shares: int = 1) -> Iterator["CheckpointReader"]:
+    def read(
+        self, path: str, number: "int | Checkpoint | None", shares: int = 1
+    ) -> Iterator["CheckpointReader"]:
         """Exactly one checkpoint, with no cache, and with one of `shares` parts of the budget."""
         from ckptmgr.pipeline.context import Context
         from ckptmgr.pipeline.load.checkpoint_reader import open_exactly

@@ -9,6 +9,7 @@ from typer import Option
 
 from ckptmgr.cli import options as opt
 from ckptmgr.cli import output as out
+from ckptmgr.cli import pick
 from ckptmgr.cli.describe import as_record, in_words
 from ckptmgr.format.tree import TENSORS
 
@@ -24,6 +25,8 @@ def show(
     store: opt.Store,
     path: opt.RunOrFolder,
     number: opt.Number = None,
+    steps: pick.Steps = None,
+    bests: pick.Bests = None,
     key: opt.Key = None,
     depth: Annotated[
         int | None, Option("--depth", metavar="N", min=1, help="Sum up what lies deeper than this.")
@@ -44,7 +47,7 @@ def show(
     from ckptmgr.pipeline.load import key_paths
     from ckptmgr.pipeline.load.checkpoint_reader import contents_of
 
-    with store.read(path, number) as reader:
+    with store.read(path, pick.one(store, path, number, steps, bests)) as reader:
         checkpoint, items = reader.checkpoint, contents_of(reader).leaves(key)
     under = () if key is None else key_paths.root(key, [item.path for item in items])
     top = max(len(under) - 1, 0)
