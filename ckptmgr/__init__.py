@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ckptmgr.convert import copy_checkpoints, export_checkpoint, import_checkpoint
     from ckptmgr.distributed.schedule import SaveSchedule
     from ckptmgr.format.checkpoint import Checkpoint, Stats
+    from ckptmgr.format.event import CheckpointEvent
     from ckptmgr.manager import CheckpointManager, load, open_checkpoint, restore
     from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
     from ckptmgr.retention import (
@@ -46,6 +47,7 @@ __all__ = [
     "Checkpoint",
     "CheckpointConfig",
     "CheckpointError",
+    "CheckpointEvent",
     "CheckpointManager",
     "CheckpointNotFoundError",
     "CheckpointReader",
@@ -88,6 +90,7 @@ _MODULES = {
     "convert.importing": ("import_checkpoint",),
     "distributed.schedule": ("SaveSchedule",),
     "format.checkpoint": ("Checkpoint", "Stats"),
+    "format.event": ("CheckpointEvent",),
     "manager": ("CheckpointManager", "load", "open_checkpoint", "restore"),
     "pipeline.load.checkpoint_reader": ("CheckpointReader",),
     "retention": (

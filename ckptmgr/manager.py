@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
@@ -16,8 +16,10 @@ from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.closer import Closer
 from ckptmgr.pipeline.context import CacheDir, Context
+from ckptmgr.pipeline.events import EventHandler, Events
 from ckptmgr.retention import Rule
 from ckptmgr.storage.backends.paths import Location, Options, normalize_url
+from ckptmgr.storage.catalog.search import Search
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 
@@ -50,6 +52,7 @@ class CheckpointManager:
         config: A `CheckpointConfig`, a dict, or the path of a JSON file.
         allow_pickle: Lets other types be saved, and loaded, with pickle, which can run code.
         progress: Whether long work shows a bar. By default, when stderr is a terminal.
+        on_event: Called with each `CheckpointEvent`, in order, on a thread of the manager.
     """
 
     _saver: Saver | None = None
@@ -69,7 +72,9 @@ class CheckpointManager:
         config: Config = None,
         allow_pickle: bool = False,
         progress: bool | None = None,
+        on_event: EventHandler | None = None,
     ) -> None:
+        self._events = events = Events(on_event)
         where: dict[str, Any] = {
             "prefix": prefix,
             "keep": keep,
@@ -87,8 +92,8 @@ class CheckpointManager:
             "allow_pickle": allow_pickle,
             "progress": progress,
         }
-        self._replicated = ReplicatedRun(path, **where)
-        self._context = Context(run_url=self._replicated.primary.backend.url, **how)
+        self._replicated = ReplicatedRun(path, emit=events.emit, **where)
+        self._context = Context(run_url=self._replicated.primary.backend.url, events=events, **how)
         self._closer = Closer(self, self._context, self._replicated)
         # A copy may be opened in another working folder, so it gets no relative path.
         where["mirrors"] = [
@@ -109,7 +114,8 @@ class CheckpointManager:
         metadata: Mapping[str, Any] | None = None,
     ) -> Checkpoint:
         """Save `objs` under the next number. The checkpoint is durable when this returns."""
-        return self._saving().save(objs, step, metrics, metadata)
+        with self._events_of("save"):
+            return self._saving().save(objs, step, metrics, metadata)
 
     def save_async(
         self,
@@ -126,7 +132,8 @@ class CheckpointManager:
         until then only `optimizer.step` may change them. A failure is set on the future; if it is
         not taken there, the next `save`, `save_async`, `wait` or `close` raises it.
         """
-        return self._saving().save_async(objs, step, metrics, metadata, overlap)
+        with self._events.failures("save"):
+            return self._saving().save_async(objs, step, metrics, metadata, overlap)
 
     def resume(
         self,
@@ -143,14 +150,17 @@ class CheckpointManager:
         """
         from ckptmgr.pipeline.load.resume import resume_objects
 
-        self._join()
-        selection = self._replicated.select(number)
-        resumed = resume_objects(self._context, selection, objs, strict)
-        if resumed is None and not missing_ok:
-            raise selection.empty_error()
-        self._replicated.lineage.resumed(selection, in_place=True)
-        self._closer.arm(self._saver)
-        return resumed
+        with self._events_of("resume"):
+            self._join()
+            selection = self._replicated.select(number)
+            resumed = resume_objects(self._context, selection, objs, strict)
+            if resumed is None and not missing_ok:
+                raise selection.empty_error()
+            self._replicated.lineage.resumed(selection, in_place=True)
+            self._closer.arm(self._saver)
+            if resumed is not None:
+                self._events.emit("resumed", resumed, f"Resumed from {resumed.path}")
+            return resumed
 
     def load(
         self, number: int | Checkpoint | None = None, *, keys: Iterable[str] | None = None
@@ -162,11 +172,12 @@ class CheckpointManager:
         """
         from ckptmgr.pipeline.load.resume import load_objects
 
-        self._join()
-        selection = self._replicated.select(number)
-        loaded = load_objects(self._context, selection, keys)
-        self._replicated.lineage.resumed(selection, in_place=False)
-        return loaded
+        with self._events_of("load"):
+            self._join()
+            selection = self._replicated.select(number)
+            loaded = load_objects(self._context, selection, keys)
+            self._replicated.lineage.resumed(selection, in_place=False)
+            return loaded
 
     def open(self, number: int | Checkpoint | None = None) -> CheckpointReader:
         """The newest checkpoint, or `number`, as a mapping that reads only what is asked for."""
@@ -184,8 +195,26 @@ class CheckpointManager:
         return self._replicated.latest()
 
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Checkpoint | None:
-        """The checkpoint with the lowest `metric`, or with `mode="max"` the highest."""
+        """The checkpoint with the lowest `metric`, or with `mode="max"` the highest.
+
+        If none has it, this warns and gives None, which `resume` takes for the newest. See `find`.
+        """
         return self._replicated.best(metric, mode)
+
+    def find(
+        self,
+        *,
+        step: int | None = None,
+        best: str | None = None,
+        mode: Literal["min", "max"] = "min",
+    ) -> Checkpoint:
+        """The last checkpoint saved at `step`, or the best by the metric `best`, as `best` ranks.
+
+        It first waits for a pending save. If none fits, it raises `CheckpointNotFoundError`.
+        """
+        search = Search(step, best, mode)
+        self._join()
+        return self._replicated.find(search)
 
     def follow(
         self,
@@ -213,7 +242,8 @@ class CheckpointManager:
             from ckptmgr_aio.device import wait_for_pinned
 
             wait_for_pinned(metrics.values())
-        return self._replicated.set_metrics(number, read_labels(None, metrics, None).metrics)
+        with self._replicated.explaining_steps(number):
+            return self._replicated.set_metrics(number, read_labels(None, metrics, None).metrics)
 
     def rollback(self, number: int | Checkpoint) -> Checkpoint:
         """Verify an older checkpoint, and commit it again as the newest. It removes nothing.
@@ -225,7 +255,8 @@ class CheckpointManager:
 
         self._join()
         self._closer.arm(self._saver)
-        return Rollback(self._context, self._replicated, number).run()
+        with self._events_of("rollback"):
+            return Rollback(self._context, self._replicated, number).run()
 
     def prune(
         self, keep: int | Rule | None = None, *, dry_run: bool = False, verify: bool = False
@@ -234,23 +265,28 @@ class CheckpointManager:
 
         The newest and the pinned always stay. With `verify`, the newest is read through first.
         """
-        return self._replicated.prune(keep, dry_run=dry_run, verify=verify)
+        with self._events_of("prune"):
+            return self._replicated.prune(keep, dry_run=dry_run, verify=verify)
 
     def delete(self, number: int | Checkpoint) -> None:
         """Remove one checkpoint. Its number is never used again."""
-        self._replicated.delete(number)
+        with self._replicated.explaining_steps(number):
+            self._replicated.delete(number)
 
     def pin(self, number: int | Checkpoint) -> None:
         """Protect a checkpoint from pruning and deletion."""
-        self._replicated.pin(number)
+        with self._replicated.explaining_steps(number):
+            self._replicated.pin(number)
 
     def unpin(self, number: int | Checkpoint) -> None:
         """Undo `pin`."""
-        self._replicated.unpin(number)
+        with self._replicated.explaining_steps(number):
+            self._replicated.unpin(number)
 
     def verify(self, number: int | Checkpoint | None = None) -> Checkpoint:
         """Check every byte of the newest checkpoint, or of `number`, in the store itself."""
-        return self._replicated.verify(number, Progress(self._context.shows_bars))
+        with self._events_of():
+            return self._replicated.verify(number, Progress(self._context.shows_bars))
 
     def gc(self, older_than: timedelta | None = None) -> builtins.list[str]:
         """Remove what dead writers left behind, and return the paths.
@@ -261,7 +297,8 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Finish the pending save and the copies to mirrors, and raise if either failed."""
-        self._closer.wait(self._saver)
+        with self._events_of():
+            self._closer.wait(self._saver)
 
     def close(self) -> None:
         """`wait`, then release memory, threads and connections. The manager stays usable."""
@@ -287,10 +324,37 @@ class CheckpointManager:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as for a spawned process, is opened anew and has no save pending."""
-        return self._reopen, ()
+        return self._reopen, (), (self._events.handler,) if self._events.pickles() else None
+
+    def __setstate__(self, state: tuple[EventHandler]) -> None:
+        """The handler comes after the opening, since it may refer to this manager."""
+        (self._events.handler,) = state
+
+    def __copy__(self) -> CheckpointManager:
+        return self._reopen(on_event=self._events.handler)
+
+    def __deepcopy__(self, memo: object) -> CheckpointManager:
+        """It tells the same tracker."""
+        return self.__copy__()
 
     def __repr__(self) -> str:
         return f"CheckpointManager({self._context.run_url!r})"
+
+    @contextmanager
+    def _events_of(self, verb: str | None = None) -> Iterator[None]:
+        """Ends once the handler has had the events so far. A failure of `verb` is one of them."""
+        try:
+            with self._events.failures(verb) if verb else nullcontext():
+                yield
+        except Exception:
+            self._flush_events()
+            raise
+        self._flush_events()
+
+    def _flush_events(self) -> None:
+        # There, the handler may be waiting for the very save that has called this.
+        if self._saver is None or not self._saver.is_within:
+            self._events.flush()
 
     def _saving(self) -> Saver:
         saver = self._saver

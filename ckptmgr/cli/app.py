@@ -24,6 +24,7 @@ _AS_OPTIONS = {
     "overwrite=True": "--overwrite",
     "gc(older_than=0)": "`ckptmgr gc --older-than 0`",
     "strip_prefix=": "--strip-prefix ",
+    "find(step=...)": "--step",
     "Pass key=": "Pass --key",
     "dtype must be a floating": "--dtype must be a floating",
     "max_shard_size is": "--max-shard-size is",

@@ -221,5 +221,5 @@ def _verdict(entry: "CatalogEntry") -> str:
 
 def _with_status(entry: "CatalogEntry") -> dict[str, Any]:
     known = {"number": entry.number, "path": entry.path, "pinned": entry.pinned}
-    record = out.record_of(entry.checkpoint) if entry.checkpoint else known
+    record = entry.checkpoint.to_json() if entry.checkpoint else known
     return record | {"status": status_of(entry), "reason": entry.reason or None}

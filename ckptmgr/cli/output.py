@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, is_dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -72,11 +72,6 @@ def note(text: str, end: str = "\n") -> None:
 def say_json(value: Any, indent: int | None = 2) -> None:
     """Strict JSON on stdout, in ASCII: NaN and the infinities are null."""
     _write(json.dumps(_jsonable(value), indent=indent, allow_nan=False) + "\n")
-
-
-def record_of(checkpoint: Any) -> dict[str, Any]:
-    """A `Checkpoint` for JSON. It leaves out `stats`, which describe one call."""
-    return {f.name: getattr(checkpoint, f.name) for f in fields(checkpoint) if f.name != "stats"}
 
 
 def table(columns: Sequence[Column], rows: Iterable[Sequence[Cell]], stderr: bool = False) -> None:
@@ -182,8 +177,10 @@ def _jsonable(value: Any) -> Any:
         return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_jsonable(item) for item in value]
-    if is_dataclass(value):
-        return _jsonable(record_of(value))
+    if hasattr(value, "to_json"):
+        return _jsonable(value.to_json())
+    if is_dataclass(value) and not isinstance(value, type):
+        return _jsonable(asdict(value))
     return value.isoformat() if isinstance(value, datetime) else value
 
 

@@ -226,7 +226,7 @@ def _set_pins(run: "Run", numbers: list[int], pinned: bool, as_json: bool) -> No
 
 def _record(entry: "CatalogEntry") -> dict[str, Any]:
     known = {"number": entry.number, "path": entry.path}
-    return out.record_of(entry.checkpoint) if entry.checkpoint else known
+    return entry.checkpoint.to_json() if entry.checkpoint else known
 
 
 def _entries(

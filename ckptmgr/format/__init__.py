@@ -11,4 +11,5 @@
 - `boxes`: the geometry of a tensor's parts.
 - `dtypes`: the element types.
 - `checkpoint`: `Checkpoint` and `Stats`, which callers get back.
+- `event`: `CheckpointEvent`, which `on_event` gets.
 """

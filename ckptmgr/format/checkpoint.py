@@ -1,6 +1,8 @@
 """The records that callers get back."""
 
+import math
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
@@ -43,6 +45,26 @@ class Checkpoint:
     saw_nan: bool = False
     #: If a rollback made this checkpoint, the id of the save that it repeats.
     rollback_of: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """The record as the command's `--json` prints it: a new dict that `json.dumps` takes.
+
+        A metric that is NaN or infinite is None. What describes one call, as `stats`, is left out.
+        """
+        return {
+            "number": self.number,
+            "id": self.id,
+            "path": self.path,
+            "step": self.step,
+            "metrics": {k: v if math.isfinite(v) else None for k, v in self.metrics.items()},
+            "metadata": deepcopy(dict(self.metadata)),
+            "created": self.created.isoformat(),
+            "nbytes": self.nbytes,
+            "world_size": self.world_size,
+            "pinned": self.pinned,
+            "saw_nan": self.saw_nan,
+            "rollback_of": self.rollback_of,
+        }
 
 
 def checkpoint_of(manifest: Manifest, number: int, path: str, pinned: bool = False) -> Checkpoint:

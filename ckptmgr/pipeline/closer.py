@@ -59,6 +59,7 @@ class Closer(ForkSafe):
     def _finish(self) -> None:
         with self._lock:
             self.wait(self._saver)
+        self._context.events.flush()
 
     def _dropped(self) -> None:
         # The garbage collector may call this under any lock, so another thread does even the start.

@@ -10,6 +10,7 @@ from ckptmgr.config import CheckpointConfig
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import find_world, global_rank
 from ckptmgr.errors import ConfigError
+from ckptmgr.pipeline.events import Events
 from ckptmgr.storage.cache.cache import Cache, anchored, open_cache
 from ckptmgr.storage.io.transfer import Transfer
 
@@ -28,6 +29,7 @@ class Context:
     process_group: Any = False
     allow_pickle: bool = False
     progress: bool | None = None
+    events: Events = field(default_factory=Events)
     _rank: int | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:

@@ -173,6 +173,6 @@ def test_on_a_terminal_the_table_fits_and_a_signal_at_the_prompt_removes_nothing
     os.close(ours)
     text = re.sub(r"\x1b\[[0-9;]*m", "", seen.decode())
     table = text[: text.index("Remove 1")].splitlines()
-    assert len(table) > 2 and max(map(len, table)) <= 80 and "metric_19=19" in table[-1]
+    assert len(table) == 2 and max(map(len, table)) <= 80 and table[-1].endswith("=4 +15 more")
     assert child.returncode == 128 + stop and "Traceback" not in text
     assert (tmp_path / "checkpoint.0" / "manifest.json").exists()

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from ckptmgr._compat.python import before_threads_end
 from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.pipeline.events import in_handler
 from ckptmgr_aio.forks import Creator, ForkSafe
 from ckptmgr_aio.locks import SafeFuture
 
@@ -33,6 +34,11 @@ class SaveFuture(SafeFuture[Checkpoint]):
         self.taken = True
         return error
 
+    @property
+    def has_unseen_error(self) -> bool:
+        """It must be done. This takes nothing."""
+        return not (self.cancelled() or self.taken) and super().exception() is not None
+
     def join(self) -> None:
         """Wait for the save, and for its callbacks unless the caller is one. It takes nothing."""
         # Ctrl-C within Thread.join can mark a running thread as ended, so wait on the future.
@@ -47,6 +53,7 @@ class Background(ForkSafe):
 
     def _reset(self) -> None:
         self._future: SaveFuture | None = None
+        self._failed: SaveFuture | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -119,9 +126,13 @@ class Background(ForkSafe):
         future = self._future
         if not self.is_current:  # Else others have yet to wait for this callback.
             self._future = None
-        if future is None or future.cancelled() or future.taken:
+        unseen = [each for each in (self._failed, future) if each and each.has_unseen_error]
+        if in_handler():
+            # What a handler raises is only logged, so the failure waits for the training's call.
+            self._failed = next(iter(unseen), None)
             return None
-        return future.exception()
+        self._failed = unseen[1] if unseen[1:] else None
+        return unseen[0].exception() if unseen else None
 
 
 def _add_context(error: BaseException, earlier: BaseException) -> None:

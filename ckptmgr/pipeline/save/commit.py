@@ -4,7 +4,7 @@ import logging
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from ckptmgr.format.files import FileRecord
 from ckptmgr.format.manifest import Manifest, decode_manifest, encode_manifest
 from ckptmgr.pipeline.context import Context
 from ckptmgr.storage.backends.os_errors import is_full
+from ckptmgr.storage.catalog.names import number_in_name
 from ckptmgr.storage.catalog.replica import open_replica
 from ckptmgr.storage.commit.claim import Claim, claim_visible
 from ckptmgr.storage.io.progress import Progress
@@ -125,6 +126,7 @@ class Committer(ForkSafe):
             commit.may_retry = may_retry
             with _noting_full(commit):
                 report = write(commit)
+            self._report_damage(commit)
             return self.publish(commit, partial(manifest_of, commit), report, kind)
 
         with suppress(_TryAgain):
@@ -210,6 +212,9 @@ class Committer(ForkSafe):
         if (cache := self._context.cache) is not None:
             cache.settle(commit.checkpoint_id)
         saved = checkpoint_of(decode_manifest(data, path), commit.number, path)
+        # Before the prune and the copies, so that their events follow this one.
+        with_stats = replace(saved, stats=commit.progress.stats())
+        self._context.events.emit("saved", with_stats, f"Saved {path}")
         if commit.claim is not None:
             # The other ranks have their answer, and go on meanwhile.
             with commit.progress.phase("prune"):
@@ -227,6 +232,14 @@ class Committer(ForkSafe):
         return _Claimed(
             claim.number, claim.id, claim.folder, previous, self._name, self._backend.url
         )
+
+    def _report_damage(self, commit: Commit) -> None:
+        found, previous = commit.progress.damage, commit.reuse.previous
+        if found and previous is not None:
+            number = number_in_name(previous.folder)
+            record = None if number is None else self._replicated.primary.catalog.record_of(number)
+            self._context.events.emit("damaged", record, found[0])
+            found.clear()
 
     def _make_room(self, commit: Commit, rank: int, error: str) -> _Full:
         """On rank 0. Every rank has reported, so none is writing, and the save's files can go."""

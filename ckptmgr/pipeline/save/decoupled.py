@@ -13,7 +13,7 @@ from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.save.commit import Commit
 from ckptmgr.pipeline.save.staging import StagingBuffer
-from ckptmgr.pipeline.save.worker import STOP, Job
+from ckptmgr.pipeline.save.worker import STOP, Job, Retried
 from ckptmgr.storage.backends import Backend
 from ckptmgr_aio.cancel import Cancelled, is_cancelled
 
@@ -64,7 +64,8 @@ class WriterProcess:
             raise
         if isinstance(outcome, BaseException):
             raise outcome
-        records, checks, stats = outcome
+        records, checks, stats, damage = outcome
+        commit.progress.damage += damage
         commit.reuse.checks |= checks
         commit.progress.count("written", stats.bytes_written)
         commit.progress.count("uploaded", stats.bytes_uploaded)
@@ -103,9 +104,12 @@ class WriterProcess:
         while True:
             if connection.poll(0.1):
                 message = connection.recv()
-                if not isinstance(message, logging.LogRecord):
+                if isinstance(message, logging.LogRecord):
+                    logging.getLogger(message.name).handle(message)
+                elif isinstance(message, Retried):
+                    self._context.events.emit("retried", None, message.detail)
+                else:
                     return stopped or message
-                logging.getLogger(message.name).handle(message)
             elif process.poll() is not None:
                 raise EOFError
             if stopped is None and is_cancelled():

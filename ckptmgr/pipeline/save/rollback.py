@@ -71,6 +71,7 @@ class Rollback:
                 CancelScope(collective.check).run(reader.verify)
             except CorruptCheckpointError as error:
                 replica.damage.add(self._old.number)
+                self._context.events.emit("damaged", self._old, str(error))
                 damage.append(error)
                 logger.warning("Cannot roll back from %s: %s", replica.url, error)
             else:

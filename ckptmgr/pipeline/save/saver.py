@@ -101,6 +101,11 @@ class Saver(ForkSafe):
                     raise
         return future
 
+    @property
+    def is_within(self) -> bool:
+        """Whether a save waits for the caller: a future's callback, or a signal handler."""
+        return self._holder == threading.get_ident() or self._background.is_current
+
     def join(self) -> None:
         """Wait for the pending save, and leave its failure to the next `wait` or save."""
         with self._turn():
@@ -221,7 +226,7 @@ class Saver(ForkSafe):
             guard.check()
             save.sample.read_whole(snapshot.sources)
 
-        with stack:
+        with self._context.events.failures("save"), stack:
             with save.progress.phase("overlap"):
                 guard.copy(snapshot.copy_rest)
             return self._store(save, write)

@@ -33,6 +33,13 @@ class Job:
     reuse: Reuse
 
 
+@dataclass(frozen=True)
+class Retried:
+    """A request of the writer process is tried again."""
+
+    detail: str
+
+
 class _Worker:
     def __init__(self, parent: int, connection: Connection, staging: int) -> None:
         self._parent, self._connection, self._staging = parent, connection, staging
@@ -47,6 +54,7 @@ class _Worker:
         logger = logging.getLogger("ckptmgr")
         logger.setLevel(level)
         logger.addHandler(logging.handlers.QueueHandler(self))  # type: ignore[arg-type]
+        backend._report_retries(lambda detail: self.put_nowait(Retried(detail)))
         transfer = Transfer(config, cache)
         while True:
             job = self._jobs.get()
@@ -61,7 +69,7 @@ class _Worker:
             self.put_nowait(outcome)
 
     def put_nowait(self, message: object) -> None:
-        """Send an outcome or a log record to the trainer."""
+        """Send an outcome, a log record or a `Retried` to the trainer."""
         with self._sending:
             self._connection.send(message)
 
@@ -73,7 +81,7 @@ class _Worker:
         records = CancelScope(self._stop.is_set).run(
             transfer.write, backend, job.folder, job.checkpoint_id, sources, progress, job.reuse
         )
-        return records, job.reuse.checks, progress.stats()
+        return records, job.reuse.checks, progress.stats(), progress.damage
 
     def _listen(self) -> None:
         # The trainer's forked children inherit the socket, so its death may bring no end of file.

@@ -143,6 +143,9 @@ class Backend(ABC):
     def close(self) -> None:  # noqa: B027
         """Release connections. A later call opens them again."""
 
+    def _report_retries(self, report: Callable[[str], None]) -> None:  # noqa: B027
+        """Have `report` told of each request that is tried again. Only remote backends retry."""
+
     def url_of(self, path: str) -> str:
         """`path` as messages and records show it."""
         return f"{self.url}/{path}" if path else self.url

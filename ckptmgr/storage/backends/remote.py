@@ -36,6 +36,7 @@ class RemoteBackend(Backend, Generic[C]):
         self._config = config
         self._connection: Connection[C] = Connection()
         self._answered = False
+        self._report: Callable[[str], None] | None = None
         # For an owner that never calls close: sockets would stay open, and aiohttp would complain.
         weakref.finalize(self, self._connection.drop)
 
@@ -68,12 +69,15 @@ class RemoteBackend(Backend, Generic[C]):
     def close(self) -> None:
         self._connection.drop()
 
+    def _report_retries(self, report: Callable[[str], None]) -> None:
+        self._report = report
+
     def _request(
         self, verb: str, path: str, send: Callable[[C, float], T], *expected: FailureKind
     ) -> T:
         """Retry `send(client, timeout)`. ABSENT and EXISTS, if `expected`, raise their builtins."""
         where = self.url_of(path)
-        retries = Retries(f"{verb} {where}", self._config, self._answered)
+        retries = Retries(f"{verb} {where}", self._config, self._answered, self._report)
         try:
             return retries.run(lambda timeout: self._attempt(send, timeout))
         except Failure as error:

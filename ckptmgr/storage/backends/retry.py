@@ -75,10 +75,17 @@ class Retries:
     The deadline runs from the first failure, so a long transfer that breaks is still tried again.
     """
 
-    def __init__(self, what: str, config: CheckpointConfig, proven: bool) -> None:
+    def __init__(
+        self,
+        what: str,
+        config: CheckpointConfig,
+        proven: bool,
+        report: Callable[[str], None] | None = None,
+    ) -> None:
         self._what = what
         self._config = config
         self._proven = proven
+        self._report = report
         self._deadline: float | None = None
         self.failures: list[FailureKind] = []
 
@@ -122,13 +129,14 @@ class Retries:
         return min(_jitter.uniform(ceiling / 4, ceiling), self._time_left())
 
     def _log(self, state: RetryCallState) -> None:
-        logger.warning(
-            "Try %d to %s failed: %s. Trying again in %.1f s",
-            state.attempt_number,
-            self._what,
-            _failure(state).cause,
-            state.next_action.sleep if state.next_action else 0.0,
+        pause = state.next_action.sleep if state.next_action else 0.0
+        message = (
+            f"Try {state.attempt_number} to {self._what} failed: {_failure(state).cause}. "
+            f"Trying again in {pause:.1f} s"
         )
+        logger.warning("%s", message)
+        if self._report is not None:
+            self._report(message)
 
 
 def _sleep(seconds: float) -> None:

@@ -80,7 +80,7 @@ class _ByScheme(Backend):
     create, copy, close, url_of = map(_inherited, ("create", "copy", "close", "url_of"))
     # Not `remove_batch`, which would bypass a subclass's `remove`.
     remove, remove_folder = map(_inherited, ("remove", "remove_folder"))
-    check_writable = _inherited("check_writable")
+    check_writable, _report_retries = map(_inherited, ("check_writable", "_report_retries"))
     memory_to_read, memory_to_write = map(_inherited, ("memory_to_read", "memory_to_write"))
 
 

@@ -16,6 +16,7 @@ from ckptmgr.errors import (
     UnsupportedFormatError,
 )
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
+from ckptmgr.format.event import Emit, ignore
 from ckptmgr.format.late_metrics import with_records
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
@@ -121,6 +122,8 @@ class Catalog:
         self.last: Names | None = None
         self.known: dict[int, CatalogEntry] = {}
         self.damage = Damage()
+        #: Where the work in this location reports its events.
+        self.emit: Emit = ignore
         #: By id, whether this version knows all of an index's tags and dtypes, if it has seen them.
         self.supported: dict[str, bool] = {}
         self._warned: set[str] = set()
@@ -219,6 +222,17 @@ class Catalog:
         self.known[number] = self.entry_of(number, replica, pinned)
         self.damage.forget(number, replica.folder)
         self.supported[replica.manifest.id] = True
+
+    def note_damage(self, number: int, why: object) -> None:
+        """Record that a read found a checkpoint damaged, and report it the first time."""
+        if number not in self.damage.numbers:
+            self.emit("damaged", self.record_of(number), str(why))
+        self.damage.add(number)
+
+    def record_of(self, number: int) -> Checkpoint | None:
+        """The checkpoint as it was last seen, with no request."""
+        entry = self.known.get(number)
+        return None if entry is None else entry.checkpoint
 
     def is_link(self, number: int) -> bool:
         """Whether the folder is a symbolic link, which may lead to another run."""

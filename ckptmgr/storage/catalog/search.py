@@ -14,6 +14,7 @@ from ckptmgr.storage.catalog.fan_out import FanOut
 from ckptmgr.storage.catalog.ranking import mark_losing
 
 _MOST_NAMED = 10
+_IS_STEP = "is a step, not a number"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ def step_hint(fan_out: FanOut, number: int) -> str:
         at_step = [checkpoint.number for checkpoint in saved if checkpoint.step == number]
         if at_step and all(entry.number != number for entry in entries):
             return (
-                f"{number} is a step, not a number: checkpoint {max(at_step)} was saved at it. "
+                f"{number} {_IS_STEP}: checkpoint {max(at_step)} was saved at it. "
                 f"Pass {max(at_step)}, or choose it with find(step=...)"
             )
     return ""
@@ -76,7 +77,9 @@ def explaining_steps(fan_out: FanOut, asked: object) -> Iterator[None]:
     try:
         yield
     except CheckpointNotFoundError as error:
-        if isinstance(asked, Checkpoint) or not (hint := step_hint(fan_out, _as_step(asked))):
+        if isinstance(asked, Checkpoint) or _IS_STEP in str(error):
+            raise
+        if not (hint := step_hint(fan_out, _as_step(asked))):
             raise
         problem = str(error).removesuffix(". List the run to see what it holds")
         raise CheckpointNotFoundError(f"{problem}. {hint}") from None

@@ -170,8 +170,13 @@ class Selection:
     def reject(self, number: int, error: CheckpointError, *, record: bool = True) -> None:
         """A candidate is damaged or gone. Raises `error` unless the selection falls back."""
         is_damage = isinstance(error, CorruptCheckpointError)
-        for catalog in self._fan_out.catalogs if is_damage and record else ():
-            catalog.damage.add(number)
+        if is_damage and record:
+            catalogs = self._fan_out.catalogs
+            # One event, with the record of whichever location has one.
+            holder = next((c for c in catalogs if c.record_of(number)), catalogs[0])
+            holder.note_damage(number, error)
+            for catalog in catalogs:
+                catalog.damage.add(number)
         if not self.falls_back:
             raise error
         if is_damage:
@@ -180,7 +185,8 @@ class Selection:
 
     def note_repair(self, number: int) -> None:
         """A read succeeded only because another replica made up for damage in the first."""
-        self._primary.damage.add(number)
+        why = f"A copy of checkpoint {number} is damaged, and another made up for it"
+        self._primary.note_damage(number, why)
 
     def empty_error(self) -> CheckpointNotFoundError:
         """What to raise if there is no candidate."""

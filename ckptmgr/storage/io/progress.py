@@ -20,6 +20,8 @@ class Progress:
     """
 
     def __init__(self, show_bar: bool = False) -> None:
+        #: What a save found damaged among the files that it meant to reuse.
+        self.damage: list[str] = []
         self._show_bar = show_bar
         self._bytes: Counter[tuple[ByteCounter, int]] = Counter()
         self._seconds: dict[str, float] = {}

@@ -206,6 +206,7 @@ class FileWriter:
     def _warn(self, previous: Previous, problem: str) -> None:
         # The files of a checkpoint that was removed or replaced meanwhile are not damaged.
         if self._stands(previous):
+            self.progress.damage.append(problem)
             log.warning(
                 "%s. That checkpoint is damaged, as may be older ones that share the file. This "
                 "one gets a good file of its own, and they are left as they are. "

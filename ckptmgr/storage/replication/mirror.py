@@ -114,6 +114,9 @@ class Primary(ForkSafe):
             self._tidy(None)
         except Exception as error:
             logger.warning("Could not prune %s: %s", self.run.backend.url, error)
+            self.run.catalog.emit(
+                "failed", None, f"prune failed in {self.run.backend.url}: {error}"
+            )
         # While it waits for another mirror, `wait` must not start pass after pass.
         if not (waited and self._awaits_merge):
             self.late_prunes += 1
@@ -260,6 +263,7 @@ class Mirror(ForkSafe):
         except Exception as error:
             logger.warning("The mirror %s will catch up later: %s", self.run.backend.url, error)
             self._failure, went_well = error, False
+            self._report_failure(self._newest, error)
         with self._changed:
             self._done = ticket
             self._changed.notify_all()
@@ -382,9 +386,15 @@ class Mirror(ForkSafe):
             if isinstance(error, CorruptCheckpointError):
                 # Otherwise the next save would link the damaged file.
                 self._primary.run.catalog.damage.unreported.add(number)
-                self._primary.run.catalog.damage.add(number)
+                self._primary.run.catalog.note_damage(number, error)
             self._refused.add(number)
             self._failure = error
+            self._report_failure(number, error)
+
+    def _report_failure(self, number: int | None, error: Exception) -> None:
+        source = self._primary.run.catalog
+        lacking = None if number is None or number in self._copied else source.record_of(number)
+        source.emit("failed", lacking, f"mirror failed for {self.run.backend.url}: {error}")
 
     def _copy(self, entry: CatalogEntry) -> None:
         number = entry.number
@@ -397,13 +407,14 @@ class Mirror(ForkSafe):
             complete(entry, there, self.run)
         else:
             copy = partial(self._copier.copy, entry, number, Progress(), self._make_room)
-            CancelScope(self._check_open).run(copy)
+            copied = CancelScope(self._check_open).run(copy)
             self._has_copied = True
             # A delete that came meanwhile found nothing here to act on.
             if number in self._primary.deleted:
                 self.run.unpin(number)
                 self.run.delete(number)
                 return
+            self.run.catalog.emit("mirrored", copied, f"Mirrored {entry.path} to {copied.path}")
         self._copied[number] = entry.pinned
         self._settle_pins()
 
@@ -429,7 +440,7 @@ class Mirror(ForkSafe):
         try:
             self._copier.check_sizes(there)
         except CorruptCheckpointError as error:
-            self.run.catalog.damage.add(there.number)
+            self.run.catalog.note_damage(there.number, error)
             raise ConflictError(
                 f"{error}. Move {there.path} out of the run to have it copied again"
             ) from error

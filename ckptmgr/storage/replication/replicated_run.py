@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 from ckptmgr.config import CheckpointConfig
@@ -15,13 +16,15 @@ from ckptmgr.errors import (
     StorageError,
 )
 from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.format.event import Emit, ignore
 from ckptmgr.format.history import History
-from ckptmgr.retention import Mode, Rule, as_number, as_rule, best_of, check_ranking
+from ckptmgr.retention import Mode, Rule, as_number, as_rule, check_ranking
 from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.fan_out import PATIENCE, Answers, FanOut
 from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.catalog.search import Search, explaining_steps
 from ckptmgr.storage.catalog.selection import Found, Selection, id_of, list_checkpoints, look_up
 from ckptmgr.storage.commit.claim import Claim
 from ckptmgr.storage.io.contents import reading
@@ -60,6 +63,7 @@ class ReplicatedRun:
         backend: str | None = None,
         mirrors: Sequence[Location | tuple[Location, Options | None]] = (),
         config: CheckpointConfig,
+        emit: Emit = ignore,
     ) -> None:
         self.rule = as_rule(keep)
         opened = open_backend(path, storage_options=storage_options, backend=backend, config=config)
@@ -69,6 +73,9 @@ class ReplicatedRun:
         # A rule or a mirror shows the intent to write, so do not wait for the first save to refuse.
         for run in self.runs if self.rule is not None else self.runs[1:]:
             run.backend.check_writable()
+        for run in self.runs:
+            run.catalog.emit = emit
+            run.backend._report_retries(partial(emit, "retried", None))
         self._fan_out = FanOut([run.catalog for run in self.runs])
         self.lineage = Lineage(self._fan_out)
         self._mirrored: Primary | None = None
@@ -112,6 +119,7 @@ class ReplicatedRun:
                 self._mirrored.committed(checkpoint.number, prunes)
         except Exception as error:
             logger.warning("%s is committed, but pruning failed: %s", checkpoint.path, error)
+            self.primary.catalog.emit("failed", None, f"prune failed after a save: {error}")
         for mirror in self._mirrors:
             mirror.committed()
 
@@ -131,8 +139,26 @@ class ReplicatedRun:
     def best(self, metric: str, mode: Mode = "min") -> Checkpoint | None:
         """The best by `metric`, leaving out those that were found damaged in every location."""
         check_ranking(metric, mode)
-        damaged = set.intersection(*(run.catalog.damage.numbers for run in self.runs))
-        return best_of([c for c in self.list() if c.number not in damaged], metric, mode)
+        search, intact = Search(best=metric, mode=mode), self._intact(self.list())
+        if (found := search.match(intact)) is None and intact:
+            logger.warning(
+                "%s. So best() gives None, which resume and load take for the newest. "
+                "find(best=...) raises instead",
+                search.why_none(intact, self.primary.backend.url),
+            )
+        return found
+
+    def find(self, search: Search) -> Checkpoint:
+        """A step means its checkpoint even if that is damaged. The best is the best intact one."""
+
+        def among(listed: Checkpoints) -> Checkpoints:
+            return listed if search.best is None else self._intact(listed)
+
+        listed = list_checkpoints(self._fan_out, lambda found: search.match(among(found)))
+        return search.require(among(listed), self.primary.backend.url)
+
+    def explaining_steps(self, number: int | Checkpoint) -> AbstractContextManager[None]:
+        return explaining_steps(self._fan_out, number)
 
     def follow(
         self,
@@ -287,6 +313,10 @@ class ReplicatedRun:
         self._fan_out.close()
         self.primary.close()
 
+    def _intact(self, checkpoints: Checkpoints) -> Checkpoints:
+        damaged = set.intersection(*(run.catalog.damage.numbers for run in self.runs))
+        return [checkpoint for checkpoint in checkpoints if checkpoint.number not in damaged]
+
     def _holders(
         self, asked: int | Checkpoint, like: CatalogEntry | None = None, *, listed: bool = False
     ) -> tuple[dict[Run, CatalogEntry], Answers[CatalogEntry]]:
@@ -337,8 +367,8 @@ def _verify(catalog: Catalog, entry: CatalogEntry, progress: Progress) -> None:
     try:
         with reading(entry.open(), catalog.config, progress) as reader:
             reader.verify()
-    except CorruptCheckpointError:
-        catalog.damage.add(entry.number)
+    except CorruptCheckpointError as error:
+        catalog.note_damage(entry.number, error)
         raise
 
 

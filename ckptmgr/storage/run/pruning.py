@@ -122,14 +122,13 @@ class Pruning:
         """Newest first, so that one which can never be deleted holds up no later prune."""
         if self._given is not None:
             self._given.before_removal(entries)
-        removed = [
-            entry.checkpoint
-            for entry in sorted(entries, key=lambda entry: -entry.number)
-            if remove_checkpoint(self._catalog, entry, self._names, by_rule=True)
-            and entry.checkpoint
-        ]
-        for checkpoint in removed:
-            logger.info("Pruned %s", checkpoint.path)
+        removed = []
+        for entry in sorted(entries, key=lambda entry: -entry.number):
+            is_gone = remove_checkpoint(self._catalog, entry, self._names, by_rule=True)
+            if is_gone and entry.checkpoint:
+                removed.append(entry.checkpoint)
+                logger.info("Pruned %s", entry.path)
+                self._catalog.emit("pruned", entry.checkpoint, f"Pruned {entry.path}")
         return removed[::-1]
 
     def _decide(self) -> tuple[list[int], list[int]]:
@@ -236,7 +235,7 @@ class Pruning:
                     reader.verify()
         except CorruptCheckpointError as error:
             logger.warning("A damaged checkpoint does not count towards the rule: %s", error)
-            self._catalog.damage.add(entry.number)
+            self._catalog.note_damage(entry.number, error)
         except UnsupportedFormatError:
             self._catalog.supported[entry.replica.manifest.id] = False
         except CheckpointNotFoundError:

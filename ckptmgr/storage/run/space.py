@@ -61,6 +61,7 @@ def make_room(
         logger.warning("Could not make room in %s: %s", run.backend.url, error)
     if freed:
         logger.warning("%s is full. Trying again without %s", run.backend.url, ", ".join(freed))
+        run.catalog.emit("retried", None, f"{run.backend.url} is full. Trying again with more room")
     return bool(freed)
 
 
