@@ -210,3 +210,21 @@ def listing(bench):
                     bench.figure(f"Requests in flight for {label}", requests * 0.03 / seconds)
                 else:
                     bench.figure(f"Requests of {label}", requests, at_most=50)
+        label = f"Requests in each interval of an idle follow among {count:,} checkpoints"
+        bench.figure(label, _idle_follow(store), at_most=3)
+
+
+def _idle_follow(store):
+    """A timeout below the interval makes two rounds: one at once, and one when it has run out."""
+    with (
+        store.behind_proxy() as (counted, proxy),
+        CheckpointManager(counted.url, **counted.kwargs, cache_dir=False) as manager,
+    ):
+        newest = manager.latest()
+        following = manager.follow(timeout=5, interval=10)
+        while next(following) != newest:
+            pass
+        proxy.log.clear()
+        if list(following):
+            raise RuntimeError("The run was not idle")
+        return len(proxy.log) / 2
