@@ -66,10 +66,12 @@ def test_a_number_that_is_a_step_says_so(cli, run_path, tmp_path):
         ["diff", run_path, 0, 300],
         ["rm", run_path, 300, "-y"],
         ["pin", run_path, 300],
+        ["score", run_path, 300, "wer=0.1"],
+        ["rollback", run_path, 300],
         ["cp", run_path, tmp_path / "copy", "--number", 300],
         ["export", run_path, tmp_path / "out.pt", "--number", 300],
     ):
-        assert cli(*words).is_error(1, "300 is a step", "checkpoint 3 was saved")
+        assert cli(*words).is_error(1, "300 is a step", "checkpoint 3 was saved", "with --step")
     assert "is a step" not in cli("show", run_path, 301).err
     assert "300 is a step" in cli("prune", run_path, "--keep-number", 300, "--dry-run").err
 
