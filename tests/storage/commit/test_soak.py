@@ -1,4 +1,4 @@
-"""The short, seeded version of `make soak`."""
+"""The short, seeded version of the kills of `make soak`."""
 
 import random
 import re
@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.soak import Soak, SoakError
+from tests.soak import SoakError
+from tests.soak.kills import Soak
 
 
 @pytest.mark.parametrize(("kind", "kills"), [("disk", 20), ("s3", 5)])

@@ -1,20 +1,16 @@
 """Kills saving processes at random moments, and checks that no acknowledged checkpoint is lost.
 
-Run it as `python -m tests.soak --kills 1000`. Each victim is forked from this process, resumes,
-and saves, pins, prunes and collects until it gets SIGKILL. It reports each save that returned.
+Each victim is forked from this process, resumes, and saves, pins, prunes and collects until it
+gets SIGKILL. It reports each save that returned.
 """
 
-import argparse
 import json
 import os
 import random
 import signal
-import sys
-import tempfile
 import time
 import traceback
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import count
@@ -23,7 +19,7 @@ from pathlib import Path
 import torch
 
 from ckptmgr import CheckpointManager, keep_last
-from tests.support import servers
+from tests.soak import SoakError
 from tests.support.runs import leftovers
 from tests.support.stores import Store
 
@@ -31,10 +27,6 @@ KEEP = 2
 # Several shards for each object, so that a kill can fall between two files.
 CONFIG = {"shard_size": 1 << 20}
 AUDIT_EVERY = 25
-
-
-class SoakError(AssertionError):
-    """A promise was broken."""
 
 
 def state_at(step):
@@ -204,30 +196,3 @@ def soak(store, kills, seed, cache):
     finally:
         run.close()
     return run.tally
-
-
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kills", type=int, default=1000, help="in all, shared among the stores")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--stores", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
-    options = parser.parse_args(arguments)
-    servers.isolate_environment()
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ckptmgr-soak-")))
-        stores = [
-            Store("disk", str(folder / "run"))
-            if kind == "disk"
-            else stack.enter_context(servers.minio()).store()
-            for kind in options.stores
-        ]
-        for index, store in enumerate(stores):
-            began, kills = time.monotonic(), len(range(index, options.kills, len(stores)))
-            tally = soak(store, kills, options.seed, folder / "cache")
-            summary = ", ".join(f"{amount} {what}" for what, amount in sorted(tally.items()))
-            print(f"{store.kind}: {summary}, in {time.monotonic() - began:.0f} s", flush=True)
-    print(f"No acknowledged checkpoint was lost in {options.kills} kills (seed {options.seed})")
-
-
-if __name__ == "__main__":
-    sys.exit(main())
