@@ -43,6 +43,7 @@ class Primary(ForkSafe):
         self.run = run
         self.lineage = lineage
         self.rule = rule
+        #: The numbers that this manager has deleted. A run that was wiped uses them again.
         self.deleted: set[int] = set()
         self.late_prunes = 0
         self.mirrors: list[Catalog] = []
@@ -67,7 +68,7 @@ class Primary(ForkSafe):
     def to_copy(self, names: Names) -> list[int]:
         """The numbers that the mirrors should hold, newest first."""
         damage = self.run.catalog.damage
-        passed = (damage.numbers - damage.unreported) | self.deleted
+        passed = damage.numbers - damage.unreported
         return sorted(names.finals - passed - self.losing(names), reverse=True)
 
     def losing(self, names: Names) -> set[int]:
@@ -292,7 +293,11 @@ class Mirror(ForkSafe):
         if newest < 0 or (ranking and any(loser.catalog is source for loser in ranking.losers)):
             self._newest, self._ahead = -1, self._find_outranked(ranking)
             return True
-        self._copied = {n: pin for n, pin in self._copied.copy().items() if n in theirs.finals}
+        self._copied = {
+            n: pin
+            for n, pin in self._copied.copy().items()
+            if n in theirs.finals and not self._was_replaced(n)
+        }
         self._ahead = self._find_ahead(ours, theirs)
         self._refused.discard(newest)
         if self._is_due(newest):
@@ -355,6 +360,11 @@ class Mirror(ForkSafe):
         entry = catalog.known.get(number)
         return (entry is not None and entry.exists) or catalog.look(number, names).exists
 
+    def _was_replaced(self, number: int) -> bool:
+        """Whether the two were last seen to hold different checkpoints under this number."""
+        entries = (run.catalog.known.get(number) for run in (self._primary.run, self.run))
+        return len({entry.checkpoint.id for entry in entries if entry and entry.checkpoint}) > 1
+
     def _is_due(self, number: int) -> bool:
         if number in self._refused:
             return False
@@ -403,14 +413,16 @@ class Mirror(ForkSafe):
         if entry.pinned and entry.checkpoint:
             self._unsure_pins[number] = entry.checkpoint.id
         if is_there(entry, there):
-            self._check_sizes(there)
+            # The pin comes first: a damaged copy may hold the only good bytes of another file.
             complete(entry, there, self.run)
+            self._check_sizes(there)
         else:
             copy = partial(self._copier.copy, entry, number, Progress(), self._make_room)
             copied = CancelScope(self._check_open).run(copy)
             self._has_copied = True
             # A delete that came meanwhile found nothing here to act on.
-            if number in self._primary.deleted:
+            source = self._primary.run.catalog
+            if number in self._primary.deleted and not are_copies(entry, source.look(number)):
                 self.run.unpin(number)
                 self.run.delete(number)
                 return

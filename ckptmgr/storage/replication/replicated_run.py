@@ -262,7 +262,7 @@ class ReplicatedRun:
         for mirror in self._mirrors:
             mirror.compare_again(as_number(number))
         # Every rank may pin, but only the one that commits may start the mirrors' copies.
-        if self._mirrored.has_committed and not self._is_losing(as_number(number)):
+        if self._mirrored.has_committed and self._is_mirrored(as_number(number)):
             for mirror in self._mirrors:
                 mirror.wake()
             return
@@ -349,10 +349,13 @@ class ReplicatedRun:
             except StorageError as error:
                 logger.warning("Could not merge the metrics of %s: %s", run.backend.url, error)
 
-    def _is_losing(self, number: int) -> bool:
-        """Whether the primary's checkpoint of this number is known to be on a losing branch."""
+    def _is_mirrored(self, number: int) -> bool:
+        """False if the primary's checkpoint is damaged or losing, so that no pass copies it."""
         catalog = self.primary.catalog
-        return self.lineage.branches(catalog).is_losing(catalog.look(number))
+        entry = catalog.look(number)
+        if entry.status != "ok" or number in catalog.damage.numbers:
+            return False
+        return not self.lineage.branches(catalog).is_losing(entry)
 
     def _pin_in_mirrors(self, asked: int | Checkpoint) -> None:
         holders, answers = self._holders(asked, listed=True)
