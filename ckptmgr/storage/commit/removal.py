@@ -140,8 +140,13 @@ def _mark(catalog: Catalog, number: int) -> str:
         with suppress(FileNotFoundError):
             if backend.read(path, 0, 64) == token.encode():
                 return path
-        path = f"{path}.{token}"
-        backend.write(path, token.encode())
+    except StorageError as error:
+        if not is_full(error):
+            raise
+    else:
+        return path
+    # Its name tells it from the others. Empty, it also fits on a full disk, which needs removals.
+    backend.write(path := f"{path}.{token}", b"")
     return path
 
 

@@ -16,7 +16,6 @@ from ckptmgr.storage.catalog.ranking import Branches
 from ckptmgr.storage.commit.claim import read_claim
 from ckptmgr.storage.commit.liveness import is_dead
 from ckptmgr.storage.run.run import Run
-from ckptmgr_aio.sizes import format_size
 
 logger = logging.getLogger(__name__)
 
@@ -92,7 +91,7 @@ def describe_leftovers(run: Run) -> str:
     if not found:
         return ""
     names = [
-        f"{run.backend.url_of(run.catalog.layout.tmp(left.number))} ({format_size(left.nbytes)}, "
+        f"{run.backend.url_of(run.catalog.layout.tmp(left.number))} ({left.nbytes:,} bytes, "
         f"by process {left.claim.get('pid', '?')!s:.20} on {left.claim.get('host', '?')!s:.100})"
         for left in found[:_MOST_NAMED]
     ]

@@ -101,11 +101,31 @@ def test_gc_works_on_a_disk_with_no_room_at_all(run, limit):
     assert holders(run) == {"checkpoint.0"}
 
 
+@pytest.mark.parametrize("backend", ["disk", "object"])
+def test_delete_and_prune_work_on_a_disk_where_no_byte_fits(tmp_path, monkeypatch, backend):
+    def sync(descriptor):
+        path = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
+        if path.is_file() and path.stat().st_size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with CheckpointManager(tmp_path, backend=backend) as manager:
+        for step in range(4):
+            manager.save({"step": step})
+        manager.pin(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", sync)
+            patch.setattr(os, "fdatasync", sync)
+            manager.delete(3)
+            assert [checkpoint.number for checkpoint in manager.prune(1)] == [1]
+        assert manager.save({"step": 4}).number == 4
+        assert [checkpoint.number for checkpoint in manager.list()] == [0, 2, 4]
+
+
 def test_a_writer_that_may_live_is_named_and_the_advice_works(run, limit):
     edit_claim(run, host="elsewhere")
     manager = CheckpointManager(run, keep=1)
     limit(run, 2.5 * SIZE)
-    named = f"{run}/checkpoint.1.tmp .* on elsewhere.*ckptmgr gc {run} --older-than 0"
+    named = f"{run}/checkpoint.1.tmp .40.,... bytes.* on elsewhere.*ckptmgr gc {run} --older-than 0"
     with pytest.raises(StorageError, match=f"No space left.*{named}") as error:
         manager.save(state(2))
     assert error.value.errno == errno.ENOSPC
