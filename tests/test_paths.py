@@ -28,6 +28,9 @@ MANGLED = {
     "registered scheme": lambda: Path("sqlite://files.db/run"),
     "unknown scheme": lambda: "out/tape://robot/run",
     "quoted local path": lambda: "'/data/run'",
+    "abspath of home": lambda: os.path.abspath("~/run"),
+    "quoted home": lambda: "'~/run'",
+    "space before home": lambda: " ~/run",
 }
 
 
@@ -134,10 +137,18 @@ def test_a_mangled_path_goes_on_with_a_warning_only_if_it_holds_a_run(run, cwd, 
     assert len(ckptmgr.copy_checkpoints(folder, cwd / "moved")) == 2
 
 
-@pytest.mark.parametrize("name", ["12:30:00", "lr:0.1/run", "trial:/run", "s3:v2", "a b/it's"])
+@pytest.mark.parametrize(
+    "name", ["12:30:00", "lr:0.1/run", "trial:/run", "s3:v2", "a b/it's", "a~/b"]
+)
 def test_other_names_with_a_colon_or_a_quote_are_ordinary(cwd, name, caplog):
     assert CheckpointManager(name).save({"x": 1}).path == f"{cwd}/{name}/checkpoint.0"
     assert not caplog.text
+
+
+@pytest.mark.parametrize("name", ["~/run", "file://~/run"])
+def test_a_path_that_starts_with_a_tilde_is_in_the_home_folder(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert CheckpointManager(name).save({"x": 1}).path == f"{tmp_path}/run/checkpoint.0"
 
 
 @pytest.mark.parametrize("cache_from", ["argument", "environment"])

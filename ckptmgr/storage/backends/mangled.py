@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 _SCHEME = re.compile(r"(?<![\w+.-])([A-Za-z][\w+.-]*):(?:(//)|(?=[/\\]|\Z))")
 # What is left in front of an absolute path that was quoted or padded.
 _STRAY = re.compile(r"(?:\A|/)([\s'\"]+)/")
+# A home folder that `abspath`, `join`, a quote or a space has kept from being expanded.
+_HOME = re.compile(r"(?:(?<!:/)/|\A(?!~))([\s'\"]*~)/")
 _NUMBERED = re.compile(r".+\.[0-9]+", re.DOTALL)
 
 
@@ -28,6 +30,8 @@ def mangling_in(path: str, backends: Collection[str] = ()) -> str | None:
             return f"has a folder named '{match[1]}:', so it was a {match[1].lower()}:// URL once"
     if stray := _STRAY.search(path):
         return f"has a folder named {stray[1]!r}, as a stray quote or space leaves it"
+    if home := _HOME.search(path):
+        return f"has a folder named {home[1]!r}, where the home folder was meant"
     return None
 
 
@@ -38,8 +42,8 @@ def refuse_mangled(given: str, folder: str, backends: Collection[str]) -> None:
         return
     if not _holds_a_run(folder):
         raise ConfigError(
-            f"The path is a local one, but it {sign}. Pass a URL as a plain string, with no quotes "
-            "or spaces around it, and not through abspath, join or pathlib"
+            f"The path is a local one, but it {sign}. Pass a URL or a path with ~ as a plain "
+            "string, with no quotes or spaces around it, and not through abspath, join or pathlib"
         )
     logger.warning(
         "%s is on this machine's disk, but it %s. It holds checkpoints, so the run goes on there. "
