@@ -27,6 +27,7 @@ class Model:
     def __init__(self, folder):
         self.nodes = [folder / f"node{index}" for index in range(3)]
         self.node, self.mirror = self.nodes[0], folder / "mirror"
+        self.is_mirror_down = False
         self.saves = {}
         #: By location, its copies when it was last looked at.
         self.held = {location: {} for location in (*self.nodes, self.mirror)}
@@ -39,7 +40,7 @@ class Model:
     @property
     def locations(self):
         """Those that the job sees."""
-        return self.node, self.mirror
+        return (self.node,) if self.is_mirror_down else (self.node, self.mirror)
 
     def copies(self, step):
         return [self.held[where][step] for where in self.locations if step in self.held[where]]

@@ -49,7 +49,7 @@ class Walk:
         return Job(self.model.node, [self.model.mirror])
 
     def start(self, node):
-        """Kill the job, and resume in a new process on `node`."""
+        """Kill the job, and resume in a new process on `node`. False if the job cannot go on."""
         model = self.model
         if self.job is not None:
             self.job.kill()
@@ -61,10 +61,14 @@ class Walk:
         require(model.held == before, "A resume changed the run")
         model.history = model.winning_history()
         self.generation_seen = max((head.generation for head in model.heads()), default=-1)
+        if expected is None and model.is_mirror_down:
+            require(outcome.error.startswith("Storage"), f"The mirror is down, but {outcome}")
+            return False
         if expected is None and model.heads():
             require(outcome.error.startswith("Corrupt"), f"All is damaged, but {outcome}")
             model.tally["runs with no sound checkpoint"] += 1
-            return self.start_afresh()
+            self.start_afresh()
+            return True
         found = outcome.error or (outcome.value and outcome.value[0])
         require(found == expected, f"The resume gave step {found}, and not {expected}")
         self.values = {name: next(self.serial) for name in FROZEN}
@@ -76,6 +80,7 @@ class Walk:
             model.tally["resumes that met two histories"] += is_split
             is_late = any(s > expected and model.copies(s) for s in model.history)
             model.tally["resumes that fell back"] += is_late
+        return True
 
     @step(30)
     def save(self, faults=None, *, job=None, values=None, may_fail=False, mirror_may_fail=False):
@@ -127,6 +132,24 @@ class Walk:
     @step(3)
     def restart_on_another_disk(self):
         self.start(self.chance.choice([n for n in self.model.nodes if n != self.model.node]))
+
+    @step(2)
+    def train_while_the_mirror_is_down(self):
+        """From any disk, however old. Its saves take numbers that the mirror may have too."""
+        model, unmounted = self.model, self.model.mirror.with_name("unmounted")
+        self.job.kill()
+        model.mirror.mkdir(exist_ok=True)
+        model.mirror.rename(unmounted)
+        model.mirror.symlink_to("nowhere")
+        model.is_mirror_down = True
+        if self.start(self.chance.choice(model.nodes)):
+            for _ in range(self.chance.randint(1, 3)):
+                self.save(mirror_may_fail=True)
+        self.job.kill()
+        model.mirror.unlink()
+        unmounted.rename(model.mirror)
+        model.is_mirror_down = False
+        self.start(self.chance.choice(model.nodes))
 
     @step(1)
     def lose_the_disk(self):
