@@ -10,6 +10,7 @@ from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.save.commit import Committer
 from ckptmgr.storage.backends import Backend
 from ckptmgr.storage.backends.disk import DiskBackend
+from ckptmgr.storage.catalog.fan_out import FanOut
 from ckptmgr.storage.catalog.names import is_marker
 from ckptmgr.storage.io.contents import reading
 from ckptmgr.storage.io.progress import Progress
@@ -118,7 +119,7 @@ class WatchedSource(MemorySource):
 def replicated_of(run, rule=None):
     """`run` as the primary of a manager that has no mirrors."""
     replicated = ReplicatedRun("memory://unused", keep=rule, config=run.config)
-    replicated.primary = run
+    replicated.primary, replicated._fan_out = run, FanOut([run.catalog])
     return replicated
 
 

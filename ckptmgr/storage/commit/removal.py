@@ -5,7 +5,7 @@ Whoever adds one of those acts first and then looks for `remove`. So at least on
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from contextlib import suppress
 
 from ckptmgr.errors import (
@@ -34,16 +34,16 @@ _TRASH = "removing."
 
 
 def remove_checkpoint(
-    catalog: Catalog, slot: CatalogEntry, names: Names, *, by_rule: bool = False
+    catalog: Catalog, slot: CatalogEntry, names: Names, decided_on: Set[str] | None = None
 ) -> bool:
     """Delete a checkpoint, unless it turns out to be pinned. `names` was listed before `slot`.
 
-    One that goes `by_rule` also stays if it has got metrics that the rule did not see.
+    A prune passes the records of late metrics that it `decided_on`, and withdraws if there is more.
     """
     number = slot.number
     marker = _mark(catalog, number)
     files = files_in(catalog, catalog.layout.final(number))
-    if PINNED in files or (by_rule and not record_names(files) <= slot.late.files):
+    if PINNED in files or (decided_on is not None and not record_names(files) <= decided_on):
         catalog.known.pop(number, None)
         _withdraw(catalog, number, marker)
         return False

@@ -36,8 +36,10 @@ from ckptmgr.storage.io.progress import Progress
 logger = logging.getLogger(__name__)
 
 # Limits on the checkpoints that a prune after a commit inspects, besides those that it removes.
-# The newest of those that stay, and the best of each `keep_best`:
+# The newest of those that stay:
 _KEEPERS = 8
+# The best of each `keep_best`:
+_BEST = 5
 # Those that turn out to be pinned or unreadable:
 _STUCK = 16
 # Those that were pinned or unreadable the last time. The next prune goes on with the others.
@@ -124,7 +126,7 @@ class Pruning:
             self._given.before_removal(entries)
         removed = []
         for entry in sorted(entries, key=lambda entry: -entry.number):
-            is_gone = remove_checkpoint(self._catalog, entry, self._names, by_rule=True)
+            is_gone = remove_checkpoint(self._catalog, entry, self._names, entry.late.files)
             if is_gone and entry.checkpoint:
                 removed.append(entry.checkpoint)
                 logger.info("Pruned %s", entry.path)
@@ -157,7 +159,7 @@ class Pruning:
     def _best(self, keepers: list[int]) -> set[int]:
         """Those whose scores push others out. A score may have been corrected since it was read."""
         entries = filter(None, map(self._entry, keepers))
-        return ranked_best(self._rule, [e.checkpoint for e in entries if e.checkpoint], _KEEPERS)
+        return ranked_best(self._rule, [e.checkpoint for e in entries if e.checkpoint], _BEST)
 
     def _losing(self) -> set[int]:
         entries = self._cached | self._fresh
