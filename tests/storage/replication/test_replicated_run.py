@@ -119,7 +119,7 @@ def test_verify_checks_the_newest_and_does_not_step_back(replicated):
 
 
 def test_a_failed_prune_warns_and_never_fails_the_save(disk_store, monkeypatch, caplog):
-    def deny(*args):
+    def deny(*args, **kwargs):
         raise StorageError("denied")
 
     replicated = ReplicatedRun(disk_store.url, keep=1, config=SERIAL)
