@@ -29,6 +29,8 @@ class Model:
         self.node, self.mirror = self.nodes[0], folder / "mirror"
         self.is_mirror_down = False
         self.saves = {}
+        #: The steps that another run saved in this one's place, while the job was running.
+        self.foreign = set()
         #: By location, its copies when it was last looked at.
         self.held = {location: {} for location in (*self.nodes, self.mirror)}
         #: By location and damaged content, how many more saves may still reuse that file.
@@ -56,11 +58,17 @@ class Model:
         return self.saves[max(tips)[1]].history if tips else frozenset()
 
     def resumable(self):
-        """The newest step of the winning history that has a sound copy of each file, or None."""
-        for step in sorted(self.winning_history(), reverse=True):
+        """What a resume may give: the newest of the winning history with a sound copy of each file.
+
+        None stands for no checkpoint. Another run's may have been taken for a losing branch.
+        """
+        history, allowed = self.winning_history(), []
+        for step in sorted(history, reverse=True):
             if (copies := self.copies(step)) and not set.intersection(*map(self.damage, copies)):
-                return step
-        return None
+                allowed.append(step)
+                if step not in self.foreign or step == max(history):
+                    return allowed
+        return [*allowed, None]
 
     def damage(self, copy):
         """The names of its files in which a bit was flipped."""

@@ -20,9 +20,10 @@ from tests.soak.disks import flip_bit, space_used
 from tests.soak.job import FROZEN, LENGTH, REVERIFY_EVERY, Faults, Job, objects, payload
 from tests.soak.model import Model, Save
 
-# A checkpoint's shards with their headers, and the syncs of a save with its copy and its prunes.
+# A checkpoint's shards with their headers.
 _CHECKPOINT_BYTES = 3 * (4 * LENGTH + 150)
-_SYNCS = 70
+# Roughly the syncs of a save up to its publish, and with its copy and its prunes.
+_SYNCS_TO_PUBLISH, _SYNCS = 16, 70
 
 
 def step(weight):
@@ -56,29 +57,30 @@ class Walk:
         model.node, model.history = node, frozenset()
         model.flipped = dict.fromkeys(model.flipped, 0)
         self.job, before = self.new_job(), dict(model.held)
-        outcome, expected = self.job.order("resume"), model.resumable()
+        outcome, allowed = self.job.order("resume"), model.resumable()
+        found = outcome.value and outcome.value[0]
+        require(found in allowed, f"The resume gave step {found}, not {allowed}. {outcome.error}")
         model.check()
         require(model.held == before, "A resume changed the run")
         model.history = model.winning_history()
         self.generation_seen = max((head.generation for head in model.heads()), default=-1)
-        if expected is None and model.is_mirror_down:
+        if found is None and model.is_mirror_down:
             require(outcome.error.startswith("Storage"), f"The mirror is down, but {outcome}")
             return False
-        if expected is None and model.heads():
+        if found is None and model.heads():
             require(outcome.error.startswith("Corrupt"), f"All is damaged, but {outcome}")
             model.tally["runs with no sound checkpoint"] += 1
             self.start_afresh()
             return True
-        found = outcome.error or (outcome.value and outcome.value[0])
-        require(found == expected, f"The resume gave step {found}, and not {expected}")
+        require(not outcome.error, outcome.error)
         self.values = {name: next(self.serial) for name in FROZEN}
-        if expected is not None:
-            self.values = model.saves[expected].values
+        if found is not None:
+            self.values = model.saves[found].values
             right = {name: payload(value) for name, value in self.values.items()}
-            require(outcome.value[1] == right, f"The resume of step {expected} gave wrong values")
+            require(outcome.value[1] == right, f"The resume of step {found} gave wrong values")
             is_split = any(head.step not in model.history for head in model.heads())
             model.tally["resumes that met two histories"] += is_split
-            is_late = any(s > expected and model.copies(s) for s in model.history)
+            is_late = any(s > found and model.copies(s) for s in model.history)
             model.tally["resumes that fell back"] += is_late
         return True
 
@@ -121,7 +123,8 @@ class Walk:
 
     @step(4)
     def kill_during_a_save(self):
-        outcome = self.save(Faults(kill_at=self.chance.randint(1, _SYNCS)))
+        syncs = self.chance.choice([_SYNCS_TO_PUBLISH, _SYNCS])
+        outcome = self.save(Faults(kill_at=self.chance.randint(1, syncs)))
         self.model.tally["kills during a save or a copy"] += outcome.killed
         self.start(self.chance.choice([self.model.node] * 3 + self.model.nodes))
 
@@ -166,9 +169,10 @@ class Walk:
         """It fails, unless a prune that is overdue makes room."""
         self.save(Faults({self.model.node: self.room(self.model.node)}), may_fail=True)
 
-    @step(4)
+    @step(3)
     def save_with_room_for_one_more(self):
-        """Whatever killed writers left must give way."""
+        """It reuses nothing, so whatever killed writers left must give way."""
+        self.values = {name: next(self.serial) for name in FROZEN}
         self.save(Faults({self.model.node: self.room(self.model.node) + _CHECKPOINT_BYTES}))
 
     @step(5)
@@ -202,6 +206,7 @@ class Walk:
         other = self.new_job()
         try:
             self.save(job=other, values={name: next(self.serial) for name in FROZEN})
+            model.foreign |= model.history
         finally:
             other.kill()
 
