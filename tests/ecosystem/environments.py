@@ -83,4 +83,21 @@ ENVIRONMENTS = {
         pip=(*OTHERS, *TOOLS),
         tests=("tests/gpu", *CORE),
     ),
+    "torchtitan": Environment(
+        pip=(
+            "datasets==4.7.0",
+            "dill==0.4.0",
+            "docstring_parser==0.18.0",
+            "multiprocess==0.70.18",
+            "pandas==3.1.2",
+            "spmd_types==0.2.3",
+            "tensorboard==2.22.0",
+            "absl-py==2.5.1",
+            "torchtitan==0.3.0",
+            "triton==3.9.0",
+            "typeguard==4.7.0",
+            "tyro==1.0.17",
+        ),
+        tests=("tests/ecosystem/with_torchtitan",),
+    ),
 }
