@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cached_property
@@ -152,12 +152,12 @@ class Origin:
         with closing(self._open(folder)) as backend:
             return bool(name) and has_file(backend, name)
 
-    def resume(self, objs: Any) -> Checkpoint | None:
+    def resume(self, objs: Any, strict: bool | Collection[str] = True) -> Checkpoint | None:
         """Collective. Load the checkpoint, or the run's newest, into `objs`. Raises if none."""
         if self.own is not None:
-            return self._manager.resume(objs, self.own)
+            return self._manager.resume(objs, self.own, strict=strict)
         group = self._manager._context.process_group
-        return restore(self.url, objs, process_group=group, **self._read_options())
+        return restore(self.url, objs, strict=strict, process_group=group, **self._read_options())
 
     def load(self, keys: list[str] | None = None) -> dict[str, Any]:
         """The objects of the checkpoint, or of the run's newest, on this rank alone."""
