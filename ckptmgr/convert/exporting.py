@@ -23,6 +23,7 @@ from ckptmgr.convert.weights import Weights, earlier_checkpoints, float_dtype
 from ckptmgr.errors import ConfigError, UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
+from ckptmgr.format.engines import WEIGHTS, engine_parts
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.load import key_paths
 from ckptmgr.pipeline.load.checkpoint_reader import contents_of, open_exactly
@@ -112,6 +113,7 @@ def export_checkpoint(
             _warn_of_refusals(value, key)
         else:
             key = _model_in(contents) if key is None else key
+            key += f"/{WEIGHTS}" * bool(engine_parts(contents.objects.get(key)))
             weights = blend(leaves := contents.leaves(key))
             tensors = _tensors(contents, key, leaves, weights)
             bar = Progress(progress)
@@ -171,7 +173,7 @@ def _model_in(contents: Contents) -> str:
 
 
 def _is_module(node: Any) -> bool:
-    return type(node) is list and node[0] == "module"
+    return type(node) is list and (node[0] == "module" or bool(engine_parts(node)))
 
 
 def _tensors(contents: Contents, chosen: str, items: list[SavedLeaf], weights: Weights) -> Tensors:

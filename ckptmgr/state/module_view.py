@@ -43,7 +43,14 @@ class ModuleView:
             _detach(self.raw_state)
         self.parts = [Part(module, "", "", "")]
         self.has_wrappers = False
+        self.partitions: Mapping[str, Any] = {}
         self._survey(module, "", "", "")
+
+    def use_partitions(self, partitions: Mapping[str, Any]) -> None:
+        """Put this rank's parts, by clean key, in place of parameters that are placeholders."""
+        if partitions:
+            self.partitions = partitions
+            self.state = {key: partitions.get(key, value) for key, value in self.state.items()}
 
     def _wrapped(self, module: nn.Module) -> str | None:
         """The attribute in which a wrapper keeps its module."""

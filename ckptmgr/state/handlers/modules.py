@@ -13,6 +13,7 @@ from ckptmgr._compat import bitsandbytes
 from ckptmgr._compat import torch as compat
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
+from ckptmgr.format.engines import WEIGHTS, engine_parts
 from ckptmgr.state.handler import BY_TAG, is_tensor
 from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, register
 from ckptmgr.state.handlers.state_dicts import StateDictHandler, refuse_deepspeed
@@ -39,24 +40,7 @@ class ModuleHandler(StateDictHandler):
         return isinstance(value, nn.Module)
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
-        view = encoder.objects.view(value)
-        if not isinstance(view.raw_state, Mapping):
-            return ["state", encoder.node(view.raw_state, path)]
-        state, nodes = view.state, []
-        is_plain = are_plain_keys(state)
-        keys = state if is_plain else [encoder.key(key, path) for key in state]
-        for key, item in zip(keys, state.values(), strict=True):
-            at = f"{path}/{key if type(key) is str else tree.escape(tree.label(key))}"
-            if type(item) is torch.nn.Parameter:
-                nodes.append(encoder.tensor(item, at, False, not item.requires_grad))
-            elif is_tensor(item) and type(key) is str and not compat.is_extra_state(key):
-                frozen = key in view.parameters and not view.parameters[key].requires_grad
-                nodes.append(encoder.tensor(item, at, key in view.buffer_keys, frozen))
-            else:
-                nodes.append(encoder.node(item, at))
-        items = zip(keys, nodes, strict=True)
-        entries = dict(items) if is_plain else tree.entries_of(list(items))
-        return ["module", entries, _encode_metadata(encoder, view.clean_metadata(), path)]
+        return module_node(encoder, encoder.objects.view(value), path)
 
     def merge(self, held: NodesByRank, path: str) -> Node:
         entries = merge_entries(argument(held, 1), path, union=True)
@@ -74,13 +58,37 @@ class ModuleHandler(StateDictHandler):
     def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
         view = plan.objects.view(live)
         if isinstance(view.raw_state, Mapping):
-            _plan_module(plan, node[1] if tree.tag_of(node) == "state" else node, path, view)
+            refuse_deepspeed([part.module for part in view.parts], path)
+            if engine := engine_parts(node):
+                node = engine[WEIGHTS]
+            plan_module(plan, node[1] if tree.tag_of(node) == "state" else node, path, view)
         else:
             super().plan_load(plan, node, path, live)
 
     def assign(self, plan: RestorePlan, state: Any, path: str, live: Any) -> None:
         view = ModuleView(live)
         as_caller(view.module.load_state_dict, view.with_wrappers(state), inference=False)
+
+
+def module_node(encoder: Encoder, view: ModuleView, path: str) -> Node:
+    """The node of a module's state dict."""
+    if not isinstance(view.raw_state, Mapping):
+        return ["state", encoder.node(view.raw_state, path)]
+    state, nodes = view.state, []
+    is_plain = are_plain_keys(state)
+    keys = state if is_plain else [encoder.key(key, path) for key in state]
+    for key, item in zip(keys, state.values(), strict=True):
+        at = f"{path}/{key if type(key) is str else tree.escape(tree.label(key))}"
+        if type(item) is torch.nn.Parameter:
+            nodes.append(encoder.tensor(item, at, False, not item.requires_grad))
+        elif is_tensor(item) and type(key) is str and not compat.is_extra_state(key):
+            frozen = key in view.parameters and not view.parameters[key].requires_grad
+            nodes.append(encoder.tensor(item, at, key in view.buffer_keys, frozen))
+        else:
+            nodes.append(encoder.node(item, at))
+    items = zip(keys, nodes, strict=True)
+    entries = dict(items) if is_plain else tree.entries_of(list(items))
+    return ["module", entries, _encode_metadata(encoder, view.clean_metadata(), path)]
 
 
 def _encode_metadata(encoder: Encoder, metadata: Any, path: str) -> Node:
@@ -100,7 +108,7 @@ def _is_version(value: Any) -> bool:
     return type(value) is int and 0 <= value < 1 << 31
 
 
-def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> None:
+def plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> None:
     """`node` may also be any mapping, such as a state dict that was imported."""
     if tree.tag_of(node) not in tree.MAPPINGS:
         raise plan.mismatch(path, "is not a state dict, but the target is a module")
@@ -109,7 +117,6 @@ def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> 
             f"Cannot resume into {path!r}: its FullyShardedDataParallel (FSDP1) gives a state dict "
             "on rank 0 only, so the others would load nothing. Resume with rank0_only=False."
         )
-    refuse_deepspeed([part.module for part in view.parts], path)
     saved = node[1]
     if type(saved) is not dict:
         saved = {plan.key(key, path): item for key, item in tree.pairs(saved)}
@@ -131,6 +138,8 @@ def _plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> 
     plan.matched(path, "keys", len(values), missing, extra)
     if view.only_copies() and all(value is live[key] for key, value in values.items()):
         return
+    if view.partitions:  # they are filled, and the module would copy them into placeholders
+        values = {key: value for key, value in values.items() if key not in view.partitions}
     if view.has_wrappers:
         values = {view.raw_keys[key]: value for key, value in values.items()}
     for key in extra:

@@ -120,9 +120,9 @@ def refuse_deepspeed(modules: list[nn.Module], path: str) -> None:
     if deepspeed.manages_weights(modules):
         raise UnsupportedTypeError(
             f"Cannot resume into {path!r}: DeepSpeed keeps its own copies or partitions of these "
-            "weights, and its next step would overwrite what a resume loads. Use "
-            "engine.save_checkpoint and engine.load_checkpoint, or to load only the weights, "
-            "resume into the module before deepspeed.initialize and outside zero.Init."
+            "weights, and its next step would overwrite what a resume loads. Put the engine "
+            "itself in objs, or resume into the module before deepspeed.initialize and outside "
+            "zero.Init."
         )
 
 

@@ -83,7 +83,7 @@ class TensorList:
         if self._is_partitioned(value, path):
             raise UnsupportedTypeError(
                 f"Cannot save {path!r}: DeepSpeed's ZeRO-3 has partitioned it, and left an empty "
-                "placeholder. Use engine.save_checkpoint, or to keep only the weights, save "
+                "placeholder. Put the engine in objs, or to keep only the weights, save "
                 "within deepspeed.zero.GatheredParameters(model.parameters())."
             )
         local, shape, blocks = local_blocks(value, per_rank=self.per_rank)

@@ -98,31 +98,8 @@ class OptimizerPlan:
         return names
 
     def _options(self, index: int, saved: list[dict[str, Node]]) -> Any:
-        """A group's saved options, or None to keep those that it has."""
-        plan, path = self._plan, f"{self._path}/param_groups/{index}"
-        if not saved:
-            return None
-        if differing := [
-            key
-            for other in saved[1:]
-            for key in sorted(saved[0].keys() | other.keys())
-            if not tree.same(saved[0].get(key), other.get(key))
-        ]:
-            plan.problem(
-                f"{path!r} joins parameters that were saved with different {listed(differing[:1])}"
-            )
-            return None
-        old = self._old["param_groups"][index]
-        needed = getattr(self._optimizer, "defaults", {}).keys() - saved[0].keys()
-        foreign = saved[0].keys() - old.keys() - _FROM_SCHEDULERS
-        # Another torch version may add or lack options. Both at once means another optimizer.
-        if needed - {"differentiable"} and foreign:
-            raise plan.mismatch(
-                path,
-                f"is of another kind of optimizer: it has {listed(sorted(foreign))}, and lacks "
-                f"{listed(sorted(needed))}",
-            )
-        return plan.value(["dict", saved[0]], path, old)
+        path, old = f"{self._path}/param_groups/{index}", self._old["param_groups"]
+        return group_options(self._plan, path, self._optimizer, old[index], saved)
 
     def _check(self, at: int, name: str, record: list[Any], state: Node) -> None:
         parameter, shape = self._parameters[at], record[1]
@@ -197,6 +174,34 @@ class OptimizerPlan:
                 and (not saved.is_floating_point() or saved.itemsize > loaded.itemsize)
             ):
                 own[key] = saved.to(loaded.device)  # type: ignore[index]
+
+
+def group_options(
+    plan: RestorePlan, path: str, optimizer: Any, old: dict[str, Any], saved: list[dict[str, Node]]
+) -> Any:
+    """A group's saved options, or None to keep the `old` ones."""
+    if not saved:
+        return None
+    if differing := [
+        key
+        for other in saved[1:]
+        for key in sorted(saved[0].keys() | other.keys())
+        if not tree.same(saved[0].get(key), other.get(key))
+    ]:
+        plan.problem(
+            f"{path!r} joins parameters that were saved with different {listed(differing[:1])}"
+        )
+        return None
+    needed = getattr(optimizer, "defaults", {}).keys() - saved[0].keys()
+    foreign = saved[0].keys() - old.keys() - _FROM_SCHEDULERS
+    # Another torch version may add or lack options. Both at once means another optimizer.
+    if needed - {"differentiable"} and foreign:
+        raise plan.mismatch(
+            path,
+            f"is of another kind of optimizer: it has {listed(sorted(foreign))}, and lacks "
+            f"{listed(sorted(needed))}",
+        )
+    return plan.value(["dict", saved[0]], path, old)
 
 
 def _entries(state: dict[int, Any], test: Callable[[Any], bool]) -> Iterator[tuple[int, Any, Any]]:
