@@ -152,6 +152,9 @@ class Pruning:
             keepers |= self._select(sure)
         # A damaged checkpoint displaces no other, but stays as long as an intact one would.
         others = self._select(there) if len(there) > len(intact) else set()
+        if self._saw_nan(last_good):
+            # A damaged one is then all that is left of the good weights, and may yet be mended.
+            others.update([n for n in there if not self._saw_nan(n)][-1:])
         kept = keepers | others | {there[-1], *self._spare}
         ordered = [last_good, *sorted(keepers - {last_good}, reverse=True)]
         return ordered, [n for n in reversed(numbers) if n not in kept]

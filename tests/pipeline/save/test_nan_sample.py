@@ -147,6 +147,13 @@ def test_a_damaged_checkpoint_is_not_the_last_good_one(tmp_path):
     assert save_series(manager, "") == [1, 4]
 
 
+def test_the_only_checkpoint_without_nan_stays_though_it_is_damaged(tmp_path):
+    manager = CheckpointManager(tmp_path)
+    save_series(manager, "gnn")
+    next((tmp_path / "checkpoint.0").glob("*.safetensors")).unlink()
+    assert [checkpoint.number for checkpoint in manager.prune(1)] == [1]
+
+
 def _on_ranks(rank, folder):
     from torch.distributed.fsdp import fully_shard
 
