@@ -93,7 +93,6 @@ def unsupported_features(engine: Any) -> list[str]:
         "offloading": any(each is not None and each.device != "none" for each in offloads),
         "offload_states": getattr(engine.optimizer, "offloaded_states", None),
         "ZeRO++": engine.zero_hpz_partition_size() > 1 or is_quantized,
-        "MiCS": _ask(engine, "mics_shard_size") > 0,
         "Muon": any(getattr(each, "use_muon", False) for each in engine.module.parameters()),
         "DeepCompile": _ask(engine, "is_deepcompile_enabled"),
         "curriculum learning": _ask(engine, "curriculum_learning_enabled"),

@@ -71,7 +71,7 @@ ENVIRONMENTS = {
             "ninja==1.13.2",
             "py-cpuinfo==9.0.0",
         ),
-        tests=("tests/ecosystem/with_deepspeed",),
+        tests=("tests/ecosystem/with_deepspeed", "tests/compat/test_deepspeed.py"),
     ),
     "lowest": Environment(
         conda=("python=3.10", f"pytorch={TORCH.partition('>=')[2]}=cpu_generic*"),
