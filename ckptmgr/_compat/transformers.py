@@ -12,6 +12,13 @@ METHODS = {
     "end_step": "_maybe_log_save_evaluate",
     "write": "_save_checkpoint",
     "finalize": "_finalize_training",
+    "count_steps": "set_initial_training_values",
+    "init_state": "_init_training_state",
+    "prepare": "_prepare_for_training",
+    "write_model": "save_model",
+    "write_optimizer": "_save_optimizer_and_scheduler",
+    "load_model": "_load_from_checkpoint",
+    "load_best": "_load_best_model",
 }
 
 
@@ -27,3 +34,8 @@ def wrap_methods(trainer: Any, **wrappers: Callable[..., Any]) -> None:
         )
     for key, wrapper in wrappers.items():
         setattr(trainer, METHODS[key], partial(wrapper, getattr(trainer, METHODS[key])))
+
+
+def method(trainer: Any, key: str) -> Any:
+    """A method of a trainer or of its class, by its key in `METHODS`."""
+    return getattr(trainer, METHODS[key])

@@ -8,6 +8,8 @@
 - `protection`: keeps an export out of checkpoints' folders.
 - `outputs`: writes an export atomically. `inputs`: makes an import's files local.
 - `foreign`: detects the format of a file or folder.
+- `model_folder`: the configuration, tokenizer and adapters that go into an exported folder.
+- `trainer_folder`: a folder of Transformers' `Trainer` as the objects of an import.
 - `safetensors_file`, `torch_file`, `dcp`: one format each.
 """
 

@@ -14,16 +14,18 @@ import torch
 from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.config.values import size
 from ckptmgr.convert.arguments import check_flags, split
+from ckptmgr.convert.model_folder import ADAPTER_WEIGHTS, ModelFolder, model_folder, pretrained_in
 from ckptmgr.convert.outputs import Output, Stream
 from ckptmgr.convert.protection import refuse_checkpoint_folder
 from ckptmgr.convert.safe_load import refused_keys
-from ckptmgr.convert.safetensors_file import CODES, METADATA, encode_header
+from ckptmgr.convert.safetensors_file import encode_header
 from ckptmgr.convert.torch_values import load_for_export
 from ckptmgr.convert.weights import Weights, earlier_checkpoints, float_dtype
 from ckptmgr.errors import ConfigError, UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.format.engines import WEIGHTS, engine_parts
+from ckptmgr.format.safetensors_header import CODES, METADATA
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.load import key_paths
 from ckptmgr.pipeline.load.checkpoint_reader import contents_of, open_exactly
@@ -69,6 +71,7 @@ def export_checkpoint(
     A `target` that ends in `.safetensors` or `.pt` becomes such a file. Any other becomes a folder
     of shards with the index that `from_pretrained` reads. `key` names the object or key path to
     take: by default all for `.pt`, and else the model. Returns the checkpoint that was exported.
+    The folder of a Trainer's run, or of a `Pretrained`, also gets the configuration and tokenizer.
 
     `dtype` casts the floating-point tensors. `average` averages them over that many checkpoints,
     which end with the chosen one. `tied_once` writes a tied weight under its first name alone.
@@ -113,11 +116,17 @@ def export_checkpoint(
             _warn_of_refusals(value, key)
         else:
             key = _model_in(contents) if key is None else key
+            rest = model_folder(contents, key, cast_to) if form == "folder" else ModelFolder()
+            if cast_to or earlier:
+                rest.refuse_conversion()
+            if rest.is_whole:
+                output.write_folder([], lambda names: b"", rest.files)
+                return reader.checkpoint
             key += f"/{WEIGHTS}" * bool(engine_parts(contents.objects.get(key)))
-            weights = blend(leaves := contents.leaves(key))
+            weights = blend(leaves := rest.weights_among(contents, key))
             tensors = _tensors(contents, key, leaves, weights)
             bar = Progress(progress)
-            _write_tensors(weights, tensors, tied_once, output, shard_size, settings, bar)
+            _write_tensors(weights, tensors, tied_once, output, shard_size, settings, bar, rest)
     return reader.checkpoint
 
 
@@ -160,10 +169,11 @@ def _torch_save(value: Any, config: CheckpointConfig, writer: Writer) -> None:
 
 
 def _model_in(contents: Contents) -> str:
-    """The object named "model", else the only module, else the only object."""
+    """The object named "model", else the only `Pretrained`, the only module, or the only object."""
     objects = contents.objects
     modules = [name for name, node in objects.items() if node and _is_module(node)]
-    for names in ([name for name in objects if name == "model"], modules, list(objects)):
+    named = [name for name in objects if name == "model"]
+    for names in (named, pretrained_in(contents), modules, list(objects)):
         if len(names) == 1:
             return names[0]
     raise ConfigError(
@@ -214,6 +224,7 @@ def _write_tensors(
     shard_size: int | None,
     config: CheckpointConfig,
     progress: Progress,
+    rest: ModelFolder,
 ) -> None:
     # By default a tie is written under each name: which one a loader needs depends on the model.
     first: dict[SavedTensor, str] = {}
@@ -230,20 +241,28 @@ def _write_tensors(
             yield flat.view(torch.uint8).numpy().data
             progress.advance(flat.nbytes)
 
-    def stream(group: Tensors) -> Stream:
+    def stream(group: Tensors, saved: Tensors = tensors) -> Stream:
         # Widest elements first: the format allows no padding, and this aligns every tensor.
         group = dict(sorted(group.items(), key=lambda item: -item[1].itemsize))
         noted = {key: to for key, to in ties.items() if (to if key in left_out else key) in group}
         header = encode_header(group, noted)
         nbytes = sum(tensor.nbytes for tensor in group.values())
-        return Stream(len(header) + nbytes, partial(parts, header, [tensors[k] for k in group]))
+        return Stream(len(header) + nbytes, partial(parts, header, [saved[k] for k in group]))
 
     with progress.bar("Exporting", total):
         if shard_size is None:
             output.stream_file(stream(written))
+        elif rest.is_adapter:
+            # PEFT reads one file for each adapter, and no index.
+            files = dict(rest.files)
+            for file, keys in (rest.adapters or {ADAPTER_WEIGHTS: {k: k for k in tensors}}).items():
+                own = {key: tensors[saved_as] for key, saved_as in keys.items()}
+                files[file] = stream({key: weights.written(t) for key, t in own.items()}, own)
+            output.write_folder([], lambda names: b"", files)
         else:
             groups = _groups(written, shard_size)
-            output.write_folder([stream(g) for g in groups], partial(_index, groups, total))
+            shards = [stream(group) for group in groups]
+            output.write_folder(shards, partial(_index, groups, total), rest.files)
     weights.warn_of_overflow()
 
 

@@ -1,6 +1,7 @@
 """Tells which foreign format a file or folder has, and reads it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -54,17 +55,32 @@ def read_folder(inputs: Inputs, allow_pickle: bool) -> Any:
         return load_dcp(inputs, _DCP_METADATA)
     if MANIFEST in names and "index.json" in names:
         raise ConfigError(f"{url} is a checkpoint already. Copy it with `ckptmgr cp`")
-    found = (
-        [name for name in _USUAL if name in names][:1]
-        or [name for name in names if name.endswith(f".safetensors{_INDEX}")]
-        or [name for name in names if name.endswith(".safetensors")]
-    )
+    found = _candidates(names)
     if len(found) != 1:
         raise ConfigError(
             f"{url} is no DCP folder, and has no one safetensors file or index: it holds "
             f"{listed(found or names)}. Name the file to import"
         )
     return read_file(inputs, found[0], allow_pickle)
+
+
+def weight_files(names: Sequence[str]) -> list[str]:
+    """The file that has a folder's weights and, if that is an index, its shards. Or nothing."""
+    if len(found := _candidates(names)) != 1:
+        return []
+    if not found[0].endswith(_INDEX):
+        return found
+    stem, _, suffix = found[0].removesuffix(_INDEX).rpartition(".")
+    shard = re.compile(rf"{re.escape(stem)}-\d+-of-\d+\.{re.escape(suffix)}")
+    return [*found, *filter(shard.fullmatch, names)]
+
+
+def _candidates(names: Sequence[str]) -> list[str]:
+    return (
+        [name for name in _USUAL if name in names][:1]
+        or [name for name in names if name.endswith(f".safetensors{_INDEX}")]
+        or [name for name in names if name.endswith(".safetensors")]
+    )
 
 
 def read_file(inputs: Inputs, name: str, allow_pickle: bool) -> Any:

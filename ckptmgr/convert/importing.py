@@ -13,6 +13,7 @@ from ckptmgr.config import read_config
 from ckptmgr.convert.arguments import check_flags, has_file, split
 from ckptmgr.convert.foreign import read_file, read_folder
 from ckptmgr.convert.inputs import Inputs
+from ckptmgr.convert.trainer_folder import is_trainer_folder, read_trainer_folder
 from ckptmgr.errors import ConfigError, CorruptCheckpointError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
@@ -48,6 +49,8 @@ def import_checkpoint(
     A bare state dict becomes the object "model", and each entry of another dict an object of its
     own. With `name`, all of it becomes one object. `strip_prefix` is taken off the keys of state
     dicts. `allow_pickle` lets the source run code, and DCP needs it. Returns the new checkpoint.
+
+    Of a folder of Transformers' `Trainer` it keeps everything, so that the adapter resumes it.
     """
     check_flags(allow_pickle=allow_pickle, progress=progress)
     for option, text in (("name", name), ("strip_prefix", strip_prefix)):
@@ -75,19 +78,28 @@ def import_checkpoint(
         folder, file = split(source)
         backend = opened(folder)
         url = backend.url_of(file)
+        trainer = None
         if file and has_file(backend, file):
             value = read_file(
                 Inputs(backend, settings, Progress(progress), stack), file, allow_pickle
             )
         else:
             inputs = Inputs(opened(source), settings, Progress(progress), stack)
-            value = read_folder(inputs, allow_pickle)
+            if is_trainer_folder(inputs):
+                trainer = read_trainer_folder(inputs, allow_pickle)
+            value = trainer.weights if trainer else read_folder(inputs, allow_pickle)
         if isinstance(value, Mapping) and not value:
             raise CorruptCheckpointError(f"{url} holds nothing to import. Check the path")
         _strip(value, strip_prefix, url)
+        objs, found_step = _objects(value, name), _step_in(value)
+        if trainer:
+            objs = {} if value is None else objs
+            objs |= {key: each for key, each in trainer.others.items() if key not in objs}
+            found_step = trainer.step
         return manager.save(
-            _objects(value, name),
-            step=_step_in(value) if step is None else step,
+            objs,
+            step=found_step if step is None else step,
+            metrics=trainer.metrics if trainer else None,
             metadata={"imported_from": url if tree.is_text(url) else ascii(url)},
         )
 

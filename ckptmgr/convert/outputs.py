@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -85,32 +85,46 @@ class Output:
 
             self.stream_file(Stream(path.stat().st_size, parts))
 
-    def write_folder(self, shards: Sequence[Stream], index: Callable[[list[str]], bytes]) -> None:
-        """Store shards, and last the index that `index` makes from their names."""
-        old = self.check_folder()
+    def write_folder(
+        self,
+        shards: Sequence[Stream],
+        index: Callable[[list[str]], bytes],
+        files: Mapping[str, Stream] | None = None,
+    ) -> None:
+        """Store shards, other `files` in their order, and last the index of the shards' names.
+
+        With no shards there is no index.
+        """
+        old, files = self.check_folder(), files or {}
         names = _shard_names(len(shards), old)
         # A folder that is there may be a mount, a link or someone's working folder, so it stays.
         if self._backend.local_path is not None and not self._is_local(os.path.lexists):
-            self._stage_folder(self._backend.local_path, names, shards, index(names))
+            streams = {**dict(zip(names, shards, strict=True)), **files}
+            self._stage_folder(self._backend.local_path, streams, index(names) if names else None)
             return
         with ExitStack() as undo:
             for name, shard in zip(names, shards, strict=True):
                 self._put(join(self._name, name), shard, replace=False)
                 undo.callback(self._remove_quietly, join(self._name, name))
+            for name, stream in files.items():
+                self._put(join(self._name, name), stream, self._overwrite)
+                if name.partition("/")[0] not in old:
+                    undo.callback(self._remove_quietly, join(self._name, name))
             # Once the index is tried it may be there, and then it needs its shards.
             undo.pop_all()
+        if not names:
+            return
         self._put_index(join(self._name, WEIGHTS_INDEX), index(names))
         for name in sorted(filter(_WEIGHTS.fullmatch, old), reverse=True):
             self._backend.remove(join(self._name, name))
 
-    def _stage_folder(
-        self, root: Path, names: Sequence[str], shards: Sequence[Stream], index: bytes
-    ) -> None:
+    def _stage_folder(self, root: Path, streams: Mapping[str, Stream], index: bytes | None) -> None:
         staging = scratch_name()
         try:
-            for name, shard in zip(names, shards, strict=True):
-                self._put(join(staging, name), shard, replace=False)
-            self._backend.write(join(staging, WEIGHTS_INDEX), index)
+            for name, stream in streams.items():
+                self._put(join(staging, name), stream, replace=False)
+            if index is not None:
+                self._backend.write(join(staging, WEIGHTS_INDEX), index)
             self._backend.rename(staging, self._name)
         except FileExistsError:
             raise self._taken() from None

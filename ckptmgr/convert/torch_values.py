@@ -8,6 +8,7 @@ import msgspec
 
 from ckptmgr.convert.weights import Weights
 from ckptmgr.errors import StateMismatchError
+from ckptmgr.format import tree
 from ckptmgr.format.index import TensorEntry
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.load import key_paths
@@ -27,7 +28,7 @@ def load_for_export(
 ) -> Any:
     """All objects, or what lies under `key`, with the tensors that `blend` makes of the leaves."""
 
-    def load(chosen: str | None, leaves: Sequence[SavedLeaf]) -> Any:
+    def load(chosen: list[str] | None, leaves: Sequence[SavedLeaf]) -> Any:
         weights = blend(leaves)
         return load_alone(
             context, selection, lambda saved: _Recipe(saved, chosen, weights, context)
@@ -37,19 +38,24 @@ def load_for_export(
         value = load(None, contents.leaves())
         return [value[str(at)] for at in range(len(value))] if contents.saved.is_list else value
     name, *below = key.split("/")
+    if tree.tag_of(contents.objects.get(key)) == "files" and (
+        weights := [leaf for leaf in contents.leaves(key) if leaf.tensor]
+    ):
+        # What `save_pretrained` wrote is exported as its state dict.
+        return load([leaf.key for leaf in weights], weights)[key]
     try:
         leaves = contents.leaves(key)
     except StateMismatchError:
         if name not in contents.objects:
             raise
         # A path within the loaded value, such as an optimizer's state by the parameter's number.
-        value = load(name, contents.leaves(name))[name]
+        value = load([name], contents.leaves(name))[name]
         for part in below:
             if part not in (children := _children(value)):
                 raise
             value = children[part]
         return value
-    value = load(key, leaves)
+    value = load([key], leaves)
     for _ in key_paths.root(key, [leaf.path for leaf in leaves]):
         value = next(iter(_children(value).values()))  # the only one that was loaded
     return value
@@ -79,9 +85,8 @@ class _Recipe:
     """Leaves the load path the tensors that stay as they are, and fills the others itself."""
 
     def __init__(
-        self, saved: SavedCheckpoint, key: str | None, weights: Weights, context: Context
+        self, saved: SavedCheckpoint, keys: list[str] | None, weights: Weights, context: Context
     ) -> None:
-        keys = None if key is None else [key]
         self._load = plan_keys(_Retyped(saved, weights), keys, context.allow_pickle)
         self._weights, self._share = weights, context.config.memory_budget // 2
         converted = {(tensor.name, tensor.rank): tensor for tensor in weights.converted}

@@ -8,6 +8,7 @@
 - `tree`: the grammar of the typed trees in an index.
 - `files`: a file's size and block checksums.
 - `shard`: the names and safetensors headers of shard files.
+- `safetensors_header`: reads and checks the header of another tool's safetensors file.
 - `boxes`: the geometry of a tensor's parts.
 - `dtypes`: the element types.
 - `checkpoint`: `Checkpoint` and `Stats`, which callers get back.

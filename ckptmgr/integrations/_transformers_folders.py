@@ -1,94 +1,90 @@
-"""The local folders of a Transformers `Trainer` to the manager's objects, and back."""
+"""The local folders of a Transformers `Trainer`: the adapter's copies, and the Trainer's own."""
 
 import os
+import re
 import shutil
 import socket
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import torch
 from accelerate.utils import gather_object  # type: ignore[import-untyped,unused-ignore]
-from transformers import TrainingArguments
-from transformers.trainer_pt_utils import safe_globals
 
-from ckptmgr.errors import StateMismatchError
-from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.manager import CheckpointManager
-from ckptmgr.state.wrappers import PerRank
+from ckptmgr.convert.trainer_folder import INCOMPLETE, MARKER, STATE_FILE, TORCH_FILES, link_or_copy
+from ckptmgr.errors import CheckpointNotFoundError
 
-# Only a folder that holds this file is ever deleted.
-_MARKER = ".ckptmgr-local-copy"
 _DOWNLOAD = "ckptmgr-download-"
-# Files of torch.save, which are pickles. Their values are stored instead.
-_TORCH_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt")
+# Takes the folders of those steps for which `output_dir` has one that the adapter did not make.
+_ASIDE = "ckptmgr-local"
+_STEP = re.compile(r"checkpoint-(\d+)")
 # No resume reads training_args.bin, a pickle that can hold a token.
-_LEFT_OUT = (
-    *_TORCH_FILES,
-    _MARKER,
-    "rng_state*.pth",
-    "training_args.bin",
-    "checkpoint-is-incomplete.txt",
-)
+_LEFT_OUT = (*TORCH_FILES, MARKER, INCOMPLETE, "rng_state*.pth", "training_args.bin")
+
+
+def place(output_dir: Path, step: int) -> Path:
+    """Create the folder for a step's local copy, clear of any that the adapter did not make."""
+    parent = output_dir
+    while is_foreign(parent / f"checkpoint-{step}"):
+        parent /= _ASIDE
+    mark(parent / f"checkpoint-{step}")
+    return parent / f"checkpoint-{step}"
 
 
 def mark(folder: Path) -> None:
     """Create `folder`, as a local copy that `sweep` may delete."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).touch()
+    (folder / MARKER).touch()
 
 
-def sweep(output_dir: Path, keep: Collection[Path] = (), prefix: str = "") -> None:
+def is_foreign(folder: Path) -> bool:
+    """Whether something lies there that the adapter did not make."""
+    # One listing: another rank may be making the folder, and writes the marker first.
+    try:
+        names = set(os.listdir(folder))
+    except FileNotFoundError:
+        return os.path.islink(folder)
+    except NotADirectoryError:
+        return True
+    return os.path.islink(folder) or (MARKER not in names and bool(names - {INCOMPLETE}))
+
+
+def sweep(output_dir: Path, keep: Collection[Path] = (), only_downloads: bool = False) -> None:
     """Delete the other local copies. Ranks that share a disk may do so at the same time."""
-    for folder in list(output_dir.glob(f"{prefix}*")):
-        if folder not in keep and os.path.exists(folder / _MARKER):
+    for folder in [*output_dir.glob("*"), *output_dir.glob(f"{_ASIDE}/*")]:
+        # By the name too: a user's copy of a local folder has the marker as well.
+        is_copy = not only_downloads and _STEP.fullmatch(folder.name)
+        is_named = is_copy or folder.name.startswith(_DOWNLOAD)
+        if is_named and folder not in keep and os.path.exists(folder / MARKER):
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def to_objects(folder: Path, args: TrainingArguments) -> dict[str, Any]:
-    """This rank's part of the checkpoint that the trainer has written into `folder`."""
-    objs: dict[str, Any] = {"rng": PerRank(_read(folder / _rng_name(args)))}
-    if args.process_index == 0:
-        names = [name for name in _TORCH_FILES if (folder / name).exists()]
-        objs["training"] = {name: _read(folder / name) for name in names}
-        objs["model"] = _Files(folder)
-    return objs
+def newest_first(names: Iterable[str]) -> list[str]:
+    """Those names that the Trainer gives its checkpoints."""
+    steps = {name: int(match[1]) for name in names if (match := _STEP.fullmatch(name))}
+    return sorted(steps, key=steps.__getitem__, reverse=True)
 
 
-def download(
-    manager: CheckpointManager,
-    args: TrainingArguments,
-    number: int | Checkpoint | None = None,
-    *,
-    missing_ok: bool = False,
-    model_only: bool = False,
-) -> tuple[Checkpoint, Path] | None:
-    """Collective. A checkpoint as a folder of the trainer, once for the ranks that share a disk."""
-    folder, is_mine = _shared_folder(Path(args.output_dir or "."))
-    rng = PerRank(None, on_resize="keep")
-    objs: dict[str, Any] = {"rng": rng}
-    if is_mine:
-        objs["model"] = _Files(folder)
-        if not model_only:
-            objs["training"] = None
-    try:
-        checkpoint = manager.resume(objs, number, missing_ok=missing_ok)
-        for name, state in (objs.get("training") or {}).items():
-            if name not in _TORCH_FILES:
-                raise StateMismatchError(f"{manager!r} holds an unknown file of state, {name!r}.")
-            torch.save(state, folder / name)
-        if rng.value is not None:
-            torch.save(rng.value, folder / _rng_name(args))
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    barrier()
-    if checkpoint is None:
-        shutil.rmtree(folder, ignore_errors=True)
-        return None
-    return checkpoint, folder
+def is_whole(names: Collection[str]) -> bool:
+    """Whether the Trainer has finished a folder with these files. It writes its state last."""
+    return STATE_FILE in names and INCOMPLETE not in names
+
+
+def trainers_own(output_dir: Path) -> Path | None:
+    """Collective. The newest whole checkpoint that the Trainer alone wrote, as rank 0 sees it."""
+    folders = [output_dir / name for name in newest_first(f.name for f in output_dir.glob("*"))]
+    whole = (f.name for f in folders if f.is_dir() and is_foreign(f) and is_whole(os.listdir(f)))
+    name = gather_object([next(whole, None)])[0]
+    return None if name is None else output_dir / name
+
+
+def require_on_every_rank(folder: Path) -> None:
+    """Collective."""
+    if not on_every_rank((folder / STATE_FILE).exists()):
+        raise CheckpointNotFoundError(
+            f"Not every rank has {folder}. Copy it to each machine, or `ckptmgr import` it."
+        )
 
 
 def on_every_rank(fact: bool) -> bool:
@@ -101,10 +97,10 @@ def barrier() -> None:
     on_every_rank(True)
 
 
-def _shared_folder(output_dir: Path) -> tuple[Path, bool]:
+def shared_folder(output_dir: Path) -> tuple[Path, bool]:
     """A new folder, and whether this rank is the first of those that got the same one."""
     output_dir.mkdir(parents=True, exist_ok=True)
-    sweep(output_dir, prefix=_DOWNLOAD)
+    sweep(output_dir, only_downloads=True)
     barrier()
     own = Path(tempfile.mkdtemp(prefix=_DOWNLOAD, dir=output_dir))
     mark(own)
@@ -118,16 +114,7 @@ def _shared_folder(output_dir: Path) -> tuple[Path, bool]:
     return output_dir / first, first == own.name
 
 
-def _rng_name(args: TrainingArguments) -> str:
-    return f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
-
-
-def _read(path: Path) -> Any:
-    with safe_globals():
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-
-
-class _Files:
+class Files:
     """The weights, configuration, tokenizer and trainer's state, and what callbacks add."""
 
     def __init__(self, folder: Path) -> None:
@@ -146,10 +133,4 @@ class _Files:
 
 
 def _link_tree(source: Path, target: Path, ignore: Any = None) -> None:
-    def link(file: str, copy: str) -> None:
-        try:
-            os.link(os.path.realpath(file), copy)
-        except OSError:  # Another file system, or one without links.
-            shutil.copyfile(file, copy)
-
-    shutil.copytree(source, target, ignore=ignore, copy_function=link, dirs_exist_ok=True)
+    shutil.copytree(source, target, ignore=ignore, copy_function=link_or_copy, dirs_exist_ok=True)

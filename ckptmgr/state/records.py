@@ -83,6 +83,9 @@ class Saved(Protocol):
     def tensor(self, name: str, rank: int | None) -> TensorEntry:
         """Raises `CorruptCheckpointError` if there is none of that name."""
 
+    def weights_under(self, prefix: str, rank: int | None) -> dict[str, Node]:
+        """By key, the nodes of the tensors in the safetensors files of an object."""
+
 
 @dataclass(slots=True)
 class Target:

@@ -261,7 +261,7 @@ def test_a_run_of_another_kind_is_not_taken_for_an_empty_one(manager):
 def test_setups_that_would_save_wrongly_are_refused(manager):
     with pytest.raises(ConfigError, match="save_only_model"):
         build(manager, save_only_model=True)
-    for flag, name in (("is_fsdp_enabled", "FSDP"), ("is_deepspeed_enabled", "DeepSpeed")):
+    for flag, name in (("is_fsdp_enabled", "FSDP1"), ("is_fsdp_xla_enabled", "XLA")):
         trainer = build(None)
         setattr(trainer, flag, True)
         with pytest.raises(ConfigError, match=name):

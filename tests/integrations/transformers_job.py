@@ -51,7 +51,7 @@ def rows(count):
     return [{"input_ids": row, "labels": row[0] % 2} for row in tokens]
 
 
-def build(manager, *callbacks, **options):
+def build(manager, *callbacks, init_from=None, **options):
     """An epoch has 4 steps."""
     defaults = {
         "output_dir": "out",
@@ -80,7 +80,7 @@ def build(manager, *callbacks, **options):
     torch.manual_seed(args.process_index)
     trainer.losses = {}
     if manager is not None:
-        attach(trainer, manager)
+        attach(trainer, manager, init_from=init_from)
     return trainer
 
 

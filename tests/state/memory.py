@@ -71,6 +71,9 @@ class Memory:
         self.opened.add(rank)
         return self.trees[rank]
 
+    def weights_under(self, prefix, rank):
+        return {}
+
     def tensor(self, name, rank):
         if (name, rank) not in self.values:
             raise CorruptCheckpointError(f"no tensor {name!r}")

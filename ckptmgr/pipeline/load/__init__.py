@@ -3,6 +3,7 @@
 - `resume`: the entry points, into live objects on all ranks or into new objects on one.
 - `loader`: takes all ranks through one checkpoint, and falls back together on damage.
 - `saved`: the trees and tensors of a stored checkpoint, from its index.
+- `weight_files`: the tensors within the safetensors files of an object's `save_pretrained`.
 - `read_plan`: the byte ranges that fill each target tensor.
 - `key_paths`: which paths a key with a prefix or a `*` means.
 - `contents`: the values and leaves of a checkpoint by key path, from its index.

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, by key path, from its index alone. Needs no torch."""
+"""What a checkpoint holds, by key path, from its index and its weight files' headers. No torch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -155,11 +155,15 @@ class Contents:
                 yield SavedValue(path, path, node, rank, leaves)
 
     def _files(self, path: KeyPath, prefix: str, rank: int | None) -> Iterator[SavedValue]:
-        records = self.saved.files_under(prefix, rank)
+        weights = self.saved.weights_under(prefix, rank)
+        for key, node in weights.items():
+            at = (*path, tree.label(key))
+            yield SavedValue(at, at, node, rank, list(self._leaves(at, node, rank, prefix)))
+        records = self.saved.other_files_under(prefix, rank)
         for record in records:
             at = (*path, record.name[len(prefix) :])
             yield SavedValue(at, at, None, rank, [SavedLeaf(at, "file", file=record)])
-        if not records:
+        if not records and not weights:
             yield SavedValue(path, path, ["dict", {}], rank, [SavedLeaf(path, "files", "empty")])
 
     def _leaves(

@@ -81,7 +81,7 @@ class _Cutter:
             return node
         node = tree.unwrapped(node)
         if node[0] == "files":
-            return self._files(node[1], choice)
+            return self._files(node[1], choice, path)
         if node[0] == "per_rank":
             return self._ranks(node[1], choice, path)
         if node[0] == "optimizer":
@@ -100,14 +100,19 @@ class _Cutter:
         entries = tree.entries_of(kept)
         return [node[0], entries, *node[2:]] if node[0] in tree.MAPPINGS else ["dict", entries]
 
-    def _files(self, prefix: str, choice: dict[str, Choice]) -> Node:
+    def _files(self, prefix: str, choice: dict[str, Choice], path: str) -> Node:
         # Read at once, while the plan is made: damage that is found then makes the load fall back.
         files = {
             name: read_file(self._saved, record)
             for record in self._saved.files_under(prefix, self._decoder.tensors.rank)
             if (name := record.name.removeprefix(prefix)) in choice
         }
-        return Deferred(lambda: files)
+        weights = {
+            key: self._decoder.value(node, f"{path}/{key}")
+            for key, node in self._saved.weights_under(prefix, self._decoder.tensors.rank).items()
+            if tree.label(key) in choice
+        }
+        return Deferred(lambda: {key: now(value) for key, value in weights.items()} | files)
 
     def _ranks(self, key: str, choice: dict[str, Choice], path: str) -> Node:
         values: dict[int, Any] = {}

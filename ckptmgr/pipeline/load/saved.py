@@ -8,6 +8,7 @@ from ckptmgr.format.boxes import Box, intersect, tiling_problem, whole
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import FileRecord
 from ckptmgr.format.index import Node, Piece, Section, TensorEntry
+from ckptmgr.pipeline.load import weight_files
 from ckptmgr.storage.io.reader import Reader
 
 # Untouched memory of this size costs nothing, and is never refused.
@@ -29,6 +30,7 @@ class SavedCheckpoint:
         self.world_size = reader.manifest.world_size
         self.is_list = self._index.is_list
         self._ranks_at: dict[tuple[int, Box], list[int]] = {}
+        self._in_files: dict[tuple[str, int | None], dict[str, TensorEntry]] = {}
 
     def section(self, rank: int | None) -> Section:
         return self._index.shared if rank is None else self.reader.section(rank)
@@ -39,6 +41,9 @@ class SavedCheckpoint:
     def tensor(self, name: str, rank: int | None) -> TensorEntry:
         entry = self.section(rank).tensors.get(name)
         if entry is None:
+            file, key = weight_files.split_name(name)
+            entry = self._tensors_in(file, rank).get(key)
+        if entry is None:
             raise self._malformed(f"it lacks the tensor {name!r}")
         if (nbytes := prod(entry.shape) * ITEMSIZE[entry.dtype]) > _TRUSTED_BYTES:
             self._check_size(name, rank, entry, nbytes)
@@ -47,6 +52,20 @@ class SavedCheckpoint:
     def files_under(self, prefix: str, rank: int | None) -> list[FileRecord]:
         """The user files of one object."""
         return [record for record in self.section(rank).files if record.name.startswith(prefix)]
+
+    def weights_under(self, prefix: str, rank: int | None) -> dict[str, Node]:
+        """By key, the nodes of the tensors in an object's weight files. It reads their headers."""
+        return {
+            key: ["tensor", weight_files.tensor_name(record, key)]
+            for record in weight_files.weight_files(self.files_under(prefix, rank), prefix)
+            for key in self._tensors_in(record.name, rank)
+        }
+
+    def other_files_under(self, prefix: str, rank: int | None) -> list[FileRecord]:
+        """The user files of one object, without those that `weights_under` gives as tensors."""
+        records = self.files_under(prefix, rank)
+        weights = weight_files.weight_files(records, prefix)
+        return [r for r in records if r not in weights or not self._tensors_in(r.name, rank)]
 
     def open_sections(self, wanted: Iterable[tuple[TensorEntry, Box]]) -> None:
         """Read at once the sections that `locate` will need for these boxes."""
@@ -65,6 +84,15 @@ class SavedCheckpoint:
         if problem := tiling_problem(box, [part for _, _, part in found]):
             raise self._malformed(f"the pieces of {name!r} have {problem}")
         return found
+
+    def _tensors_in(self, file: str, rank: int | None) -> dict[str, TensorEntry]:
+        if (file, rank) not in self._in_files:
+            found = [each for each in enumerate(self.section(rank).files) if each[1].name == file]
+            if not found:
+                return {}
+            number, record = found[0]
+            self._in_files[file, rank] = weight_files.read_entries(self.reader, record, number)
+        return self._in_files[file, rank]
 
     def _check_size(self, name: str, rank: int | None, entry: TensorEntry, nbytes: int) -> None:
         """Memory is about to be sized by this entry, so the store must really have its bytes."""

@@ -17,6 +17,7 @@ from ckptmgr.format.engines import WEIGHTS, engine_parts
 from ckptmgr.state.handler import BY_TAG, is_tensor
 from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, register
 from ckptmgr.state.handlers.state_dicts import StateDictHandler, refuse_deepspeed
+from ckptmgr.state.handlers.user_files import as_state_dict
 from ckptmgr.state.load.deferred import now
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.modes import as_caller
@@ -54,6 +55,11 @@ class ModuleHandler(StateDictHandler):
 
     def held_state(self, objects: Objects, node: Node, live: Any, is_divided: bool) -> Any:
         return objects.view(live).state if is_divided else None
+
+    def restore(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
+        if tree.tag_of(node) == "files":
+            node = as_state_dict(plan, node, plan.objects.view(live))
+        super().restore(plan, node, path, live)
 
     def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
         view = plan.objects.view(live)

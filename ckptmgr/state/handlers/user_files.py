@@ -17,6 +17,7 @@ from ckptmgr.state.handler import has_methods
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.deferred import Deferred
 from ckptmgr.state.modes import as_caller
+from ckptmgr.state.module_view import ModuleView
 from ckptmgr.state.records import LocalFile, WantedFolder
 
 
@@ -64,6 +65,29 @@ class FilesHandler(Handler):
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(data)
             as_caller(live.deserialize, Path(folder))
+
+
+def as_state_dict(plan: RestorePlan, node: Node, view: ModuleView) -> Node:
+    """The weights that `save_pretrained` wrote into a files node, under the keys of a module.
+
+    If it has none, the node itself.
+    """
+    saved = plan.saved.weights_under(node[1], plan.tensors.rank)
+    if not saved:
+        return node
+    found = dict(saved)
+    for key in view.state:
+        # PEFT leaves the adapter's name out of the keys.
+        short = re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", str(key))
+        if key not in saved and short in saved and short not in view.state:
+            found[key] = saved[short]
+            found.pop(short, None)
+    # A tied weight is there under one of its names.
+    tied = {id(parameter): found[key] for key, parameter in view.parameters.items() if key in found}
+    for key, parameter in view.parameters.items():
+        if id(parameter) in tied and key in view.state:
+            found.setdefault(key, tied[id(parameter)])
+    return ["dict", tree.entries_of(list(found.items()))]
 
 
 def _folder_prefix(path: str, rank: int | None) -> str:
