@@ -28,6 +28,7 @@ SECTIONS = {
     "reading": "reading",
     "averaging": "reading",
     "ranks": "ranks",
+    "trainer": "trainer",
     "simulation": "simulation",
     "handle": "aio",
     "torch_files": "aio",
