@@ -4,6 +4,9 @@
 - `kv_store`: values of any size under a prefix of that store.
 - `rendezvous`: joining one collective call, heartbeats, failures and leaving.
 - `collective`: gather, decide and scatter within such a call.
+- `nodes`: which ranks see the same local folder.
+- `link`: a gloo group of two ranks, made on demand.
+- `peers`: services and channels on such links, which carry bytes between ranks.
 - `schedule`: `SaveSchedule`, which says at which steps to save.
 - `vote`: how the ranks agree on the step of a save that one of them asks for.
 """

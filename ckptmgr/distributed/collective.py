@@ -9,6 +9,7 @@ import msgspec
 from xxhash import xxh3_128_digest
 
 from ckptmgr import errors
+from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.distributed.rendezvous import Rendezvous, name_ranks
 from ckptmgr.distributed.world import World
 
@@ -86,6 +87,13 @@ class Collective:
     def id(self) -> str:
         """A name for this call that all its ranks share, and no other call has."""
         return "" if self._rendezvous is None else self._rendezvous.id
+
+    @property
+    def kv_store(self) -> KVStore:
+        """The keys of this call, for exchanges that pass rank 0 by. A world of one has none."""
+        if self._rendezvous is None:
+            raise errors.CoordinationError("A world of one has no store")
+        return self._rendezvous.kv_store
 
     def check(self) -> None:
         """Raise if another rank has failed."""

@@ -49,6 +49,22 @@ def run_ranks(size, function, *args, hosted_by_rank_0=None, backend="gloo"):
     return _run([(_as_rank, (rank, *common)) for rank in range(size)])
 
 
+def run_nodes(folders, function, *args):
+    """`run_ranks` of `function(rank, folder, *args)`, with one rank for each of `folders`.
+
+    Ranks with the same folder are a node: it is their working directory, and holds their cache.
+    To wipe a node, remove its folder.
+    """
+    return run_ranks(len(folders), _on_node, list(folders), function, args)
+
+
+def _on_node(rank, folders, function, args):
+    folders[rank].mkdir(parents=True, exist_ok=True)
+    os.chdir(folders[rank])
+    os.environ["CKPTMGR_CACHE_DIR"] = str(folders[rank] / "cache")
+    return function(rank, folders[rank], *args)
+
+
 def run_process(function, *args):
     """The result of `function(*args)` in another process."""
     return _run([(function, args)])[0]
