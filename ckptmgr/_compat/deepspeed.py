@@ -82,6 +82,11 @@ def is_engine(value: Any) -> bool:
     return cls is not None and isinstance(value, cls)
 
 
+def is_zero_optimizer(value: Any) -> bool:
+    cls = getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "ZeROOptimizer", None)
+    return cls is not None and isinstance(value, cls)
+
+
 def unsupported_features(engine: Any) -> list[str]:
     """The features in use that keep state elsewhere, or lay it out otherwise."""
     offloads = engine.zero_offload_optimizer(), engine.zero_offload_param()

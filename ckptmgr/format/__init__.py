@@ -6,6 +6,7 @@
 - `features`: the table of names that a manifest of format 2 can require.
 - `index`: index.json, which says where each tensor's bytes are.
 - `tree`: the grammar of the typed trees in an index.
+- `engines`: where the tree of a DeepSpeed engine has its weights.
 - `files`: a file's size and block checksums.
 - `shard`: the names and safetensors headers of shard files.
 - `safetensors_header`: reads and checks the header of another tool's safetensors file.

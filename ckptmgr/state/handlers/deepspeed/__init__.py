@@ -15,9 +15,12 @@ from ckptmgr.state.handlers.base import Encoder, Node, RestorePlan, register
 from ckptmgr.state.handlers.deepspeed.engine import EngineView
 from ckptmgr.state.handlers.deepspeed.optimizer import OptimizerPlan, optimizer_node
 from ckptmgr.state.handlers.modules import ModuleHandler, module_node, plan_module
+from ckptmgr.state.handlers.optimizers import OptimizerHandler
+from ckptmgr.state.handlers.user_files import as_state_dict
 from ckptmgr.state.load.deferred import now
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.objects import Objects
+from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, local_part
 
 _COPIES = "fp32"
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
@@ -56,6 +59,11 @@ class EngineHandler(ModuleHandler):
     def held_state(self, objects: Objects, node: Node, live: Any, is_divided: bool) -> Any:
         return None  # every rank has every key
 
+    def restore(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
+        if tree.tag_of(node) == "files":  # by the module's keys, which the engine prefixes
+            node = as_state_dict(plan, node, plan.objects.view(live.module))
+        super().restore(plan, node, path, live)
+
     def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
         view = EngineView(live, f"Cannot resume into {path!r}", plan.tensors.rank is not None)
         parts = engine_parts(node)
@@ -88,6 +96,24 @@ class EngineHandler(ModuleHandler):
         )
 
 
+@register
+class ZeroOptimizerHandler(OptimizerHandler):
+    """Only gives better advice than to pickle the loss scaler in this optimizer's state dict."""
+
+    priority = 25
+
+    def claims(self, value: Any) -> bool:
+        return deepspeed.is_zero_optimizer(value)
+
+    def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
+        if not (encoder.allow_pickle or encoder.tensors.per_rank):
+            raise UnsupportedTypeError(
+                f"Cannot save {path!r}: it is the optimizer of a DeepSpeed engine, and has only "
+                "this rank's partitions. Leave it out, and put the engine in objs, which holds it."
+            )
+        return super().encode(encoder, value, path)
+
+
 def _by_key(mapping: Node) -> dict[str, Node]:
     items = tree.pairs(mapping[1]) if tree.tag_of(mapping) in tree.MAPPINGS else ()
     return {key: node for key, node in items if type(key) is str}
@@ -113,6 +139,8 @@ def _plan_weights(
     """The optimizer's copies get the weights too, as each step overwrites the module from them."""
     saved = view.module.without_wrappers(_by_key(weights))
     exact, own = _by_key(copies), view.copies()
+    if finer := {key: exact[key] for key in exact if _is_cast(plan, saved.get(key), view, key)}:
+        weights = [weights[0], _by_key(weights) | finer, *weights[2:]]
     plan_module(plan, weights, f"{path}/{WEIGHTS}", view.module)
     for key, copy in own.items():
         node, at = exact.get(key, saved.get(key)), f"{path}/{_COPIES}/{key}"
@@ -129,6 +157,14 @@ def _plan_weights(
     if view.is_partitioned:
         # ZeRO-3 keeps small parameters gathered. The next forward pass gathers them again.
         plan.actions.append(view.engine.empty_partition_cache)
+
+
+def _is_cast(plan: RestorePlan, node: Node, view: EngineView, key: str) -> bool:
+    """Whether a weight gets another dtype. Then its copy is the better source."""
+    live = local_part(view.module.state.get(key))
+    if tree.tag_of(node) != "tensor" or type(live) not in PLAIN:
+        return False
+    return plan.tensors.entry(node[1]).dtype != DTYPE_NAMES.get(live.dtype)
 
 
 def _plan_objects(plan: RestorePlan, parts: dict[str, Node], path: str, engine: Any) -> None:
