@@ -10,6 +10,7 @@
 - `foreign`: detects the format of a file or folder.
 - `model_folder`: the configuration, tokenizer and adapters that go into an exported folder.
 - `trainer_folder`: a folder of Transformers' `Trainer` as the objects of an import.
+- `lightning_state`, `lightning_hparams`: Lightning's dictionary as objects, and back.
 - `safetensors_file`, `torch_file`, `dcp`: one format each.
 """
 

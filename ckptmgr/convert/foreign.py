@@ -22,6 +22,8 @@ from ckptmgr.pipeline.load.contents import listed
 from ckptmgr.storage.backends.os_errors import as_storage_error
 
 _DCP_METADATA = ".metadata"
+# In a sharded checkpoint of Lightning: all but the weights and the optimizers.
+_LIGHTNING_REST = "meta.pt"
 _INDEX = ".index.json"
 _MAX_INDEX = 256 << 20
 # In the order in which `from_pretrained` looks for them.
@@ -52,7 +54,9 @@ def read_folder(inputs: Inputs, allow_pickle: bool) -> Any:
             )
         from ckptmgr.convert.dcp import load_dcp  # Slow to import.
 
-        return load_dcp(inputs, _DCP_METADATA)
+        value = load_dcp(inputs, _DCP_METADATA)
+        rest = read_file(inputs, _LIGHTNING_REST, True) if _LIGHTNING_REST in names else None
+        return {**rest, **value} if isinstance(rest, Mapping) else value
     if MANIFEST in names and "index.json" in names:
         raise ConfigError(f"{url} is a checkpoint already. Copy it with `ckptmgr cp`")
     found = _candidates(names)

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from ckptmgr.convert.lightning_state import Layout
 from ckptmgr.convert.weights import Weights
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.format import tree
@@ -59,6 +60,18 @@ def load_for_export(
     for _ in key_paths.root(key, [leaf.path for leaf in leaves]):
         value = next(iter(_children(value).values()))  # the only one that was loaded
     return value
+
+
+def load_as_ckpt(
+    context: Context, selection: Selection, contents: Contents, blend: Blend, weights_only: bool
+) -> dict[str, Any] | None:
+    """Lightning's dictionary, or None if it is no checkpoint of that. Only weights are blended."""
+    if (layout := Layout.of(contents.objects)) is None:
+        return None
+    weights = blend(contents.leaves(layout.weights_key(contents.objects)))
+    keys = layout.keys(contents.objects, weights_only=weights_only)
+    objs = load_alone(context, selection, lambda saved: _Recipe(saved, keys, weights, context))
+    return layout.checkpoint(objs, weights_only=weights_only)
 
 
 def _children(value: Any) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from ckptmgr.convert.inputs import Inputs
 from ckptmgr.distributed.world import find_world
 from ckptmgr.errors import CheckpointError, ConfigError
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.manager import CheckpointManager, load, restore
+from ckptmgr.manager import CheckpointManager, load, open_checkpoint, restore
+from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
 from ckptmgr.storage.backends import Backend, open_backend
 from ckptmgr.storage.backends.paths import Location, normalize_url, scheme_of
 from ckptmgr.storage.io.progress import Progress
@@ -164,6 +165,16 @@ class Origin:
         if self.own is not None:
             return self._manager.load(self.own, keys=keys)
         return load(self.url, keys=keys, **self._read_options())
+
+    def open(self) -> CheckpointReader:
+        """A reader of the checkpoint, or of the run's newest. Close it."""
+        if self.own is not None:
+            return self._manager.open(self.own)
+        return open_checkpoint(self.url, **self._read_options())
+
+    @property
+    def allow_pickle(self) -> bool:
+        return self._manager._context.allow_pickle
 
     @contextmanager
     def local(self) -> Iterator[Path]:

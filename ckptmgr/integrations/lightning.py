@@ -1,28 +1,38 @@
-"""Checkpoints of a Lightning `Trainer` in a `CheckpointManager`. Provisional."""
+"""Checkpoints of a Lightning `Trainer` in a `CheckpointManager`. Provisional.
 
+Importing it also lets `ckpt_path` and `load_from_checkpoint` take a checkpoint's path.
+"""
+
+import logging
 import math
-import os
 import time
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
-from ckptmgr.errors import ConfigError, StateMismatchError
+from ckptmgr.convert.lightning_state import RNG, refuse_unregistered, small_objects
+from ckptmgr.errors import CheckpointNotFoundError, ConfigError
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.integrations._common import Saves, needs_extra, numbers_in
-from ckptmgr.integrations._lightning_state import OBJECTS, to_checkpoint, to_objects
+from ckptmgr.integrations._common import Origin, Saves, needs_extra, numbers_in
 from ckptmgr.manager import CheckpointManager
+from ckptmgr.state.wrappers import PerRank
+from ckptmgr.storage.backends.paths import Location
 
 with needs_extra("lightning"):
     from lightning.pytorch import LightningModule, Trainer
-    from lightning.pytorch.plugins.io import TorchCheckpointIO
-    from lightning.pytorch.strategies import Strategy
 
     from ckptmgr._compat import lightning as compat
+    from ckptmgr.integrations import _lightning_paths as paths
+    from ckptmgr.integrations._lightning_rng import Generators
+    from ckptmgr.integrations._lightning_strategies import state_of
 
-__all__ = ["ManagedCheckpoint", "load_checkpoint"]
+__all__ = ["ManagedCheckpoint", "load_checkpoint", "load_module"]
+
+logger = logging.getLogger(__name__)
+
+Module = TypeVar("Module", bound=LightningModule)
 
 _NAMING = "The manager names its checkpoints: give it the path and the prefix."
 _REFUSED = {
@@ -51,6 +61,10 @@ class ManagedCheckpoint(compat.CheckpointCallback):
         save_last: Also save the step at which training ends, unless it is saved already.
         save_on_exception: Also save when training raises. For one process only.
         resume: Whether a `fit` without `ckpt_path` resumes from the newest intact checkpoint.
+        init_from: What such a `fit` resumes from while the run is empty: a run, one of its
+            checkpoints, or one of Lightning's own.
+        save_rng: Also save each rank's generators and its place in the epoch, so that a resumed
+            run has the losses of one that was never stopped.
     """
 
     def __init__(
@@ -66,6 +80,8 @@ class ManagedCheckpoint(compat.CheckpointCallback):
         save_last: bool | None = False,
         save_on_exception: bool = False,
         resume: bool = True,
+        init_from: Location | Checkpoint | None = None,
+        save_rng: bool = False,
         **refused: Any,
     ) -> None:
         for name in refused:
@@ -74,7 +90,11 @@ class ManagedCheckpoint(compat.CheckpointCallback):
             raise ConfigError(f"ManagedCheckpoint takes no {name}. {_REFUSED[name]}")
         if not isinstance(save_last, bool | None):
             raise ConfigError(f"save_last must be True or False, not {save_last!r}.")
+        if not isinstance(save_rng, bool):
+            raise ConfigError(f"save_rng must be True or False, not {save_rng!r}.")
         self._saves = Saves(manager)
+        self._init_from = None if init_from is None else Origin(manager, init_from)
+        paths.MANAGERS.add(manager)
         super().__init__(
             monitor=monitor,
             mode=mode,
@@ -85,8 +105,9 @@ class ManagedCheckpoint(compat.CheckpointCallback):
             save_last=save_last,
             save_on_exception=save_on_exception,
         )
-        self._resume = resume
-        self._due = self._validated = self._training = False
+        self._resume, self._save_rng = resume, save_rng
+        self._generators: Generators | None = None
+        self._due = self._postponed = self._validated = self._training = False
         self._step_seen = 0
         self._saved_at = 0.0
         self._best: tuple[int, float] | None = None
@@ -115,6 +136,11 @@ class ManagedCheckpoint(compat.CheckpointCallback):
         self._check(trainer)
         # No hook can give a run its checkpoint, so this replaces the one call that loads it.
         vars(compat.connector(trainer))["resume_start"] = partial(self._resume_start, trainer)
+        if self._save_rng and stage == "fit":
+            self._generators = Generators(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop_following()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A learning rate finder has just restored its own file, and dropped the resumed optimizer.
@@ -126,10 +152,12 @@ class ManagedCheckpoint(compat.CheckpointCallback):
         self._saved_at = time.monotonic()
         self._step_seen = self._saved_step = trainer.global_step
         self._due, self._validated, self._training = False, False, True
+        if self._generators is not None:
+            self._generators.start()
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         before, self._step_seen = self._step_seen, trainer.global_step
-        if before == trainer.global_step:
+        if before == trainer.global_step and not self._postponed:
             return
         # With several optimizers the global step can jump over a multiple.
         every, _, interval = self._schedule()
@@ -164,6 +192,9 @@ class ManagedCheckpoint(compat.CheckpointCallback):
         self._training = False
         if self.save_last or self._due:
             self._save(trainer)
+        if self._postponed:
+            self._postponed = False
+            logger.warning("The last step is not saved: it ends within a gradient accumulation.")
         self._saves.finish()
 
     def on_exception(
@@ -174,14 +205,15 @@ class ManagedCheckpoint(compat.CheckpointCallback):
         vars(compat.val_loop(trainer)).pop("run", None)
         saves = training and self.save_on_exception
         self._saves.finish_after_error(partial(self._save, trainer) if saves else None)
+        self._stop_following()
+
+    def _stop_following(self) -> None:
+        if self._generators is not None:
+            self._generators.detach()
+        self._generators = self._loaded = None
 
     def _check(self, trainer: Trainer) -> None:
-        strategy = type(trainer.strategy)
-        if (strategy.save_checkpoint, strategy.load_checkpoint) != _PLAIN_STRATEGY:
-            raise ConfigError(
-                f"ManagedCheckpoint does not support {strategy.__name__}, which writes checkpoints "
-                "in its own way. Use a single device or DDP, or Lightning's ModelCheckpoint."
-            )
+        state_of(trainer)
         self._saves.check_ranks(trainer.world_size)
         if self.save_on_exception and trainer.world_size > 1:
             raise ConfigError(
@@ -195,35 +227,47 @@ class ManagedCheckpoint(compat.CheckpointCallback):
             )
 
     def _resume_start(self, trainer: Trainer, path: Any = None, weights_only: Any = None) -> None:
-        connector, strategy = compat.connector(trainer), trainer.strategy
-        del vars(connector)["resume_start"]
-        objs: dict[str, Any] = dict.fromkeys(OBJECTS)
-        resumed = self._read(trainer, path, objs)
-        if resumed is None:
-            connector.resume_start(None if path == compat.LAST else path, weights_only)
-            return
-        checkpoint = to_checkpoint(objs, (trainer.lightning_module, trainer.datamodule))  # type: ignore[attr-defined]
-        own_io, strategy.checkpoint_io = strategy.checkpoint_io, _Loaded(checkpoint)
-        try:
-            connector.resume_start(resumed.path)
-        finally:
-            strategy.checkpoint_io = own_io
-        self._loaded = compat.loaded_checkpoint(trainer) if trainer.state.fn == "fit" else None
-
-    def _read(self, trainer: Trainer, path: Any, objs: dict[str, Any]) -> Checkpoint | None:
-        """Fill `objs` if `path` means one of the manager's checkpoints."""
+        del vars(compat.connector(trainer))["resume_start"]
         manager, fitting = self._saves.manager, trainer.state.fn == "fit"
         wants_last, self._wants_last = self._wants_last, False
+        resume = paths.Resume(trainer, manager._context.allow_pickle, self._generators is not None)
         # A second `fit` of one trainer continues from its own state, not from a checkpoint.
         is_fresh = fitting and trainer.global_step == 0 and not _is_trial_run(trainer)
+        start = self._init_from if is_fresh else None
         if wants_last or (not path and self._resume and is_fresh):
-            return manager.resume(objs, missing_ok=fitting)
-        text = os.fspath(path or "").rstrip("/")
-        if text.rpartition(".")[2].isdigit():
-            for checkpoint in manager.list():
-                if checkpoint.path in (text, os.path.abspath(text)):
-                    return manager.resume(objs, checkpoint)
+            if resumed := manager.resume(resume, missing_ok=fitting, strict=resume.strict):
+                return self._hand_over(trainer, resume, resumed.path)
+            path = None
+        elif path or (start and trainer.strategy.broadcast(manager.latest() is not None)):
+            start = None
+        origin = Origin(manager, path) if paths.may_be_ours(path) else start
+        if origin is not None and (origin.own or paths.is_ours(origin)):
+            resumed = origin.resume(resume, resume.strict)
+            self._hand_over(trainer, resume, resumed.path if resumed else origin.url)
+        elif start is None:
+            return paths.start_as_lightning_does(trainer, path, weights_only)
+        elif not (start.is_file() or start.names()):
+            raise CheckpointNotFoundError(f"init_from is {start.url}, where nothing is.")
+        else:
+            with start.local() as local:
+                paths.start_as_lightning_does(trainer, str(local), weights_only)
+            self._keep_loaded(trainer)
+        if origin is not None and origin.own is None:
+            # The best checkpoint of another run is not in this one.
+            compat.loaded_checkpoint(trainer).get("callbacks", {}).pop(self.state_key, None)
         return None
+
+    def _hand_over(self, trainer: Trainer, resume: paths.Resume, path: str) -> None:
+        checkpoint = resume.hand_over(path)
+        if self._generators is not None and resume.rng is not None:
+            self._generators.resume(resume.rng, checkpoint)
+        elif self._generators is not None:
+            logger.warning("%s has no generators for these ranks: the resume is not exact.", path)
+        self._keep_loaded(trainer)
+
+    def _keep_loaded(self, trainer: Trainer) -> None:
+        if trainer.state.fn == "fit" and not trainer.strategy.restore_checkpoint_after_setup:
+            self._loaded = compat.loaded_checkpoint(trainer)
 
     def _validate_and_save(self, trainer: Trainer, position: dict[str, Any]) -> Any:
         """A step's save waits for that step's validation, to get its metrics.
@@ -267,20 +311,24 @@ class ManagedCheckpoint(compat.CheckpointCallback):
         vars(compat.val_loop(trainer)).pop("run", None)
         if _is_trial_run(trainer) or step == self._saved_step:
             return
+        state = state_of(trainer)
+        self._due = self._postponed = not state.can_save()
+        if self._postponed:
+            return
         metrics = self._metrics(trainer)
         if self.monitor and self._improves(metrics):
             self._set_best((step, metrics[self.monitor]))
-        # As in Lightning, every rank builds its checkpoint, which may be collective, and rank 0's
-        # is stored. The others differ from it in their metrics, buffers and timers.
-        checkpoint = compat.connector(trainer).dump_checkpoint(weights_only=False)
+        checkpoint, objs = state.dump()
         checkpoint.update(position or {})
         checkpoint["callbacks"][self.state_key] = self.state_dict()
-        self._saves.start(
-            to_objects(checkpoint) if trainer.is_global_zero else {},
-            step=step,
-            metrics=metrics,
-            metadata={"epoch": trainer.current_epoch},
-        )
+        small = small_objects(checkpoint)
+        if not self._saves.manager._context.allow_pickle:
+            refuse_unregistered(objs | small)
+        objs |= small if trainer.is_global_zero else {}
+        if self._generators is not None:
+            objs[RNG] = PerRank(self._generators.state(checkpoint))
+        metadata = {"epoch": trainer.current_epoch}
+        self._saves.start(objs, step=step, metrics=metrics, metadata=metadata)
         self._saved_step, self._saved_at = step, time.monotonic()
         if self.monitor and self._best is not None and trainer.is_global_zero:
             self._saves.watch_best(self._best[0], self.monitor, self.mode)
@@ -293,26 +341,29 @@ def load_checkpoint(
 
     After `torch.save`, `LightningModule.load_from_checkpoint` reads it.
     """
-    objs = manager.load(number)
-    if not objs.keys() >= set(OBJECTS):
-        raise StateMismatchError(
-            f"That checkpoint of {manager!r} holds {sorted(objs)}, so ManagedCheckpoint did not "
-            "save it. Read it with the manager's load."
-        )
-    return to_checkpoint(objs, None)
+    return paths.read(manager, number)
 
 
-_PLAIN_STRATEGY = (Strategy.save_checkpoint, Strategy.load_checkpoint)
+def load_module(
+    cls: type[Module],
+    source: CheckpointManager | Location | Checkpoint,
+    number: int | Checkpoint | None = None,
+    /,
+    **options: Any,
+) -> Module:
+    """The module of a run's newest intact checkpoint, or of `number`. It reads no optimizer.
 
-
-class _Loaded(TorchCheckpointIO):
-    """Hands Lightning a checkpoint that has been read already."""
-
-    def __init__(self, checkpoint: dict[str, Any]) -> None:
-        self._checkpoint = checkpoint
-
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return self._checkpoint
+    `source` is a manager, or the path or URL of a run or of one checkpoint. `options` are those of
+    `load_from_checkpoint`: `map_location`, `strict`, and arguments for `cls`.
+    """
+    if isinstance(source, CheckpointManager):
+        checkpoint = paths.read(source, number, options, weights_only=True)
+    elif number is not None:
+        raise ConfigError("A number needs a manager. Pass one, or the checkpoint's own path.")
+    else:
+        with paths.origin_of(source) as origin:
+            checkpoint = paths.read(origin, None, options, weights_only=True)
+    return cls.load_from_checkpoint(paths.Read(checkpoint), **options)  # type: ignore[arg-type]
 
 
 def _is_trial_run(trainer: Any) -> bool:

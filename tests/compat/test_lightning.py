@@ -21,7 +21,8 @@ def test_lightning_has_every_name():
 
 def test_every_private_name_that_is_used_is_checked():
     used = set(re.findall(r"(?<=\w)\.(_[a-z]\w+)", inspect.getsource(compat))) - {"_wants_last"}
-    names = (*compat.TRAINER_NAMES, *compat.CALLBACK_NAMES)
+    names = (*compat.TRAINER_NAMES, *compat.CALLBACK_NAMES, *sum(compat.MODULE_NAMES.values(), ()))
+    used |= {compat.EPOCH_START, compat.NEW_LOADERS, compat.OPEN_LOADERS, compat.SKIP_VALIDATION}
     assert used <= {part for name in names for part in name.split(".")}
 
 

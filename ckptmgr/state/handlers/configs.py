@@ -41,15 +41,9 @@ class ConfigHandler(Handler):
         return _api().to_container(value)  # reading its items would call resolvers
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
-        api = _api()
-        plain = api.to_container(value)
-        if not isinstance(plain, dict | list):
-            raise Unsupported(f"it is a config that stands for {plain!r}")
-        _resolve(value, plain, None, path)
-        # A part of a larger config may refer to keys outside itself.
-        _resolve(value, plain, api.create(plain), path)
+        plain = content_of(value, path)
         inner = encoder.within(value, path, lambda: encoder.node(plain, path))
-        return ["omegaconf", inner, bool(api.is_struct(value)), bool(api.is_readonly(value))]
+        return ["omegaconf", inner, *flags_of(value)]
 
     def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
         if tree.tag_of(node[1]) not in ("dict", "list"):
@@ -57,7 +51,7 @@ class ConfigHandler(Handler):
         present = self.contents(live) if is_config(live) else None
         plain = decoder.value(node[1], path, present)
         try:
-            api = _api()
+            _api()
         except ImportError:
             if not decoder.needs_types:
                 return plain
@@ -67,12 +61,33 @@ class ConfigHandler(Handler):
 
         def build(values: list[Any]) -> Any:
             with decoder.parsing(path):
-                config = api.create(_as_text(values[0], keep_references=True))
-            api.set_struct(config, node[2] or None)
-            api.set_readonly(config, node[3] or None)
-            return config
+                return new_config(values[0], node[2], node[3])
 
         return combine([plain], build)
+
+
+def content_of(config: Any, path: str) -> Any:
+    """The plain containers that a save stores for a config."""
+    plain = _api().to_container(config)
+    if not isinstance(plain, dict | list):
+        raise Unsupported(f"it is a config that stands for {plain!r}")
+    _resolve(config, plain, None, path)
+    # A part of a larger config may refer to keys outside itself.
+    _resolve(config, plain, _api().create(plain), path)
+    return plain
+
+
+def flags_of(config: Any) -> tuple[bool, bool]:
+    """Whether a config refuses new keys, and whether it refuses every change."""
+    return bool(_api().is_struct(config)), bool(_api().is_readonly(config))
+
+
+def new_config(plain: Any, is_struct: bool, is_readonly: bool) -> Any:
+    """The inverse of `content_of` and `flags_of`."""
+    config = _api().create(_as_text(plain, keep_references=True))
+    _api().set_struct(config, is_struct or None)
+    _api().set_readonly(config, is_readonly or None)
+    return config
 
 
 def _api() -> Any:
