@@ -37,8 +37,9 @@ class OptimizerHandler(StateDictHandler):
         # A rank that saves alone has the others' state only if the caller has gathered it.
         in_parts = zero.is_zero(value) and value.world_size <= encoder.world_size
         state = zero.own_state_dict(value) if in_parts else as_caller(value.state_dict)
-        if (inner := _innermost(value)) and inner not in encoder.result.optimizers:
-            encoder.result.optimizers.append(inner)
+        for inner in map(_innermost, (value, *_contained(value))):
+            if inner is not None and inner not in encoder.result.optimizers:
+                encoder.result.optimizers.append(inner)
         groups = _live_groups(value)
         if groups and not encoder.tensors.per_rank and compat.has_flat_parameters(groups):
             raise UnsupportedTypeError(
@@ -79,6 +80,12 @@ class OptimizerHandler(StateDictHandler):
 
     def state_dict(self, live: Any) -> Any:
         return zero.own_state_dict(live) if zero.is_zero(live) else live.state_dict()
+
+
+def _contained(value: Any) -> list[Any]:
+    """The optimizers that a container steps, as torchtitan's does. The state is theirs."""
+    held = getattr(value, "optimizers", None)
+    return held if isinstance(held, list) else []
 
 
 def _innermost(value: Any) -> torch.optim.Optimizer | None:
