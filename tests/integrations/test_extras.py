@@ -4,7 +4,7 @@ import sys
 import pytest
 
 
-@pytest.mark.parametrize("extra", ["lightning", "transformers"])
+@pytest.mark.parametrize("extra", ["lightning", "torchtitan", "transformers"])
 def test_a_missing_framework_names_its_extra(monkeypatch, extra):
     monkeypatch.delitem(sys.modules, f"ckptmgr.integrations.{extra}", raising=False)
     for name in [extra, *(name for name in sys.modules if name.startswith(f"{extra}."))]:

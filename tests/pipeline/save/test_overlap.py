@@ -47,6 +47,26 @@ def test_an_early_change_fails_the_save_and_commits_nothing(tmp_path, copy, vict
     assert manager.save_async(train(objs), overlap=True).result() == manager.latest()
 
 
+def test_the_optimizers_in_a_container_are_guarded_too(tmp_path, copy):
+    inner = train(make_objs())["optimizer"]
+
+    class Container:
+        def __init__(self):
+            self.optimizers, self.param_groups = [inner], []
+
+        def state_dict(self):
+            return inner.state_dict()["state"]
+
+        def load_state_dict(self, state):
+            raise AssertionError("nothing is loaded")
+
+    future = CheckpointManager(tmp_path).save_async({"optimizer": Container()}, overlap=True)
+    next(iter(inner.state.values()))["exp_avg"].mul_(2)
+    copy.open()
+    with pytest.raises(StateMismatchError, match="exp_avg"):
+        future.result()
+
+
 def test_a_parameter_that_gets_other_data_is_saved_as_it_was(tmp_path, copy):
     objs = train(make_objs())
     expected = state_of(objs)
