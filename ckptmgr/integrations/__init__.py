@@ -1,9 +1,11 @@
 """Adapters for training frameworks. Provisional.
 
 - `lightning`: `ManagedCheckpoint`, a callback in place of Lightning's `ModelCheckpoint`.
+- `torchtitan`: `Checkpointer`, in place of torchtitan's checkpoint manager.
 - `transformers`: `attach`, which makes a Transformers `Trainer` save to a manager.
 - `_lightning_strategies`, `_lightning_rng`, `_lightning_paths`: each strategy's large state; the
   generators; a resume, and Lightning's own calls that take a path.
 - `_transformers_folders`: the Trainer's checkpoint to objects, and back.
-- `_common`: the background saves that both use.
+- `_torchtitan_state`: torchtitan's containers as objects.
+- `_common`: background saves, and the checkpoints that a run starts from.
 """
