@@ -116,5 +116,8 @@ class Model:
         newer = [self.saves[step] for step in left.keys() & self.history if step > copy.step]
         require(len(newer) >= KEEP, f"{copy.folder} is lost, with {len(newer)} newer ones there")
         is_last_good = not self.saves[copy.step].has_nan and all(s.has_nan for s in newer)
+        if is_last_good and self.damage(copy):
+            # It may give way to an older one without NaN.
+            is_last_good = all(self.saves[step].has_nan for step in left)
         require(not is_last_good, f"{copy.folder} was pruned, and all newer ones hold NaN")
         self.tally["pruned copies"] += 1
