@@ -117,6 +117,9 @@ def export(
     tied_once: Annotated[
         bool, Option("--tied-once", help="Write a tied weight under its first name alone.")
     ] = False,
+    weights_only: Annotated[
+        bool, Option("--weights-only", help="Leave the optimizers out of Lightning's .ckpt.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as safetensors or a torch.save file.
 
@@ -152,6 +155,7 @@ def export(
         dtype=dtype,
         average=average,
         tied_once=tied_once,
+        weights_only=weights_only,
     )
     # As a backend shows it: a URL as it was typed may hold a password.
     folder, name = split(target)

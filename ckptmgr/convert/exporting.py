@@ -14,12 +14,13 @@ import torch
 from ckptmgr.config import CheckpointConfig, read_config
 from ckptmgr.config.values import size
 from ckptmgr.convert.arguments import check_flags, split
+from ckptmgr.convert.lightning_state import Layout
 from ckptmgr.convert.model_folder import ADAPTER_WEIGHTS, ModelFolder, model_folder, pretrained_in
 from ckptmgr.convert.outputs import Output, Stream
 from ckptmgr.convert.protection import refuse_checkpoint_folder
 from ckptmgr.convert.safe_load import refused_keys
 from ckptmgr.convert.safetensors_file import encode_header
-from ckptmgr.convert.torch_values import load_for_export
+from ckptmgr.convert.torch_values import load_as_ckpt, load_for_export
 from ckptmgr.convert.weights import Weights, earlier_checkpoints, float_dtype
 from ckptmgr.errors import ConfigError, UnsupportedTypeError
 from ckptmgr.format import tree
@@ -65,6 +66,7 @@ def export_checkpoint(
     dtype: torch.dtype | str | None = None,
     average: int | None = None,
     tied_once: bool = False,
+    weights_only: bool = False,
 ) -> Checkpoint:
     """Write a run's newest checkpoint, its `number`, or a checkpoint's folder in another format.
 
@@ -75,10 +77,14 @@ def export_checkpoint(
 
     `dtype` casts the floating-point tensors. `average` averages them over that many checkpoints,
     which end with the chosen one. `tied_once` writes a tied weight under its first name alone.
+
+    A `.ckpt` of Lightning's run is the file that Lightning would write, unless `key` is given.
+    `weights_only` leaves out of it what only training needs.
     """
     check_flags(
         overwrite=overwrite, allow_pickle=allow_pickle, progress=progress, tied_once=tied_once
     )
+    check_flags(weights_only=weights_only)
     cast_to = float_dtype(dtype)
     if average is not None and (type(average) is not int or average < 1):
         raise ConfigError(f"average must be a number of checkpoints, 1 or more, not {average!r}")
@@ -110,8 +116,15 @@ def export_checkpoint(
             for checkpoint in earlier_checkpoints(run, reader.checkpoint, average or 1)
         ]
         blend = partial(Weights, contents, earlier=earlier, dtype=cast_to)
+        is_ckpt = form == "torch" and key is None and name.lower().endswith(".ckpt")
+        ckpt = load_as_ckpt(context, selection, contents, blend, weights_only) if is_ckpt else None
+        if weights_only and ckpt is None:
+            raise ConfigError(
+                "weights_only is for a .ckpt of Lightning's run, without a key. Otherwise choose "
+                "the weights with key"
+            )
         if form == "torch":
-            value = load_for_export(context, selection, contents, key, blend)
+            value = ckpt or load_for_export(context, selection, contents, key, blend)
             output.write_file(partial(_torch_save, value, settings))
             _warn_of_refusals(value, key)
         else:
@@ -173,6 +186,8 @@ def _model_in(contents: Contents) -> str:
     objects = contents.objects
     modules = [name for name, node in objects.items() if node and _is_module(node)]
     named = [name for name in objects if name == "model"]
+    if not named and (layout := Layout.of(objects)):
+        return layout.weights
     for names in (named, pretrained_in(contents), modules, list(objects)):
         if len(names) == 1:
             return names[0]

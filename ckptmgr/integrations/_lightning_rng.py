@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch.utils.data import DistributedSampler
 
 from ckptmgr._compat import lightning as compat
 from ckptmgr.errors import ConfigError, StateMismatchError
@@ -121,22 +122,29 @@ class Generators:
     def _loaders(self) -> list[Any]:
         return compat.train_loaders(self._trainer)
 
-    def _own_generators(self) -> list[torch.Generator]:
-        """Those that the user gave to a loader or its sampler."""
+    def _sources(self) -> tuple[list[torch.Generator], list[DistributedSampler[Any]]]:
+        """The generators of the loaders and their samplers, and the samplers that have a seed."""
         found: list[Any] = []
+        samplers: list[Any] = []
         for loader in self._loaders():
+            holders = [loader, getattr(loader, "batch_sampler", None)]
+            holders += [getattr(each, "sampler", None) for each in holders]
+            # Lightning gives these the seed of `seed_everything`, which a restart may have changed.
+            samplers += [each for each in holders if isinstance(each, DistributedSampler)]
             if not _is_stateful(loader):
-                holders = [loader, getattr(loader, "batch_sampler", None)]
-                holders += [getattr(each, "sampler", None) for each in holders]
                 found += [getattr(each, "generator", None) for each in holders]
-        return [each for each in found if isinstance(each, torch.Generator)]
+        return [each for each in found if isinstance(each, torch.Generator)], samplers
 
     def _take(self) -> dict[str, Any]:
-        own = [generators.pack("torch:", each.get_state()) for each in self._own_generators()]
-        return {"global": generators.global_states(), "own": own}
+        own, samplers = self._sources()
+        return {
+            "global": generators.global_states(),
+            "own": [generators.pack("torch:", each.get_state()) for each in own],
+            "seeds": [sampler.seed for sampler in samplers],
+        }
 
     def _put(self, states: dict[str, Any]) -> None:
-        own = self._own_generators()
+        own, samplers = self._sources()
         if len(own) != len(states["own"]):
             raise StateMismatchError(
                 "The training loaders have other generators than at the save. Build them as they "
@@ -144,6 +152,8 @@ class Generators:
             )
         for generator, state in zip(own, states["own"], strict=True):
             generator.set_state(generators.unpack("torch:", state))
+        for sampler, seed in zip(samplers, states["seeds"], strict=False):
+            sampler.seed = seed
         generators.set_global_states(generators.unpack_globals(states["global"]))
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from ckptmgr import CheckpointManager
+from ckptmgr import CheckpointManager, export_checkpoint
 from ckptmgr.integrations.lightning import load_module
 from tests.integrations.launcher import KILLED, notes
 from tests.integrations.lightning_sharded_job import ROWS, Net, job
@@ -30,3 +30,7 @@ def assert_exact_restart(launch, store, folder, cls=Net, kill_at=8, first=7, **s
     assert notes(new, "losses") == expected and len(expected[0]) == 11 - first
     with CheckpointManager(store.url, **store.kwargs) as manager:
         assert_logits(load_module(cls, manager), unbroken)
+    options = store.kwargs["storage_options"]
+    export_checkpoint(store.url, folder / "net.ckpt", source_options=options)
+    assert_logits(cls.load_from_checkpoint(folder / "net.ckpt"), unbroken)
+    assert len(torch.load(folder / "net.ckpt")["optimizer_states"][0]["state"]) == 4

@@ -107,14 +107,15 @@ def new_strategy(name, devices):
     }[name]()
 
 
-def job(disk, *, store, strategy, devices=2, kill_at=None, cls=Net, seed=0, init_from=None, **more):
-    """An epoch has 4 steps on 2 ranks. With no `store` it uses Lightning's own checkpoints."""
+def job(disk, *, store, strategy, devices=2, kill_at=None, cls=Net, seed=0, **more):
+    """An epoch has 4 steps on 2 ranks. With no `store`, FSDP2 leaves Lightning's checkpoints."""
     L.seed_everything(seed, verbose=False)
     manager = store and CheckpointManager(store.url, **store.kwargs)
     if manager is None:
-        callbacks = [ModelCheckpoint(disk / "own", filename="{step}", save_top_k=-1)]
+        top = -1 if strategy == "fsdp2" else 0
+        callbacks = [ModelCheckpoint(disk / "own", filename="{step}", save_top_k=top)]
     else:
-        options = {"every_n_train_steps": 2, "save_rng": True, "init_from": init_from}
+        options = {"every_n_train_steps": 2, "save_rng": True}
         callbacks = [ManagedCheckpoint(manager, save_last=True, **options)]
     if kill_at:
         callbacks.append(AtStep(kill_at, lambda: die(manager)))

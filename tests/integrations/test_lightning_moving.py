@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 pytest.importorskip("lightning")
@@ -16,6 +17,7 @@ from ckptmgr import (
     CheckpointManager,
     CheckpointNotFoundError,
     ConfigError,
+    export_checkpoint,
     import_checkpoint,
 )
 from ckptmgr.integrations.lightning import ManagedCheckpoint, load_checkpoint, load_module
@@ -101,3 +103,22 @@ def test_an_imported_ckpt_keeps_everything_and_resumes(own, manager):
     assert losses(ManagedCheckpoint(manager)) == own[1]
     spoil(manager.latest(), "state_dict*")
     assert losses(ManagedCheckpoint(manager)) == own[1]
+
+
+def test_an_exported_ckpt_is_lightnings_own_and_reads_an_optimizer_only_to_hold_it(own, manager):
+    model = fit(ManagedCheckpoint(manager), max_steps=4).lightning_module
+    run = manager._context.run_url
+    export_checkpoint(run, "whole.ckpt")
+    theirs = torch.load(own[0], weights_only=False)
+    assert torch.load("whole.ckpt", weights_only=False).keys() == theirs.keys()
+    assert losses(ckpt_path="whole.ckpt", enable_checkpointing=False) == own[1]
+    export_checkpoint(run, "objects.pt")
+    assert "trainer" in torch.load("objects.pt", weights_only=False)
+
+    spoil(manager.latest(), "optimizer_states*")
+    export_checkpoint(run, "light.ckpt", weights_only=True)
+    assert_same(Net.load_from_checkpoint("light.ckpt", weights_only=False), model)
+    export_checkpoint(run, "net.safetensors")
+    torch.testing.assert_close(load_file("net.safetensors"), dict(model.state_dict()))
+    with pytest.raises(ConfigError, match="weights_only"):
+        export_checkpoint(run, "light.pt", weights_only=True)
