@@ -143,7 +143,8 @@ def _plan_weights(
         weights = [weights[0], _by_key(weights) | finer, *weights[2:]]
     plan_module(plan, weights, f"{path}/{WEIGHTS}", view.module)
     for key, copy in own.items():
-        node, at = exact.get(key, saved.get(key)), f"{path}/{_COPIES}/{key}"
+        node: Node = exact.get(key, saved.get(key))
+        at = f"{path}/{_COPIES}/{key}"
         if key not in saved:
             continue
         if tree.tag_of(node) != "tensor":
