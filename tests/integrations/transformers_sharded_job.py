@@ -1,6 +1,7 @@
 """A tiny causal model under the Trainer with FSDP2 or DeepSpeed, on the CPU."""
 
 import os
+from importlib.util import find_spec
 
 import torch
 from accelerate import DistributedType, PartialState
@@ -19,6 +20,10 @@ from ckptmgr import CheckpointManager, export_checkpoint, keep_best, keep_last
 from ckptmgr.integrations.transformers import attach
 from tests.integrations.launcher import die, note
 from tests.integrations.transformers_job import BEST, AtStep, Subclass, score
+from tests.support.deepspeed_cpu import import_deepspeed
+
+if find_spec("deepspeed"):  # Here, so that the launcher imports it once for all ranks.
+    import_deepspeed()
 
 PROBE = torch.arange(6)[None]
 
@@ -48,14 +53,11 @@ def arguments(strategy, **options):
     if strategy == "fsdp2":
         options |= {"fsdp": True, "fsdp_config": {"version": 2}}
     if isinstance(strategy, int):
-        from tests.support.deepspeed_cpu import import_deepspeed
-
-        import_deepspeed()
         os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
         torch.distributed.init_process_group("gloo")
         sizes = dict.fromkeys(("train_micro_batch_size_per_gpu", "train_batch_size"), "auto")
         zero = {"stage": strategy, "reduce_bucket_size": 1000}
-        options |= {"deepspeed": {"zero_optimization": zero, **sizes}, "use_cpu": False}
+        options |= {"deepspeed": {"zero_optimization": zero, **sizes}}
     defaults = {"use_cpu": True, "disable_tqdm": True, "report_to": "none", "optim": "adamw_torch"}
     args = TrainingArguments("out", **defaults | options)
     if strategy == "fsdp2":
@@ -95,8 +97,9 @@ def job(disk, *, store, strategy, kill_at=None, lora=False, resume=None, init_fr
     trainer.train(resume_from_checkpoint=resume)
     for item in trainer.losses.items():
         note(disk, "losses", item)
+    trainer.model_wrapped.eval()
     with torch.no_grad():
-        note(disk, "logits", trainer.model_wrapped.eval()(PROBE).logits.tolist())
+        note(disk, "logits", trainer.model_wrapped(PROBE).logits.tolist())
 
 
 def exported_logits(store, folder, lora=False):
