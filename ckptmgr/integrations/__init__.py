@@ -5,7 +5,8 @@
 - `transformers`: `attach`, which makes a Transformers `Trainer` save to a manager.
 - `_lightning_strategies`, `_lightning_rng`, `_lightning_paths`: each strategy's large state; the
   generators; a resume, and Lightning's own calls that take a path.
-- `_transformers_folders`: the Trainer's checkpoint to objects, and back.
+- `_transformers_hooks`, `_transformers_state`, `_transformers_folders`, `_transformers_pretrained`:
+  the wrappers of the Trainer's methods; its state as objects; its local folders; `Pretrained`.
 - `_torchtitan_state`: torchtitan's containers as objects.
 - `_common`: background saves, and the checkpoints that a run starts from.
 """

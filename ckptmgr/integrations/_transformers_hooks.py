@@ -66,6 +66,11 @@ def check_setup(trainer: Trainer) -> None:
             "Under FSDP2 and DeepSpeed a local checkpoint folder has no weights to push. Set "
             'hub_strategy="end".'
         )
+    if any(each.is_prompt_learning for each in getattr(trainer.model, "peft_config", {}).values()):
+        raise ConfigError(
+            "PEFT computes a learned prompt from whole parameters, which no rank has under FSDP2 "
+            "and DeepSpeed. Use DDP, or the Trainer's own saves."
+        )
     if method(type(trainer), "write_optimizer") is not method(Trainer, "write_optimizer"):
         raise ConfigError(
             f"{type(trainer).__name__} saves its optimizer in its own way, which ckptmgr would "
@@ -212,7 +217,9 @@ class TrainerHooks:
         trainer = self._trainer
         if not self._omits_tensors:
             inner(*args, **kwargs)
-        elif trainer.args.process_index == 0:
+            return
+        live_model(trainer)  # All ranks reshard alike, and not only the one that writes.
+        if trainer.args.process_index == 0:
             tokenizer = trainer.processing_class
             if tokenizer is None:
                 tokenizer = getattr(trainer.data_collator, "tokenizer", None)

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import (  # type: ignore[import-untyped,unused-ignore]
     extract_model_from_parallel,
 )
@@ -116,7 +117,15 @@ def _write_adapters(model: Any, folder: Path) -> None:
     from peft import get_peft_model_state_dict
 
     view = ModuleView(model)
-    state = dict(view.raw_state)
+    is_whole = all(type(p) in PLAIN and p.numel() for p in model.parameters())
+    base = model.get_base_model() if _is_peft(model) else model
+    if (getattr(base, "tp_size", None) or 1) > 1:
+        raise UnsupportedTypeError(
+            "Pretrained does not support PEFT with tensor parallelism. Put the model into objs "
+            "without it."
+        )
+    # Only the keys matter here, and PEFT would gather a DTensor while the other ranks go on.
+    state = {key: _stand_in(value) for key, value in view.raw_state.items()}
     saved_as = {id(state[raw]): key for key, raw in view.raw_keys.items()}
     # An adapter that Transformers itself has added lacks the prefix of a PeftModel's keys.
     prefix = "" if _is_peft(model) else "base_model.model."
@@ -124,18 +133,18 @@ def _write_adapters(model: Any, folder: Path) -> None:
     for name, live in model.peft_config.items():
         place, config = "" if name == "default" else f"{name}/", copy.deepcopy(live)
         config.inference_mode = True
-        base = model.get_base_model() if _is_peft(model) else model
         config.base_model_name_or_path = live.base_model_name_or_path or base.name_or_path or None
         cls = _class_of(base)
         mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
         config.save_pretrained(
             str(folder / place), auto_mapping_dict=None if config.task_type else mapping
         )
-        weights = get_peft_model_state_dict(model, dict(state), name)
-        if all(id(tensor) in saved_as for tensor in weights.values()):
+        is_listed = not live.is_prompt_learning
+        weights = get_peft_model_state_dict(model, dict(state), name) if is_listed else {}
+        if is_listed and all(id(tensor) in saved_as for tensor in weights.values()):
             keys = {prefix + key: saved_as[id(tensor)] for key, tensor in weights.items()}
             files[place + ADAPTER_WEIGHTS] = keys
-        elif all(type(p) in PLAIN and p.numel() for p in model.parameters()):
+        elif is_whole:
             # PEFT computes what it saves, as for a prompt, so the file itself is stored.
             model.save_pretrained(str(folder))
             return
@@ -145,6 +154,12 @@ def _write_adapters(model: Any, folder: Path) -> None:
                 "whole parameters, and this model is sharded. Train it without sharding."
             )
     (folder / ADAPTER_KEYS).write_text(json.dumps(files))
+
+
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and type(value) not in PLAIN:
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return value
 
 
 def _bare(model: Any) -> Any:
