@@ -122,7 +122,7 @@ class Checkpointer(titan.BaseCheckpointManager):  # type: ignore[misc]
                 f"{', '.join(self._objects.names)}."
             )
         self.folder = filesystem.join(base_folder, config.folder)
-        options = config.manager_options | {"keep": _retention(config)}
+        options: dict[str, Any] = config.manager_options | {"keep": _retention(config)}
         self.manager = CheckpointManager(self.folder, allow_pickle=config.allow_pickle, **options)
         Saves(self.manager).check_ranks(dist.get_world_size() if dist.is_initialized() else 1)
         self.enable = True
