@@ -3,6 +3,7 @@
 import io
 import mmap
 import warnings
+from collections import Counter
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from ckptmgr.convert.inputs import Inputs
-from ckptmgr.convert.torch_file import parsing
+from ckptmgr.convert.torch_file import ZIP, check_crcs, parsing
+from ckptmgr.state.load.text_keys import as_integer
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr_aio.buffers import round_up
 from ckptmgr_aio.system import preallocate
@@ -28,6 +30,8 @@ def load_dcp(inputs: Inputs, metadata_name: str) -> Any:
         metadata = reader.read_metadata()
         for name in sorted({info.relative_path for info in metadata.storage_data.values()}):
             inputs.fetch(name)
+        for piece in metadata.storage_data.values():
+            _check_piece(piece, inputs)
         flat = _allocate(metadata.state_dict_metadata, inputs)
         try:
             load(dict(flat), storage_reader=reader, planner=_Planner(flat), no_dist=True)
@@ -35,6 +39,16 @@ def load_dcp(inputs: Inputs, metadata_name: str) -> Any:
             # That class is not an Exception, and its text is a traceback.
             raise next(iter(error.failures.values()))[0] from None
         return _nest(flat, metadata.planner_data or {})
+
+
+def _check_piece(piece: Any, inputs: Inputs) -> None:
+    """Unless it is compressed or in safetensors, a piece is a `torch.save` file with CRCs."""
+    with open(inputs.folder / piece.relative_path, "rb") as file:
+        file.seek(piece.offset)
+        if file.read(len(ZIP)) == ZIP:
+            file.seek(piece.offset)
+            where = inputs.backend.url_of(piece.relative_path)
+            check_crcs(io.BytesIO(file.read(piece.length)), where)
 
 
 class _Planner(DefaultLoadPlanner):
@@ -81,7 +95,7 @@ def _nest(flat: dict[str, Any], paths: dict[str, tuple[str | int, ...]]) -> Any:
         for part in above:
             holder = holder.setdefault(part, _Branch())
         holder[last] = value
-    return {key: _settle(value) for key, value in top.items()}
+    return _with_known_integers({key: _settle(value) for key, value in top.items()})
 
 
 class _Branch(dict[Any, Any]):
@@ -96,4 +110,29 @@ def _settle(value: Any) -> Any:
         return [items.get(at) for at in range(max(items) + 1)]
     if "param_groups" in items:
         items.setdefault("state", {})  # DCP drops the empty state of an optimizer with no step yet.
+    return _with_known_integers(items)
+
+
+def _with_known_integers(items: dict[Any, Any]) -> dict[Any, Any]:
+    """DCP turns every key into text. Undo that in torch's own states, whose keys are known.
+
+    For any other, only the live object can tell, at the resume.
+    """
+    state, groups, milestones = map(items.get, ("state", "param_groups", "milestones"))
+    if type(state) is dict and type(groups) is list:
+        lists = (group.get("params") for group in groups if type(group) is dict)
+        numbers = {str(n): n for each in lists if type(each) is list for n in each}
+        items["state"] = {numbers.get(key, key): value for key, value in state.items()}
+    if type(milestones) is dict and {"last_epoch", "gamma"} <= items.keys():
+        items["milestones"] = Counter({_number(key): n for key, n in milestones.items()})
     return items
+
+
+def _number(key: str) -> Any:
+    """A milestone is a float where it was computed, as in `0.5 * epochs`."""
+    if (integer := as_integer(key)) is not None:
+        return integer
+    try:
+        return float(key)
+    except ValueError:
+        return key

@@ -3,6 +3,7 @@
 - `restore`: the entry point of `resume` and `restore`, which fill the caller's objects.
 - `new_values`: the entry point of `load`, which builds new values.
 - `routing`: which saved keys go to this rank.
+- `text_keys`: the integer keys that DCP turned into text, in an imported checkpoint.
 - `plan`: the walk over a tree and the live objects together.
 - `decode`: the walk over a tree alone, which `plan` extends.
 - `targets`: the memory that each saved tensor is read into.

@@ -15,6 +15,7 @@ from ckptmgr.state.handler import type_name
 from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.load.routing import Routing, contested
 from ckptmgr.state.load.strict import Strict, judge, judge_loaded, listed, strict_names
+from ckptmgr.state.load.text_keys import with_integer_keys
 from ckptmgr.state.modes import remember_modes
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.records import Saved, WantedFolder
@@ -67,6 +68,7 @@ def plan_restore(
     strict: Strict,
     allow_pickle: bool,
     exchange: Exchange = _alone,
+    is_import: bool = False,
 ) -> Restore:
     """Collective. Check `objs` against a checkpoint, and change nothing. `judge` its report."""
     strict_names(strict)
@@ -78,7 +80,7 @@ def plan_restore(
         names = _agree_on_order(objects, exchange)
         if world_size > 1:
             objects.take_views()
-        _plan_objects(plan, objs, names, _own_trees(plan, routing, names, exchange))
+        _plan_objects(plan, objs, names, _own_trees(plan, routing, names, exchange, is_import))
         for warning in plan.unloaded.settle(plan.report, plan.tensors.all, objects):
             plan.warn(warning)
     routing.saved.redirect(plan.tensors.all)
@@ -101,15 +103,17 @@ def _one_order(ranks: Sequence[Sequence[tuple[str, bool]]]) -> list[str]:
 
 
 def _own_trees(
-    plan: RestorePlan, routing: Routing, names: list[str], exchange: Exchange
+    plan: RestorePlan, routing: Routing, names: list[str], exchange: Exchange, is_import: bool
 ) -> dict[str, Node]:
     """The saved trees of these objects, without the keys that go to other ranks."""
     saved, trees = plan.saved.objects(None), {}
     try:
         for name in names:
             if (key := tree.object_key(name)) in saved:
-                node = plan.checked(saved[key], name)
-                trees[name] = routing.add(node, name, plan.objects.values[name])
+                node, live = plan.checked(saved[key], name), plan.objects.values[name]
+                if is_import:
+                    node = with_integer_keys(node, live, plan.objects)
+                trees[name] = routing.add(node, name, live)
     except (CorruptCheckpointError, CheckpointNotFoundError):
         exchange([], contested)  # the ranks stay in step, and then fall back together
         raise
