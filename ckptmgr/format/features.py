@@ -23,6 +23,7 @@ FEATURES: dict[str, Feature] = {
     "bytes_io": Feature(tags=("bytes_io",)),
     "instances": Feature(tags=("instance",)),
     "omegaconf": Feature(tags=("omegaconf",)),
+    "prepared_loaders": Feature(tags=("prepared",)),
     "quantized_tensors": Feature(tags=("quantized",)),
     "tensor_subclasses": Feature(tags=("subclass", "subclass_shards")),
     "torch_version": Feature(tags=("torch_version",)),

@@ -150,6 +150,7 @@ GRAMMAR: dict[str, tuple[Any, ...]] = {
     "pickle": (str, _DATA),
     "state": (_NODE,),
     "loader": (_NODE, bool, _FIELDS),
+    "prepared": (str, _NODE),
     "optimizer": (list[tuple[_PARAMETERS, dict[str, Any]]], _FIELDS, _FIELDS),
     "generator": (str, _NODE),
     "rng": (_FIELDS,),

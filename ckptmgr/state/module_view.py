@@ -10,6 +10,7 @@ import msgspec
 import torch
 from torch import nn
 
+from ckptmgr._compat import fabric
 from ckptmgr._compat import torch as compat
 from ckptmgr.state.modes import as_caller
 
@@ -32,8 +33,12 @@ class ModuleView:
     def __init__(self, module: nn.Module) -> None:
         self._attributes: dict[type, str | None] = {}
         self._outer = ""
+        #: Whether Fabric had wrapped it. Fabric's wrapper adds nothing to the keys.
+        self.is_fabrics = fabric.is_module(module)
+        module = fabric.unwrapped(module)
         while (attribute := self._wrapped(module)) and _only_wraps(module, attribute):
-            module = getattr(module, attribute)
+            self.is_fabrics |= fabric.is_module(getattr(module, attribute))
+            module = fabric.unwrapped(getattr(module, attribute))
             self._outer += f"{attribute}." * (attribute not in compat.HIDDEN_IN_KEYS)
         self.module = module
         # First, because `state_dict` makes FSDP2 put its sharded parameters back.

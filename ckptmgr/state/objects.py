@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from ckptmgr._compat import fabric
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.index import MAX_DEPTH
 from ckptmgr.format.tree import escape, is_text
@@ -73,6 +74,9 @@ class Objects:
             for key, parameter in self.view(module).parameters.items():
                 name = f"{path}/{key if is_text(key) else escape(key)}"
                 names.setdefault(id(parameter), []).append(name)
+                if self.view(module).is_fabrics:  # The first release's name for it.
+                    alias = f"{path}/{fabric.FORWARD_ATTRIBUTE}.{name.removeprefix(f'{path}/')}"
+                    names[id(parameter)].append(alias)
         return names
 
 

@@ -14,6 +14,7 @@ from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.load.loader import Loader, Recipe
 from ckptmgr.pipeline.load.partial import plan_keys
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
+from ckptmgr.state.handlers.prepared.accelerate import watch_loaders
 from ckptmgr.state.load.restore import Restore, judge, plan_restore
 from ckptmgr.state.load.strict import strict_names
 from ckptmgr.storage.catalog.selection import Selection
@@ -42,6 +43,7 @@ def resume_objects(
     """Collective. None only if storage answered and holds no checkpoint."""
     with context.collective("resume") as collective:
         strict_names(strict)  # Now, and not only at the first restart.
+        watch_loaders(objs)  # Also in an empty run, whose first save needs the epoch's start.
 
         def exchange(message: Any, decide: Callable[[list[Any]], Any]) -> Any:
             messages = [each for _, each in collective.gather_distinct(message, Any)]
@@ -56,6 +58,7 @@ def resume_objects(
                 strict=strict,
                 allow_pickle=context.allow_pickle,
                 exchange=exchange,
+                is_import="imported_from" in saved.reader.manifest.metadata,
             )
 
         def judge_union(restore: Restore, saved: SavedCheckpoint) -> None:

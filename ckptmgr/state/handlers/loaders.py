@@ -5,6 +5,8 @@ draws from a generator. So the node also has the loader's generators and epoch n
 """
 
 import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -12,11 +14,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ckptmgr._compat import torchdata
+from ckptmgr._compat import fabric, torchdata
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.state.handler import Unsupported
-from ckptmgr.state.handlers.base import Encoder, Handler, Node, RestorePlan, register
+from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.handlers.state_dicts import StateDictHandler
 from ckptmgr.state.modes import as_caller
 from ckptmgr.state.objects import Objects
@@ -24,6 +26,8 @@ from ckptmgr.state.save.merge import NodesByRank, argument, merge_entries, merge
 
 logger = logging.getLogger(__name__)
 
+#: The field of a loader node with what only the same kind of prepared loader can take.
+PREPARED = "prepared"
 _USE_STATEFUL = "Use torchdata.stateful_dataloader.StatefulDataLoader, which takes its arguments."
 
 
@@ -67,19 +71,48 @@ class LoaderHandler(StateDictHandler):
         return plan.replacement(node, path, live)
 
     def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
+        self.plan_loader(plan, node, path, live, nullcontext)
+
+    def plan_loader(
+        self,
+        plan: RestorePlan,
+        node: Node,
+        path: str,
+        live: Any,
+        around: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Plan to load a loader's state, within `around()`."""
         tag = tree.tag_of(node)
         if tag in ("module", "optimizer"):
             super().plan_load(plan, node, path, live)
             return
         saved: Node = node if tag == "loader" else ["loader", node, True, {}]
         _, state, started, own = saved
+        if tree.tag_of(own.get(PREPARED)) == "prepared":
+            raise StateMismatchError(
+                f"{plan.where(path)} is the state of a loader that {own[PREPARED][1][:20]!r} "
+                "prepared. Prepare the target in the same way, or leave it out of objs."
+            )
         epochs = {name: epoch for name, epoch in own.items() if type(epoch) is int}
-        plan.after(
-            plan.value(state, path), partial(as_caller, partial(_load, live, started, epochs))
-        )
+
+        def load(value: Any) -> None:
+            with around():
+                _load(live, started, epochs, value)
+
+        plan.after(plan.value(state, path), partial(as_caller, load))
         for name, generator in _generators(live).items():
             if name in own:
                 plan.value(own[name], f"{path}/{name}", generator)
+
+
+@register
+class PreparedHandler(Handler):
+    """The field `PREPARED`, which the handlers in `prepared/` write."""
+
+    tags = ("prepared",)
+
+    def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
+        return decoder.value(node[2], path)
 
 
 @register
@@ -90,11 +123,11 @@ class PlainLoaderHandler(Handler):
 
     def claims(self, value: Any) -> bool:
         is_iterator = type(value).__module__ == DataLoader.__module__ and hasattr(value, "__next__")
-        return is_iterator or isinstance(value, DataLoader)
+        return is_iterator or isinstance(value, DataLoader) or fabric.is_loader(value)
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
         problem = f"a plain DataLoader does not keep its position. {_USE_STATEFUL}"
-        if encoder.allow_pickle and isinstance(value, DataLoader):
+        if encoder.allow_pickle and not hasattr(value, "__next__"):
             logger.warning("%r is pickled, but %s", path, problem)
             raise Unsupported("it is a plain DataLoader")
         raise UnsupportedTypeError(f"Cannot save {path!r}: {problem}")
@@ -104,27 +137,32 @@ def _has_started(loader: Any) -> bool:
     return torchdata.iterator(loader) is not None or loader.next_iter_state is not None
 
 
-def _sampler(loader: Any) -> Any:
+def sampler_of(loader: Any) -> Any:
+    """The sampler of single indices."""
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 
 def _epoch_keepers(loader: Any) -> dict[str, Any]:
     """The parts that have `set_epoch`. The resume makes an iterator before the script calls it."""
     parts = {
-        "sampler_epoch": _sampler(loader),
+        "sampler_epoch": sampler_of(loader),
         "batch_sampler_epoch": loader.batch_sampler,
         "dataset_epoch": loader.dataset,
     }
-    return {
-        name: part
-        for name, part in parts.items()
-        if hasattr(part, "set_epoch") and isinstance(getattr(part, "epoch", None), Integral)
-    }
+    return {name: part for name, part in parts.items() if has_epoch(part)}
+
+
+def has_epoch(part: Any) -> bool:
+    """Whether a sampler or a dataset shows the number that `set_epoch` gave it."""
+    return hasattr(part, "set_epoch") and isinstance(getattr(part, "epoch", None), Integral)
 
 
 def _generators(loader: Any) -> dict[str, torch.Generator]:
     """The generators that a loader draws from as an epoch starts, the global one aside."""
-    found = {"loader": loader.generator, "sampler": getattr(_sampler(loader), "generator", None)}
+    sampler = sampler_of(loader)
+    found = {"loader": loader.generator, "sampler": getattr(sampler, "generator", None)}
+    if fabric.is_sampler(sampler):
+        found["inner_sampler"] = getattr(fabric.inner_sampler(sampler), "generator", None)
     return {name: value for name, value in found.items() if isinstance(value, torch.Generator)}
 
 
@@ -153,7 +191,7 @@ def _load(loader: Any, started: bool, epochs: dict[str, int], state: Any) -> Non
 
 def _settle_sampler(loader: Any) -> None:
     """StatefulDistributedSampler takes up its position only when it is next asked for an index."""
-    sampler = _sampler(loader)
+    sampler = sampler_of(loader)
     if getattr(sampler, "next_yielded", None) is None:
         return
     sampler.yielded = sampler.next_yielded  # else a save before the next batch would say 0
