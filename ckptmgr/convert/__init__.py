@@ -7,6 +7,7 @@
 - `safe_load`: finds what `torch.load` will refuse in a `.pt` export.
 - `protection`: keeps an export out of checkpoints' folders.
 - `outputs`: writes an export atomically. `inputs`: makes an import's files local.
+- `ordering`: the order of many sources. `shards`: checks that a set of shards is whole.
 - `foreign`: detects the format of a file or folder.
 - `model_folder`: the configuration, tokenizer and adapters that go into an exported folder.
 - `trainer_folder`: a folder of Transformers' `Trainer` as the objects of an import.

@@ -1,5 +1,6 @@
 """Tells which foreign format a file or folder has, and reads it."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 
 from ckptmgr.convert.inputs import Inputs
 from ckptmgr.convert.safetensors_file import looks_like_safetensors, map_file
+from ckptmgr.convert.shards import is_shard, whole_set
 from ckptmgr.convert.torch_file import TRUST, load_torch_file
 from ckptmgr.errors import (
     CheckpointNotFoundError,
@@ -20,6 +22,8 @@ from ckptmgr.format.files import name_problem
 from ckptmgr.format.manifest import MANIFEST, parse_json
 from ckptmgr.pipeline.load.contents import listed
 from ckptmgr.storage.backends.os_errors import as_storage_error
+
+logger = logging.getLogger(__name__)
 
 _DCP_METADATA = ".metadata"
 # In a sharded checkpoint of Lightning: all but the weights and the optimizers.
@@ -60,6 +64,8 @@ def read_folder(inputs: Inputs, allow_pickle: bool) -> Any:
     if MANIFEST in names and "index.json" in names:
         raise ConfigError(f"{url} is a checkpoint already. Copy it with `ckptmgr cp`")
     found = _candidates(names)
+    if found and all(map(is_shard, found)):
+        whole_set(found[0], names, url)
     if len(found) != 1:
         raise ConfigError(
             f"{url} is no DCP folder, and has no one safetensors file or index: it holds "
@@ -89,6 +95,10 @@ def _candidates(names: Sequence[str]) -> list[str]:
 
 def read_file(inputs: Inputs, name: str, allow_pickle: bool) -> Any:
     """What one file holds, or all the shards that an index names."""
+    if is_shard(name):
+        url, names = inputs.backend.url, [entry.name for entry in inputs.backend.list("")]
+        count = len(whole_set(name, names, url))
+        logger.warning("%s is one of %d shards. For all of them, import %s", name, count, url)
     read = _read_shards if name.endswith(_INDEX) else _read_one
     value, metadata = read(inputs, name, allow_pickle)
     for alias, kept in metadata.items():

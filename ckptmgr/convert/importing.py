@@ -1,9 +1,9 @@
 """A foreign checkpoint, saved as the next checkpoint of a run."""
 
 import logging
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, overload
 
 import torch
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
@@ -13,13 +13,14 @@ from ckptmgr.config import read_config
 from ckptmgr.convert.arguments import check_flags, has_file, split
 from ckptmgr.convert.foreign import read_file, read_folder
 from ckptmgr.convert.inputs import Inputs
+from ckptmgr.convert.ordering import order_by_step
 from ckptmgr.convert.trainer_folder import is_trainer_folder, read_trainer_folder
 from ckptmgr.errors import ConfigError, CorruptCheckpointError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.pipeline.save.labels import read_labels, step_or_none
-from ckptmgr.storage.backends import Backend, open_backend
+from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.io.progress import Progress
 
@@ -27,10 +28,52 @@ logger = logging.getLogger(__name__)
 
 _WRAPPER_PREFIXES = ("module.", f"{compat.COMPILED_ATTRIBUTE}.")
 _STEP_KEYS = ("step", "global_step")
+_L = TypeVar("_L", bound=Location)
 
 
+class _Source(NamedTuple):
+    """What one source holds. Its tensors are valid while its files are open."""
+
+    url: str
+    objs: dict[str, Any]
+    step: int | None
+    metrics: dict[str, float] | None
+
+
+@overload
 def import_checkpoint(
     source: Location,
+    target: Location,
+    *,
+    name: str | None = ...,
+    step: int | None = ...,
+    strip_prefix: str | None = ...,
+    allow_pickle: bool = ...,
+    prefix: str = ...,
+    source_options: Options | None = ...,
+    target_options: Options | None = ...,
+    target_backend: str | None = ...,
+    config: Any = ...,
+    progress: bool = ...,
+) -> Checkpoint: ...
+@overload
+def import_checkpoint(
+    source: list[_L] | tuple[_L, ...],
+    target: Location,
+    *,
+    name: str | None = ...,
+    step: int | None = ...,
+    strip_prefix: str | None = ...,
+    allow_pickle: bool = ...,
+    prefix: str = ...,
+    source_options: Options | None = ...,
+    target_options: Options | None = ...,
+    target_backend: str | None = ...,
+    config: Any = ...,
+    progress: bool = ...,
+) -> list[Checkpoint]: ...
+def import_checkpoint(
+    source: Location | Sequence[Location],
     target: Location,
     *,
     name: str | None = None,
@@ -43,7 +86,7 @@ def import_checkpoint(
     target_backend: str | None = None,
     config: Any = None,
     progress: bool = False,
-) -> Checkpoint:
+) -> Checkpoint | list[Checkpoint]:
     """Save a `torch.save` file, safetensors or a DCP folder as the next checkpoint of `target`.
 
     A bare state dict becomes the object "model", and each entry of another dict an object of its
@@ -51,6 +94,9 @@ def import_checkpoint(
     dicts. `allow_pickle` lets the source run code, and DCP needs it. Returns the new checkpoint.
 
     Of a folder of Transformers' `Trainer` it keeps everything, so that the adapter resumes it.
+
+    A list of sources is checked as a whole, and then saved in the order of their steps. It returns
+    the list of the new checkpoints.
     """
     check_flags(allow_pickle=allow_pickle, progress=progress)
     for option, text in (("name", name), ("strip_prefix", strip_prefix)):
@@ -69,39 +115,71 @@ def import_checkpoint(
         allow_pickle=allow_pickle,
         progress=progress,
     )
-    with ExitStack() as stack, manager:
 
-        def opened(path: Location) -> Backend:
-            backend = open_backend(path, storage_options=source_options, config=settings)
-            return stack.enter_context(closing(backend))
+    def read(path: Location, stack: ExitStack) -> _Source:
+        def inputs_at(folder: Location) -> Inputs:
+            backend = open_backend(folder, storage_options=source_options, config=settings)
+            stack.enter_context(closing(backend))
+            return Inputs(backend, settings, Progress(progress), stack)
 
-        folder, file = split(source)
-        backend = opened(folder)
-        url = backend.url_of(file)
-        trainer = None
-        if file and has_file(backend, file):
-            value = read_file(
-                Inputs(backend, settings, Progress(progress), stack), file, allow_pickle
+        return _read(path, inputs_at, name, strip_prefix, allow_pickle)
+
+    def save(path: Location, label: int | None) -> Checkpoint:
+        with ExitStack() as stack:
+            found = read(path, stack)
+            return manager.save(
+                found.objs,
+                step=found.step if label is None else label,
+                metrics=found.metrics,
+                metadata={
+                    "imported_from": found.url if tree.is_text(found.url) else ascii(found.url)
+                },
             )
-        else:
-            inputs = Inputs(opened(source), settings, Progress(progress), stack)
-            if is_trainer_folder(inputs):
-                trainer = read_trainer_folder(inputs, allow_pickle)
-            value = trainer.weights if trainer else read_folder(inputs, allow_pickle)
-        if isinstance(value, Mapping) and not value:
-            raise CorruptCheckpointError(f"{url} holds nothing to import. Check the path")
-        _strip(value, strip_prefix, url)
-        objs, found_step = _objects(value, name), _step_in(value)
-        if trainer:
-            objs = {} if value is None else objs
-            objs |= {key: each for key, each in trainer.others.items() if key not in objs}
-            found_step = trainer.step
-        return manager.save(
-            objs,
-            step=found_step if step is None else step,
-            metrics=trainer.metrics if trainer else None,
-            metadata={"imported_from": url if tree.is_text(url) else ascii(url)},
-        )
+
+    def look(path: Location) -> tuple[str, int | None]:
+        with ExitStack() as stack:
+            found = read(path, stack)
+            return found.url, found.step
+
+    with manager:
+        if isinstance(source, str | bytes) or not isinstance(source, Sequence):
+            return save(source, step)
+        if not source:
+            raise ConfigError("There is no source to import. Check the path or the pattern")
+        if len(source) == 1:
+            return [save(source[0], step)]
+        if step is not None:
+            raise ConfigError("step labels one source. Leave it out, or import them one by one")
+        # Each is read twice, so that one at a time takes memory and room in the temporary folder.
+        urls, steps = zip(*map(look, source), strict=True)
+        return [save(source[at], label) for at, label in order_by_step(urls, steps)]
+
+
+def _read(
+    source: Location,
+    inputs_at: Callable[[Location], Inputs],
+    name: str | None,
+    strip_prefix: str | None,
+    allow_pickle: bool,
+) -> _Source:
+    folder, file = split(source)
+    inputs = inputs_at(folder)
+    url, trainer = inputs.backend.url_of(file), None
+    if file and has_file(inputs.backend, file):
+        value = read_file(inputs, file, allow_pickle)
+    else:
+        inputs = inputs_at(source)
+        if is_trainer_folder(inputs):
+            trainer = read_trainer_folder(inputs, allow_pickle)
+        value = trainer.weights if trainer else read_folder(inputs, allow_pickle)
+    if isinstance(value, Mapping) and not value:
+        raise CorruptCheckpointError(f"{url} holds nothing to import. Check the path")
+    _strip(value, strip_prefix, url)
+    if trainer is None:
+        return _Source(url, _objects(value, name), _step_in(value), None)
+    objs = {} if value is None else _objects(value, name)
+    objs |= {key: each for key, each in trainer.others.items() if key not in objs}
+    return _Source(url, objs, trainer.step, trainer.metrics)
 
 
 def _objects(value: Any, name: str | None) -> dict[str, Any]:

@@ -2,8 +2,17 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from ckptmgr import CheckpointManager, CorruptCheckpointError, import_checkpoint, load, restore
+from ckptmgr import (
+    CheckpointManager,
+    CheckpointNotFoundError,
+    ConfigError,
+    CorruptCheckpointError,
+    import_checkpoint,
+    load,
+    restore,
+)
 from tests.convert.test_importing import fresh, save_dcp, states, step
 from tests.support.training import assert_same
 
@@ -90,3 +99,52 @@ def test_text_keys_that_were_not_imported_stay_text(tmp_path):
     CheckpointManager(tmp_path).save({"seen": {"3": 1}})
     restore(tmp_path, objs := {"seen": {3: 0}})
     assert objs == {"seen": {"3": 1}}
+
+
+def test_a_set_of_shards_must_be_whole(tmp_path, caplog):
+    names = [f"model-0000{at}-of-00003.safetensors" for at in (1, 2, 3)]
+    for name in names[::2]:
+        save_file({name: torch.ones(1)}, tmp_path / name)
+        for source in (tmp_path, tmp_path / name):
+            with pytest.raises(CheckpointNotFoundError, match=f"lacks {names[1]}"):
+                import_checkpoint(source, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    save_file({"w": torch.ones(1)}, tmp_path / names[1])
+    import_checkpoint(tmp_path / names[1], tmp_path / "run")
+    assert "one of 3 shards" in caplog.text
+
+
+def sources(folder, steps):
+    """By name, the step that each file holds. Each also holds its name."""
+    for name, held in steps.items():
+        torch.save({"name": name} | ({} if held is None else {"step": held}), folder / name)
+    return [folder / name for name in steps]
+
+
+@pytest.mark.parametrize(
+    ("held", "expected"),
+    [
+        ({"a.pt": 100, "b.pt": 0, "step-1.pt": 20}, {"b.pt": 0, "step-1.pt": 20, "a.pt": 100}),
+        ({"epoch=1-step=90.pt": None, "b.pt": 9}, {"b.pt": 9, "epoch=1-step=90.pt": 90}),
+        ({"v2_e10.pt": None, "v2_e9.pt": None}, {"v2_e9.pt": None, "v2_e10.pt": None}),
+    ],
+)
+def test_many_sources_are_saved_in_the_order_of_their_steps(tmp_path, held, expected):
+    imported = import_checkpoint(sources(tmp_path, held), tmp_path / "run")
+    assert [(load(each.path)["name"], each.step) for each in imported] == list(expected.items())
+    assert load(tmp_path / "run")["name"] == list(expected)[-1]
+
+
+def test_nothing_is_imported_of_sources_that_have_no_order_or_are_damaged(tmp_path):
+    for held in ({"a.pt": 1, "best.pt": None}, {"loss0.31.pt": None, "loss0.4.pt": None}):
+        with pytest.raises(ConfigError, match="Cannot order"):
+            import_checkpoint(sources(tmp_path, held), tmp_path / "run")
+    paths = sources(tmp_path, {"a.pt": 1, "b.pt": 2})
+    with pytest.raises(ConfigError, match="one source"):
+        import_checkpoint(paths, tmp_path / "run", step=3)
+    with pytest.raises(ConfigError, match="no source"):
+        import_checkpoint([], tmp_path / "run")
+    paths[1].write_bytes(b"nothing")
+    with pytest.raises(CorruptCheckpointError):
+        import_checkpoint(paths, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
