@@ -168,7 +168,9 @@ def export(
 
 
 def import_(
-    source: Annotated[str, Argument(metavar="SRC", help="A file or a folder: a path or a URL.")],
+    source: Annotated[
+        list[str], Argument(metavar="SRC...", help="Files or folders: paths or URLs.")
+    ],
     target: opt.RunPath,
     name: Annotated[
         str | None,
@@ -197,15 +199,17 @@ def import_(
     """Save a file of another format as a run's next checkpoint.
 
     SRC is a torch.save file, a safetensors file, a folder of safetensors shards, or a folder of
-    torch.distributed.checkpoint, which needs --allow-pickle.
+    torch.distributed.checkpoint, which needs --allow-pickle. Several are checked first, and then
+    saved in the order of their steps.
 
     \b
     Examples:
       ckptmgr import model.safetensors runs/a
       ckptmgr import old.pt s3://bucket/run --step 5000
       ckptmgr import dcp/step-100 runs/a --allow-pickle
+      ckptmgr import old/step-*.pt runs/a
     """
-    checkpoint = convert.import_checkpoint(
+    imported = convert.import_checkpoint(
         source,
         target,
         name=name,
@@ -220,6 +224,7 @@ def import_(
         progress=out.shows_bars(),
     )
     if as_json:
-        out.say_json(checkpoint)
-    else:
+        out.say_json(imported if len(source) > 1 else imported[0])
+        return
+    for checkpoint in imported:
         out.say(f"Imported {out.size_text(checkpoint.nbytes)} as {checkpoint.path}")

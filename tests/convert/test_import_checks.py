@@ -1,5 +1,7 @@
 """What an import checks of its sources, and the keys that DCP turned into text."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -13,6 +15,7 @@ from ckptmgr import (
     load,
     restore,
 )
+from ckptmgr.cli.app import run
 from tests.convert.test_importing import fresh, save_dcp, states, step
 from tests.support.training import assert_same
 
@@ -148,3 +151,9 @@ def test_nothing_is_imported_of_sources_that_have_no_order_or_are_damaged(tmp_pa
     with pytest.raises(CorruptCheckpointError):
         import_checkpoint(paths, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_the_command_takes_many_sources(tmp_path, capsys):
+    paths = sources(tmp_path, {"step-10.pt": None, "step-9.pt": None})
+    assert run(["import", *map(str, paths), str(tmp_path / "run"), "--json"]) == 0
+    assert [each["step"] for each in json.loads(capsys.readouterr().out)] == [9, 10]

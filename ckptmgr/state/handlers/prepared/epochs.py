@@ -114,8 +114,8 @@ class Order:
 class Recorder:
     """Supplies the batches of one prepared loader, on the thread of the training loop.
 
-    It takes no random number that the loader alone would not take, except that a first epoch
-    which began within `prepare`, as it does with workers, begins again.
+    It takes no random number that the loader alone would not take, except that a first order
+    which was drawn within `prepare`, as it is with workers, is drawn again.
     """
 
     def __init__(self, loader: Any) -> None:
