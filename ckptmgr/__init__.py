@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ckptmgr.distributed.schedule import SaveSchedule
     from ckptmgr.format.checkpoint import Checkpoint, Stats
     from ckptmgr.format.event import CheckpointEvent
+    from ckptmgr.format.report import ResumeReport
     from ckptmgr.manager import CheckpointManager, load, open_checkpoint, restore
     from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
     from ckptmgr.retention import (
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
         keep_unscored,
         keep_within,
     )
+    from ckptmgr.state.handlers.trainable import Trainable
     from ckptmgr.state.registry import register_type
     from ckptmgr.state.wrappers import PerRank, RNGState, Sharded
     from ckptmgr.storage.backends import Backend, Entry, get_backend, register_backend
@@ -57,12 +59,14 @@ __all__ = [
     "Entry",
     "PerRank",
     "RNGState",
+    "ResumeReport",
     "Rule",
     "SaveSchedule",
     "Sharded",
     "StateMismatchError",
     "Stats",
     "StorageError",
+    "Trainable",
     "UnsupportedFormatError",
     "UnsupportedTypeError",
     "WriterConfig",
@@ -91,6 +95,7 @@ _MODULES = {
     "distributed.schedule": ("SaveSchedule",),
     "format.checkpoint": ("Checkpoint", "Stats"),
     "format.event": ("CheckpointEvent",),
+    "format.report": ("ResumeReport",),
     "manager": ("CheckpointManager", "load", "open_checkpoint", "restore"),
     "pipeline.load.checkpoint_reader": ("CheckpointReader",),
     "retention": (
@@ -102,6 +107,7 @@ _MODULES = {
         "keep_unscored",
         "keep_within",
     ),
+    "state.handlers.trainable": ("Trainable",),
     "state.wrappers": ("PerRank", "RNGState", "Sharded"),
     "state.registry": ("register_type",),
     "storage.backends": ("Backend", "Entry", "get_backend", "register_backend"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import logging
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
@@ -414,10 +414,16 @@ def restore(
     objs: Objects,
     *,
     strict: bool | Collection[str] = True,
+    rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
+    on_shape: Literal["raise", "skip", "overlap"] = "raise",
     process_group: Any = None,
     **options: Unpack[ReadOptions],
 ) -> Checkpoint:
     """Like `load`, but into `objs`, as `CheckpointManager.resume` does. Raises if nothing is there.
+
+    `rename` maps prefixes of saved key paths to live ones, or to None for what is left alone. It
+    may also be a function of a key path. `on_shape` says what a tensor of another shape does:
+    "raise", "skip", or "overlap", which fills the leading box that both shapes have.
 
     Under torch.distributed every rank calls it, unless `process_group` is False.
     """
@@ -425,7 +431,7 @@ def restore(
 
     with _reader_of(path, options, process_group) as manager:
         selection = manager._replicated.select(or_folder=True)
-        restored = resume_objects(manager._context, selection, objs, strict)
+        restored = resume_objects(manager._context, selection, objs, strict, rename, on_shape)
         if restored is None:
             raise selection.empty_error()
         return restored

@@ -48,7 +48,9 @@ def show(
     from ckptmgr.pipeline.load.checkpoint_reader import contents_of
 
     with store.read(path, pick.one(store, path, number, steps, bests)) as reader:
-        checkpoint, items = reader.checkpoint, contents_of(reader).leaves(key)
+        checkpoint, contents = reader.checkpoint, contents_of(reader)
+        items = contents.leaves(key)
+        bases = {name: contents.base_size(name) for name in dict.fromkeys(i.path[0] for i in items)}
     under = () if key is None else key_paths.root(key, [item.path for item in items])
     top = max(len(under) - 1, 0)
     tree = _Tree(items, None if depth is None else top + depth)
@@ -59,6 +61,9 @@ def show(
     if items:
         out.say()
         out.table(_COLUMNS, tree.rows(items, top, 0))
+    for name, count in bases.items():
+        if count:
+            out.say(f"{name}: the base, {out.counted(count, 'frozen tensor')}, is not stored")
 
 
 def _facts(checkpoint: "Checkpoint") -> list[list[out.Cell]]:

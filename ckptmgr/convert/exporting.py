@@ -115,6 +115,7 @@ def export_checkpoint(
             contents_of(open_exactly(run.select(checkpoint), context))
             for checkpoint in earlier_checkpoints(run, reader.checkpoint, average or 1)
         ]
+        _warn_of_bases(contents, key)
         blend = partial(Weights, contents, earlier=earlier, dtype=cast_to)
         is_ckpt = form == "torch" and key is None and name.lower().endswith(".ckpt")
         ckpt = load_as_ckpt(context, selection, contents, blend, weights_only) if is_ckpt else None
@@ -167,6 +168,17 @@ def _shard_size(given: int | str | None, form: Form) -> int | None:
         raise ConfigError(f"max_shard_size is {given!r}, but {error}") from None
 
 
+def _warn_of_bases(contents: Contents, key: str | None) -> None:
+    for name in contents.objects if key is None else key_paths.objects_for(key, contents.objects):
+        if count := contents.base_size(name):
+            logger.warning(
+                "%r was saved through Trainable, so the export lacks the %d tensors of its base. "
+                "Load it onto that base with strict=False",
+                name,
+                count,
+            )
+
+
 def _warn_of_refusals(value: Any, key: str | None) -> None:
     if refused := [path or key or "" for path in refused_keys(value)]:
         logger.warning(
@@ -198,7 +210,7 @@ def _model_in(contents: Contents) -> str:
 
 
 def _is_module(node: Any) -> bool:
-    return type(node) is list and (node[0] == "module" or bool(engine_parts(node)))
+    return type(node) is list and (node[0] in ("module", "trainable") or bool(engine_parts(node)))
 
 
 def _tensors(contents: Contents, chosen: str, items: list[SavedLeaf], weights: Weights) -> Tensors:

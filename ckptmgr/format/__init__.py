@@ -13,5 +13,6 @@
 - `boxes`: the geometry of a tensor's parts.
 - `dtypes`: the element types.
 - `checkpoint`: `Checkpoint` and `Stats`, which callers get back.
+- `report`: `ResumeReport`, which says what a resume did not match.
 - `event`: `CheckpointEvent`, which `on_event` gets.
 """

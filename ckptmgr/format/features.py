@@ -27,6 +27,7 @@ FEATURES: dict[str, Feature] = {
     "quantized_tensors": Feature(tags=("quantized",)),
     "tensor_subclasses": Feature(tags=("subclass", "subclass_shards")),
     "torch_version": Feature(tags=("torch_version",)),
+    "trainable": Feature(tags=("trainable",)),
 }
 
 

@@ -114,6 +114,7 @@ _SHAPE: Any = Annotated[list[_SIZE], msgspec.Meta(max_length=MAX_DIMS)]
 _TEXT: Any = str | tuple[Literal["str"], str]
 _DATA: Any = str | tuple[Literal["tensor"], str]
 _PARAMETERS: Any = dict[str, tuple[str, _SHAPE | None, _TEXT | None]]
+_FINGERPRINTS: Any = dict[str, tuple[str, _SHAPE, list[tuple[_SHAPE, _SHAPE, _SIZE]]]]
 # These hold other nodes. Key paths lead only through the first such argument of a node.
 _NODE: Any = Annotated[Any, "node"]
 _ITEMS: Any = Annotated[list, "items"]
@@ -146,6 +147,7 @@ GRAMMAR: dict[str, tuple[Any, ...]] = {
     "ordered_dict": (_ENTRIES, _NODE),
     "default_dict": (_ENTRIES, str | None),
     "module": (_ENTRIES, _NODE),
+    "trainable": (_NODE, _FINGERPRINTS),
     "custom": (str, _NODE),
     "pickle": (str, _DATA),
     "state": (_NODE,),
@@ -186,6 +188,8 @@ def _fits(node: Node) -> bool:
         return False
     if len(node) != len(GRAMMAR[tag]) + 1:
         return False
+    if tag == "trainable":
+        return type(node[1]) is list and node[1][:1] == ["module"]
     if tag == "files":
         is_prefix = node[1].startswith("files/") and node[1][-1] == "/"
         return is_prefix and not any(map(name_problem, [node[1][:-1], *node[2]]))

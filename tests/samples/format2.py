@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.torch_version import TorchVersion
 
-from ckptmgr import CheckpointManager, PerRank
+from ckptmgr import CheckpointManager, PerRank, Trainable
 from tests.support.processes import run_ranks
 from tests.support.subclasses import Recipe, Rounding, Rows
 
@@ -41,7 +41,14 @@ def save_keys(rank):
     CheckpointManager(FOLDER / "keys").save(objs)
 
 
+def save_adapter(rank):
+    model = torch.nn.Linear(2, 4)
+    model.weight = torch.nn.Parameter(CODES * SCALE, requires_grad=False)
+    torch.nn.init.constant_(model.bias, 3)
+    CheckpointManager(FOLDER / "adapter").save({"model": Trainable(model)})
+
+
 if __name__ == "__main__":
-    for name, save in {"types": save_types, "keys": save_keys}.items():
+    for name, save in {"types": save_types, "keys": save_keys, "adapter": save_adapter}.items():
         if not (FOLDER / name).exists():
             run_ranks(2, save)

@@ -32,7 +32,14 @@ def test_each_rank_gets_its_own_keys():
     assert run_threads(2, resumes) == [(0, {"stage0": 0}, 1), (1, {"stage1": 1}, 0)]
 
 
-@pytest.mark.parametrize("name", ["types", "keys"])
+def test_an_adapter_resumes_onto_its_base():
+    model = torch.nn.Linear(2, 4)
+    model.weight = torch.nn.Parameter(CODES * SCALE, requires_grad=False)
+    CheckpointManager(FOLDER / "adapter").resume({"model": model})
+    assert model.bias.tolist() == [3] * 4
+
+
+@pytest.mark.parametrize("name", ["types", "keys", "adapter"])
 def test_the_release_refuses_them_and_sees_no_damage(on_release, name):
     snippet = """
         import sys

@@ -107,6 +107,13 @@ class Contents:
             self._listed[name] = list(found.values())
         return self._listed[name]
 
+    def base_size(self, name: str) -> int:
+        """How many tensors of an object a `Trainable` has left out."""
+        tree.check(self.objects[name], f"{name[:300]!r} in {self.saved.path}")
+        return sum(
+            len(node[2]) for node in tree.nodes(self.objects[name]) if node[0] == "trainable"
+        )
+
     def candidates(self, key: str | None) -> list[SavedValue]:
         """The values of the objects in which `key` may find something. None means all."""
         names = self.objects if key is None else key_paths.objects_for(key, self.objects)

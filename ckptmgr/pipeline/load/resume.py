@@ -15,6 +15,8 @@ from ckptmgr.pipeline.load.loader import Loader, Recipe
 from ckptmgr.pipeline.load.partial import plan_keys
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.handlers.prepared.accelerate import watch_loaders
+from ckptmgr.state.load.rename_rules import Rename, RenameRules
+from ckptmgr.state.load.resizing import OnShape, checked_on_shape
 from ckptmgr.state.load.restore import Restore, judge, plan_restore
 from ckptmgr.state.load.strict import strict_names
 from ckptmgr.storage.catalog.selection import Selection
@@ -38,12 +40,19 @@ class ObjectsByLayout:
 
 
 def resume_objects(
-    context: Context, selection: Selection, objs: Any, strict: bool | Collection[str]
+    context: Context,
+    selection: Selection,
+    objs: Any,
+    strict: bool | Collection[str],
+    rename: Rename | None = None,
+    on_shape: OnShape = "raise",
 ) -> Checkpoint | None:
     """Collective. None only if storage answered and holds no checkpoint."""
     with context.collective("resume") as collective:
         strict_names(strict)  # Now, and not only at the first restart.
         watch_loaders(objs)  # Also in an empty run, whose first save needs the epoch's start.
+        checked_on_shape(on_shape)
+        rules = None if rename is None else RenameRules(rename)
 
         def exchange(message: Any, decide: Callable[[list[Any]], Any]) -> Any:
             messages = [each for _, each in collective.gather_distinct(message, Any)]
@@ -59,6 +68,8 @@ def resume_objects(
                 allow_pickle=context.allow_pickle,
                 exchange=exchange,
                 is_import="imported_from" in saved.reader.manifest.metadata,
+                rename=rules,
+                on_shape=on_shape,
             )
 
         def judge_union(restore: Restore, saved: SavedCheckpoint) -> None:
@@ -71,7 +82,7 @@ def resume_objects(
             plan,
             judge_union,
             in_place=True,
-            replaces_all=strict is True,
+            replaces_all=strict is True and rename is None and on_shape == "raise",
         ).run()
     if loaded is not None and context.cache is not None:
         context.cache.settle(loaded[0].id)

@@ -13,6 +13,7 @@
 - `state_dicts`: any object with a state dict. `modules`, `optimizers/` and `loaders` extend it.
 - `deepspeed/`: a DeepSpeed engine, with its partitions of the weights and of the optimizer.
 - `prepared/`: the loaders of Accelerate and Fabric.
+- `trainable/`: `Trainable`, a module without its frozen base.
 - `generators`: random generators and `RNGState`.
 - `user_files`: objects with `serialize` and `deserialize`.
 - `per_rank`: `PerRank`, with its `key` and its `on_resize`.

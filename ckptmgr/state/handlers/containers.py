@@ -147,6 +147,11 @@ def _decode_mapping(child: Walk, decoder: Decoder, node: Node, path: str, live: 
             child(item, f"{path}/{tree.label(key_node)}", old.get(key))
             for key, (key_node, item) in zip(keys, tree.pairs(entries), strict=True)
         ]
+    if (leaves_alone := decoder.leaves_alone) is not None:
+        saved = set(keys)
+        kept = [key for key in old if key not in saved and leaves_alone(f"{path}/{key}")]
+        keys += kept
+        values += [old[key] for key in kept]
     if tag == "dict":
         return combine(values, lambda values: dict(zip(keys, values, strict=True)))
     values.append(decoder.value(node[2], f"{path}/_metadata") if len(node) > 2 else None)
@@ -162,6 +167,8 @@ def _decode_sequence(child: Walk, decoder: Decoder, node: Node, path: str, live:
     tag, old = node[0], live if type(live) is list else as_sequence(live)
     if tag in ("set", "frozenset"):
         items = [decoder.key(item, path) for item in node[1]]
+    elif decoder.leaves_alone is not None and old:
+        items = _with_kept(child, decoder.leaves_alone, node[1], path, old)
     else:
         # A scalar replaces a scalar with no further look, which counts in a long history.
         looked_at = 0 if holds_only(old, tree.SCALARS) else len(old)
@@ -180,6 +187,21 @@ def _decode_sequence(child: Walk, decoder: Decoder, node: Node, path: str, live:
             return value
 
     return combine(items, build)
+
+
+def _with_kept(
+    child: Walk, leaves_alone: Callable[[str], bool], nodes: list[Node], path: str, old: Any
+) -> list[Any]:
+    """The items of a sequence, with the live ones that a `rename` has left alone."""
+    items = []
+    for at in range(max(len(nodes), len(old))):
+        if at < len(old) and nodes[at : at + 1] in ([], [None]) and leaves_alone(f"{path}/{at}"):
+            items.append(old[at])
+        elif at < len(nodes):
+            items.append(child(nodes[at], f"{path}/{at}", old[at] if at < len(old) else None))
+        else:
+            break
+    return items
 
 
 def _build_mapping(tag: str, items: dict[Any, Any], extra: Any) -> Any:
@@ -247,6 +269,8 @@ def _unsaved(plan: RestorePlan, node: Node, path: str, live: Any) -> dict[Any, A
     else:
         items = list(old.items() or enumerate(as_sequence(live)))
         left = dict(items if is_mapping or old else items[len(node[1]) :])
+    if plan.leaves_alone is not None:
+        left = {key: v for key, v in left.items() if not plan.is_left_alone(f"{path}/{key}")}
     # A dict takes the saved keys, but the module behind a state dict keeps all of its own.
     if old and left:
         plan.unloaded.add_dropped(plan.owner, path, left, len(old))

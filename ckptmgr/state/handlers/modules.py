@@ -2,7 +2,7 @@
 
 import logging
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -65,6 +65,9 @@ class ModuleHandler(StateDictHandler):
         view = plan.objects.view(live)
         if isinstance(view.raw_state, Mapping):
             refuse_deepspeed([part.module for part in view.parts], path)
+            if tree.tag_of(node) == "trainable":
+                BY_TAG["trainable"].restore(plan, node, path, live)
+                return
             if engine := engine_parts(node):
                 node = engine[WEIGHTS]
             plan_module(plan, node[1] if tree.tag_of(node) == "state" else node, path, view)
@@ -76,11 +79,14 @@ class ModuleHandler(StateDictHandler):
         as_caller(view.module.load_state_dict, view.with_wrappers(state), inference=False)
 
 
-def module_node(encoder: Encoder, view: ModuleView, path: str) -> Node:
-    """The node of a module's state dict."""
+def module_node(encoder: Encoder, view: ModuleView, path: str, base: Collection[str] = ()) -> Node:
+    """The node of a module's state dict, without the keys in `base`."""
     if not isinstance(view.raw_state, Mapping):
         return ["state", encoder.node(view.raw_state, path)]
-    state, nodes = view.state, []
+    state, metadata, nodes = view.state, view.clean_metadata(), []
+    if base:
+        state = {key: item for key, item in state.items() if key not in base}
+        metadata = metadata and _of_owners(metadata, state, view)
     is_plain = are_plain_keys(state)
     keys = state if is_plain else [encoder.key(key, path) for key in state]
     for key, item in zip(keys, state.values(), strict=True):
@@ -94,7 +100,14 @@ def module_node(encoder: Encoder, view: ModuleView, path: str) -> Node:
             nodes.append(encoder.node(item, at))
     items = zip(keys, nodes, strict=True)
     entries = dict(items) if is_plain else tree.entries_of(list(items))
-    return ["module", entries, _encode_metadata(encoder, view.clean_metadata(), path)]
+    return ["module", entries, _encode_metadata(encoder, metadata, path)]
+
+
+def _of_owners(metadata: Any, state: Mapping[Any, Any], view: ModuleView) -> Any:
+    """The versions that a load of `state` may read. The others could outweigh a small adapter."""
+    owners = {str(key).rpartition(".")[0] for key in state}
+    owners.update(part.clean[:-1] for part in view.parts if compat.customizes_load(part.module))
+    return OrderedDict((key, value) for key, value in metadata.items() if key in owners)
 
 
 def _encode_metadata(encoder: Encoder, metadata: Any, path: str) -> Node:
@@ -114,8 +127,13 @@ def _is_version(value: Any) -> bool:
     return type(value) is int and 0 <= value < 1 << 31
 
 
-def plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> None:
-    """`node` may also be any mapping, such as a state dict that was imported."""
+def plan_module(
+    plan: RestorePlan, node: Node, path: str, view: ModuleView, base: Collection[str] = ()
+) -> None:
+    """`node` may also be any mapping, such as a state dict that was imported.
+
+    `base` has the keys that a `Trainable` did not store. They count as saved.
+    """
     if tree.tag_of(node) not in tree.MAPPINGS:
         raise plan.mismatch(path, "is not a state dict, but the target is a module")
     if view.has_wrappers and any(compat.gathers_on_rank_0(part.module) for part in view.parts):
@@ -141,7 +159,9 @@ def plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> N
             values[key] = _entry(plan, item, f"{path}/{key}", view, key)
     missing = [key for key in live if key not in saved] if len(values) < len(live) else []
     extra = [key for key in saved if key not in live] if len(values) < len(saved) else []
-    plan.matched(path, "keys", len(values), missing, extra)
+    missing = [k for k in missing if k not in base and not plan.is_left_alone(f"{path}/{k}")]
+    unused = [key for key in base if key not in live]
+    plan.matched(path, "keys", len(values) + len(base) - len(unused), missing, extra + unused)
     if view.only_copies() and all(value is live[key] for key, value in values.items()):
         return
     if view.partitions:  # they are filled, and the module would copy them into placeholders
@@ -164,12 +184,16 @@ def plan_module(plan: RestorePlan, node: Node, path: str, view: ModuleView) -> N
 def _entry(plan: RestorePlan, node: Node, path: str, view: ModuleView, key: Any) -> Any:
     target = view.state[key]
     if not is_tensor(target) or compat.is_extra_state(key):
-        return plan.value(node, path, target)
+        with plan.tensors.resizing.suspended():
+            return plan.value(node, path, target)
     if tree.tag_of(node) not in tree.TENSORS:
         if tree.tag_of(node) == "pickle":
             return plan.value(node, path)
         raise plan.mismatch(path, "is not a tensor, but the module has one there")
-    return BY_TAG[node[0]].fill(plan, node, path, target, not _resizes_itself(view, key, target))
+    if not _resizes_itself(view, key, target):
+        return BY_TAG[node[0]].fill(plan, node, path, target, True)
+    with plan.tensors.resizing.suspended():
+        return BY_TAG[node[0]].fill(plan, node, path, target, False)
 
 
 def _resizes_itself(view: ModuleView, key: Any, target: Any) -> bool:

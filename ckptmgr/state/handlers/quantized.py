@@ -46,6 +46,8 @@ class QuantizedHandler(TensorHandler):
             return self.decode(plan, node, path, live if self.claims(live) else None)
         if not self.claims(live) or str(live.dtype) != f"torch.{node[1]}":
             raise plan.mismatch(path, f"is a quantized tensor ({node[1][:10]}), unlike the target")
+        if plan.tensors.skips(path, live, tuple(node[2]), tuple(live.shape)):
+            return live
         plan.tensors.check_fit(path, (tuple(node[2]), live.dtype), (tuple(live.shape), live.dtype))
         plan.after(self.decode(plan, node, path, live), partial(_overwrite, live))
         return live

@@ -44,6 +44,8 @@ class SparseHandler(TensorHandler):
             raise plan.mismatch(path, f"is a sparse tensor ({node[1][:10]}), unlike the target")
         with plan.parsing(path):
             dtype = TORCH_DTYPES[plan.tensors.entry(node[3]["values"][1]).dtype]
+        if plan.tensors.skips(path, live, tuple(node[2]), tuple(live.shape)):
+            return live
         plan.tensors.check_fit(path, (tuple(node[2]), dtype), (tuple(live.shape), live.dtype))
         plan.after(self.decode(plan, node, path, None), partial(_overwrite, live))
         return live

@@ -15,6 +15,7 @@ from ckptmgr.format import tree
 from ckptmgr.state.handler import handler_for, has_methods
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.decode import needs_bytes
+from ckptmgr.state.load.renaming import is_optimizer_state
 from ckptmgr.state.load.unloaded import Gap
 from ckptmgr.state.modes import as_caller
 from ckptmgr.state.objects import Objects
@@ -79,13 +80,18 @@ class StateDictHandler(Handler):
         # It may hold a collective, so all ranks ask or none, though their own trees may differ.
         is_uneven = plan.tensors.rank is not None and plan.owner in plan.uneven
         asks = is_uneven or _has_use(node) or holds_parameters(live)
+        asks = asks or (plan.renaming is not None and plan.renaming.reaches_into(path))
         present = self.present_state(plan.objects, live) if asks else None
         gap = Gap(plan.owner, path, live, held_elsewhere=plan.held_elsewhere)
+        gap.is_left_alone = plan.is_left_alone
         gap.compare(inner, present, "", lambda key: plan.key(key, path))
         refuse_deepspeed(_modules_in(gap), path)
         plan.unloaded.add(gap)
         load = partial(plan.unloaded.load, gap, partial(_load, live))
         plan.after(plan.value(inner, path, present), load)
+        resizing = plan.tensors.resizing
+        if resizing.on_shape != "raise" and any(map(is_optimizer_state, tree.nodes(inner))):
+            plan.actions.append(partial(resizing.fit_state, reachable(live)[1]))
         if not isinstance(live, Optimizer | LRScheduler):
             plan.wake_ups.append(partial(as_caller, live.state_dict))
 

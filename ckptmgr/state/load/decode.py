@@ -43,6 +43,8 @@ class Decoder:
         #: By name, the classes that the live objects show. None until one is needed.
         self.classes: dict[str, type] | None = None
         self.allow_pickle = allow_pickle
+        #: With a `rename`: whether the live value at a key path stays, if nothing is saved there.
+        self.leaves_alone: Callable[[str], bool] | None = None
         #: By a new tensor's id and an autograd role: that tensor, and its alias in that role.
         self.aliases: dict[tuple[int, str | None], tuple[torch.Tensor, torch.Tensor]] = {}
 

@@ -13,7 +13,8 @@ from ckptmgr.format.index import Node
 from ckptmgr.state.handler import BY_TAG, GIVEN, handler_for, handler_of
 from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.load.deferred import Deferred, now
-from ckptmgr.state.load.strict import Keys, Report
+from ckptmgr.state.load.renaming import Renaming
+from ckptmgr.state.load.strict import Keys, Report, new_report
 from ckptmgr.state.load.unloaded import Unloaded
 from ckptmgr.state.objects import Objects, live_objects
 from ckptmgr.state.records import Saved
@@ -40,7 +41,8 @@ class RestorePlan(Decoder):
         self.rank = rank
         self.world_size = world_size
         self.owner = ""
-        self.report = Report(owners=[], keys={}, problems=[], instead=None)
+        self.report: Report = new_report()
+        self.renaming: Renaming | None = None
         self.unloaded = Unloaded(saved.path)
         #: By the id of a keyed node, the `repr` of the key of each rank's `PerRank`.
         self.live_keys: dict[int, set[str]] = {}
@@ -102,7 +104,13 @@ class RestorePlan(Decoder):
 
     def absent(self, path: str) -> None:
         """Report an object that the checkpoint lacks."""
-        self.problem(f"the checkpoint has no object {path!r}")
+        if not self.is_left_alone(path):
+            self.report["missing"].append(path)
+            self.problem(f"the checkpoint has no object {path!r}")
+
+    def is_left_alone(self, path: str) -> bool:
+        """Whether `rename` says that a live value for which nothing was saved is not missing."""
+        return self.leaves_alone is not None and self.leaves_alone(path)
 
     def owned(self, node: Node, path: str, live: Any = None, is_top: bool = False) -> Any:
         """Plan to restore a value of the caller's. Returns `live`, or what replaces it.

@@ -11,8 +11,12 @@ from typing import Any
 from ckptmgr.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
+from ckptmgr.format.report import ResumeReport
 from ckptmgr.state.handler import type_name
 from ckptmgr.state.load.plan import RestorePlan
+from ckptmgr.state.load.rename_rules import RenameRules
+from ckptmgr.state.load.renaming import Renaming
+from ckptmgr.state.load.resizing import OnShape
 from ckptmgr.state.load.routing import Routing, contested
 from ckptmgr.state.load.strict import Strict, judge, judge_loaded, listed, strict_names
 from ckptmgr.state.load.text_keys import with_integer_keys
@@ -42,7 +46,7 @@ class Restore:
         self._plan, self._strict, self._exchange = plan, strict, exchange
         self._actions = plan.take_actions()
 
-    def apply(self, folders: Mapping[WantedFolder, Path]) -> None:
+    def apply(self, folders: Mapping[WantedFolder, Path]) -> ResumeReport:
         """Collective. Hand the objects their state, the random generators last.
 
         Then judge what a `load_state_dict` left unloaded, and what an `on_resize` left out.
@@ -55,8 +59,19 @@ class Restore:
                 action()
             for action in plan.take_actions():  # what an on_resize has added
                 action()
-        problems = self.report["problems"][judged:] + plan.unloaded.problems
-        self._exchange(problems, partial(judge_loaded, strict=self._strict, path=plan.saved.path))
+        report = self.report.copy()
+        report["problems"] = report["problems"][judged:] + plan.unloaded.problems
+        report["missing"] = _as_text(report["missing"] + plan.unloaded.missing)
+        report["unexpected"] = _as_text(plan.unloaded.unexpected)
+        report["resized"] = _as_text(plan.tensors.resizing.paths)
+        report["bases"] = []
+        decide = partial(judge_loaded, strict=self._strict, path=plan.saved.path)
+        found = self._exchange(report, decide)
+        return ResumeReport(**{name: tuple(paths) for name, paths in found.items()})
+
+
+def _as_text(paths: list[str]) -> list[str]:
+    return [tree.label(tree.text_node(path)) for path in paths]
 
 
 def plan_restore(
@@ -69,6 +84,8 @@ def plan_restore(
     allow_pickle: bool,
     exchange: Exchange = _alone,
     is_import: bool = False,
+    rename: RenameRules | None = None,
+    on_shape: OnShape = "raise",
 ) -> Restore:
     """Collective. Check `objs` against a checkpoint, and change nothing. `judge` its report."""
     strict_names(strict)
@@ -76,6 +93,10 @@ def plan_restore(
     routing = Routing(saved, objects, rank, world_size)
     plan = RestorePlan(routing.saved, objects, rank, world_size, allow_pickle)
     plan.live_keys = routing.live_keys
+    plan.tensors.resizing.on_shape = on_shape
+    if rename is not None:
+        plan.renaming = Renaming(rename, objects, saved.path)
+        plan.leaves_alone = plan.renaming.leaves_alone
     with remember_modes(), ordinary_mode(), no_collection():
         names = _agree_on_order(objects, exchange)
         if world_size > 1:
@@ -83,6 +104,9 @@ def plan_restore(
         _plan_objects(plan, objs, names, _own_trees(plan, routing, names, exchange, is_import))
         for warning in plan.unloaded.settle(plan.report, plan.tensors.all, objects):
             plan.warn(warning)
+    if plan.renaming is not None:
+        plan.report["unmatched"] = _as_text(plan.renaming.unmatched())
+    plan.report["missing"] = _as_text(plan.report["missing"])
     routing.saved.redirect(plan.tensors.all)
     return Restore(plan, strict, exchange)
 
@@ -108,9 +132,12 @@ def _own_trees(
     """The saved trees of these objects, without the keys that go to other ranks."""
     saved, trees = plan.saved.objects(None), {}
     try:
+        if plan.renaming is not None:
+            saved = _renamed(plan, plan.renaming, saved)
         for name in names:
             if (key := tree.object_key(name)) in saved:
-                node, live = plan.checked(saved[key], name), plan.objects.values[name]
+                node = saved[key] if plan.renaming else plan.checked(saved[key], name)
+                live = plan.objects.values[name]
                 if is_import:
                     node = with_integer_keys(node, live, plan.objects)
                 trees[name] = routing.add(node, name, live)
@@ -122,6 +149,12 @@ def _own_trees(
     if not trees:
         plan.report["instead"] = listed(list(map(tree.object_name, saved)))
     return trees
+
+
+def _renamed(plan: RestorePlan, renaming: Renaming, saved: dict[str, Node]) -> dict[str, Node]:
+    by_name = {tree.object_name(key): node for key, node in saved.items()}
+    trees = renaming.apply({name: plan.checked(node, name) for name, node in by_name.items()})
+    return {tree.object_key(name): node for name, node in trees.items()}
 
 
 def _plan_objects(plan: RestorePlan, objs: Any, names: list[str], trees: dict[str, Node]) -> None:

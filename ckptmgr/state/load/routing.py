@@ -151,7 +151,7 @@ class Routing:
             return self._is_sharded(node) or (handler.family == "tensor" and is_weight(live))
         if tag == "keyed":
             return self._survey_keyed(node, live, path, is_weight)
-        inner = node[1] if tag in ("state", "loader") else node
+        inner = node[1] if tag in ("state", "loader", "trainable") else node
         if handler.family == "object":
             state = handler.held_state(self._objects, node, live, self._is_divided(node))
             if type(live) is PerRank:

@@ -7,10 +7,13 @@ from typing import Any, TypedDict
 
 from ckptmgr.errors import ConfigError, StateMismatchError
 from ckptmgr.format.tree import object_key, object_name
+from ckptmgr.state.load.bases import differing
 
 logger = logging.getLogger(__name__)
 
 _UNTRAINED = ", which this optimizer does not train"
+_OTHER_BASE = ", so this is not the base that it was trained on"
+_RENAME = "To start a new run from a model with other names, use restore with rename."
 
 Strict = bool | Iterable[str | int]
 #: The end of a problem that `strict=False` would not help with.
@@ -39,6 +42,29 @@ class Report(TypedDict):
     problems: list[list[str]]
     #: If the checkpoint has none of this rank's objects, the names that it has instead.
     instead: str | None
+    #: Key paths for the `ResumeReport`, beyond those in `keys`.
+    missing: list[str]
+    unexpected: list[str]
+    resized: list[str]
+    #: The prefixes in `rename` that lead to nothing on this rank.
+    unmatched: list[str]
+    #: The checks of `bases.differing`.
+    bases: list[list[Any]]
+
+
+def new_report() -> Report:
+    """The report of a rank on which everything matches."""
+    return Report(
+        owners=[],
+        keys={},
+        problems=[],
+        instead=None,
+        missing=[],
+        unexpected=[],
+        resized=[],
+        unmatched=[],
+        bases=[],
+    )
 
 
 def names_in(names: Any) -> list[str] | None:
@@ -81,24 +107,53 @@ def judge(reports: Sequence[Report], *, strict: Strict, path: str) -> None:
             f"strict names {listed(unknown)}, but objs has only "
             f"{listed(sorted(map(object_name, owners)))}."
         )
+    if unmatched := _on_all([report["unmatched"] for report in reports]):
+        raise ConfigError(
+            f"rename has {listed(unmatched)}, which matches nothing that it could apply to in objs "
+            f"or in {path}. Nothing was changed. `ckptmgr show` lists the key paths."
+        )
     instead = [report["instead"] for report in reports]
     if owners and None not in instead:
         _judge_no_match(sorted(map(object_name, owners)), str(instead[0]), names != [], path)
         return
     problems = [(owner, text) for report in reports for owner, text in report["problems"]]
-    by_place: dict[str, list[Keys]] = {}
-    for report in reports:
-        for place, keys in report["keys"].items():
-            by_place.setdefault(place, []).append(keys)
-    for ranks in by_place.values():
+    for (owner, at), keys in differing(c for report in reports for c in report["bases"]).items():
+        problems.append((owner, f"{at!r} has other values at {listed(keys, 3)}{_OTHER_BASE}"))
+    for ranks in _by_place(reports):
         problems += [(ranks[0]["owner"], text) for text in _key_problems(ranks, path)]
     _enforce(problems, names, path, "Nothing was changed.")
 
 
-def judge_loaded(reports: Sequence[Sequence[list[str]]], *, strict: Strict, path: str) -> None:
-    """As `judge`, for the problems that show only once the objects have their state."""
-    problems = [(owner, text) for report in reports for owner, text in report]
+def judge_loaded(reports: Sequence[Report], *, strict: Strict, path: str) -> dict[str, list[str]]:
+    """As `judge`, for the problems that show only once the objects have their state.
+
+    Returns the fields of the `ResumeReport`.
+    """
+    problems = [(owner, text) for report in reports for owner, text in report["problems"]]
     _enforce(problems, strict_names(strict), path, "That showed only after loading.")
+    found: dict[str, list[str]] = {"missing": [], "unexpected": [], "resized": []}
+    for ranks in _by_place(reports):
+        start = ranks[0]["path"] + ("/state/" if ranks[0]["noun"] == "parameters" else "/")
+        found["missing"] += [start + key for keys in ranks for key in keys["missing"]]
+        found["unexpected"] += [start + key for key in _on_all([keys["extra"] for keys in ranks])]
+    for report in reports:
+        found["missing"] += report["missing"]
+        found["unexpected"] += report["unexpected"]
+        found["resized"] += report["resized"]
+    return {name: list(dict.fromkeys(paths)) for name, paths in found.items()}
+
+
+def _by_place(reports: Sequence[Report]) -> list[list[Keys]]:
+    by_place: dict[str, list[Keys]] = {}
+    for report in reports:
+        for place, keys in report["keys"].items():
+            by_place.setdefault(place, []).append(keys)
+    return list(by_place.values())
+
+
+def _on_all(ranks: Sequence[list[str]]) -> list[str]:
+    common = set(ranks[0]).intersection(*ranks[1:]) if ranks else set()
+    return [name for own in ranks[:1] for name in own if name in common]
 
 
 def _judge_no_match(wanted: list[str], saved: str, is_strict: bool, path: str) -> None:
@@ -106,7 +161,7 @@ def _judge_no_match(wanted: list[str], saved: str, is_strict: bool, path: str) -
     if is_strict:
         raise StateMismatchError(
             f"{text}. Nothing was changed. Pass the objects under the names that they were saved "
-            "with, and check that this is the right run."
+            f"with, and check that this is the right run. {_RENAME}"
         )
     logger.warning("%s. So nothing was loaded, and the objects are as they were", text)
 
@@ -117,8 +172,15 @@ def _enforce(
     problems = list(dict.fromkeys(problems))
     if fatal := [text for owner, text in problems if names is None or object_name(owner) in names]:
         advice = "Pass strict=False, or the names to be strict about, to load what does match."
-        if any(text.endswith(NONE_MATCH) for text in fatal):
-            advice = "Check that it is the object that was saved, or map the saved keys to its own."
+        if any("missing in the checkpoint" in text for text in fatal):
+            advice += f" {_RENAME}"
+        if any(text.endswith(_OTHER_BASE) for text in fatal):
+            advice = "The checkpoint does not hold the base: load that first, in the same dtype."
+        elif any(text.endswith(NONE_MATCH) for text in fatal):
+            advice = (
+                "Check that it is the object that was saved, or map the saved keys to its own. "
+                + _RENAME
+            )
         elif any(text.endswith(_UNTRAINED) for text in fatal):
             advice = (
                 "Give the optimizer those parameters before the resume, with add_param_group if "
@@ -134,12 +196,12 @@ def _enforce(
 def _key_problems(ranks: list[Keys], checkpoint: str) -> list[str]:
     path, noun = ranks[0]["path"], ranks[0]["noun"]
     missing = list(dict.fromkeys(key for keys in ranks for key in keys["missing"]))
-    unused = set(ranks[0]["extra"]).intersection(*(keys["extra"] for keys in ranks[1:]))
-    extra = [key for key in ranks[0]["extra"] if key in unused]
+    extra = _on_all([keys["extra"] for keys in ranks])
     if (missing or extra) and not any(keys["matched"] for keys in ranks):
         raise StateMismatchError(
             f"None of the {noun} of {path!r} is in {checkpoint}: it has {listed(missing, 3)}, and "
-            f"the checkpoint has {listed(extra, 3)}. Check that it is the object that was saved."
+            f"the checkpoint has {listed(extra, 3)}. Check that it is the object that was saved. "
+            + _RENAME
         )
     problems = []
     if missing:

@@ -12,6 +12,7 @@ from ckptmgr.format.boxes import Shape
 from ckptmgr.format.index import TensorEntry
 from ckptmgr.state import tensors
 from ckptmgr.state.handler import Unsupported, handler_of
+from ckptmgr.state.load.resizing import Resizing, overlapping
 from ckptmgr.state.records import Saved, Target
 from ckptmgr.state.tensors import PLAIN, TORCH_DTYPES, is_ordinary, local_blocks, view_key
 
@@ -31,6 +32,7 @@ class Targets:
         self.finishers: list[Callable[[], None]] = []
         #: The key paths of tensors that get another dtype than was saved.
         self.casts: list[str] = []
+        self.resizing = Resizing()
         self._wholes: dict[tuple[str, int | None], torch.Tensor] = {}
         self._by_address: dict[int, list[Target]] = {}
 
@@ -70,6 +72,12 @@ class Targets:
             self.all.append(Target(name, self.rank, [((0,) * value.dim(), value)], False))
         elif blocks := local_blocks(value, per_rank=self.rank is not None).blocks:
             self.all.append(Target(name, self.rank, blocks, False))
+
+    def adopt_overlap(self, name: str, value: Any) -> None:
+        """As `adopt`, for the part of `value` that lies within the saved shape."""
+        blocks = local_blocks(value, per_rank=self.rank is not None).blocks
+        if parts := overlapping(blocks, self.entry(name).shape):
+            self.all.append(Target(name, self.rank, parts, False))
 
     def fill(self, name: str, live: Any, path: str, *, must: bool, if_free: bool = False) -> bool:
         """Plan to fill `live`. Returns False if it is skipped.
@@ -124,6 +132,16 @@ class Targets:
                 return False
             raise UnsupportedTypeError(f"Cannot resume into {path!r}: {problem}.") from None
         dtype = self.dtype(name, entry)
+        # An empty tensor in a state dict is a placeholder, which is meant to take the saved shape.
+        if shape != entry.shape and self.resizing.on_shape != "raise" and (must or 0 not in shape):
+            if self.skips(path, live, entry.shape, shape):
+                return True
+            if len(shape) == len(entry.shape):
+                self.resizing.note(path, live, entry.shape)
+                self.check_fit(path, (shape, dtype), (shape, local.dtype))
+                parts = overlapping(blocks, entry.shape)
+                return all(self._fill_block(name, *part, path, if_free) for part in parts)
+            must = True
         if not must and (shape != entry.shape or local.dtype != dtype or _needs_copy(local)):
             return False
         self.check_fit(path, (entry.shape, dtype), (shape, local.dtype))
@@ -144,6 +162,22 @@ class Targets:
                 "was saved. To change it later, save the object without PerRank."
             )
 
+    def skips(self, path: str, live: Any, saved: Shape, shape: Shape) -> bool:
+        """Whether `on_shape` leaves `live`, which has `shape`, as it is. That is recorded."""
+        if saved == shape or self.resizing.on_shape != "skip":
+            return False
+        self.resizing.note(path, live, saved)
+        return True
+
+    def shape_advice(self) -> str:
+        """The end of the error for a wrong shape."""
+        if self.resizing.on_shape == "overlap":
+            return (
+                "on_shape='overlap' needs dense tensors with equally many dimensions. Pass "
+                "on_shape='skip', or map it to None in rename"
+            )
+        return "To start a new run from a changed model, use restore with on_shape"
+
     def check_fit(
         self, path: str, saved: tuple[Shape, torch.dtype], live: tuple[Shape, torch.dtype]
     ) -> None:
@@ -151,7 +185,8 @@ class Targets:
         if saved[0] != live[0]:
             raise StateMismatchError(
                 f"{path!r} has the shape {live[0]}, but {saved[0]} in {self.saved.path}. "
-                "Build it as it was when saved, or take the values from load()."
+                "Build it as it was when saved, or take the values from load(). "
+                f"{self.shape_advice()}."
             )
         if saved[1] != live[1]:
             if not _can_cast(saved[1], live[1]):

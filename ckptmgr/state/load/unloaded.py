@@ -68,12 +68,16 @@ class Gap:
     matched: list[_Entry] = field(default_factory=list)
     has_matches: bool = False
     has_leftovers: bool = False
+    #: The key paths of the saved tensors that are left over beside tensors that match.
+    unexpected: list[str] = field(default_factory=list)
     #: By the id of a mapping node, the keys that are not left over, since other ranks hold them.
     held_elsewhere: Mapping[int, set[str]] = field(default_factory=dict)
+    #: Whether the live value at a key path is meant to stay as it is.
+    is_left_alone: Callable[[str], bool] = lambda path: False
 
     def compare(self, node: Node, live: Any, path: str, key_of: Callable[[Node], Any]) -> None:
         """Walk a saved node and a live value together. `path` leads there from the object."""
-        while tree.tag_of(node) == "state":
+        while tree.tag_of(node) in ("state", "trainable"):
             node = node[1]
         items: Mapping[Any, Any]
         if tree.tag_of(node) in tree.MAPPINGS:
@@ -84,9 +88,15 @@ class Gap:
         else:
             return
         elsewhere = self.held_elsewhere.get(id(node), ())
-        self.has_leftovers |= any(key not in items and key not in elsewhere for key in saved)
+        left = [key for key in saved if key not in items and key not in elsewhere]
+        self.has_leftovers |= bool(left)
+        if left and any(map(is_tensor, items.values())):
+            tensors = (key for key in left if tree.tag_of(saved[key]) in tree.TENSORS)
+            self.unexpected += [f"{self.path}/{path}{key}" for key in tensors]
         for key, item in items.items():
             if key not in saved:
+                if self.is_left_alone(f"{self.path}/{path}{key}"):
+                    continue
                 self.missing += _tensors(item, f"{path}{key}", key)
                 for at, found in live_objects(item, f"{path}{key}"):
                     weights = found.named_parameters() if isinstance(found, nn.Module) else ()
@@ -109,9 +119,13 @@ class Unloaded:
         self._watched: set[int] = set()
         #: As a report's `problems`: the parameters that a watched object did not load.
         self.problems: list[list[str]] = []
+        #: The key paths of the tensors that were not loaded, and of those that were left over.
+        self.missing: list[str] = []
+        self.unexpected: list[str] = []
 
     def add(self, gap: Gap) -> None:
         """Keep a gap, if anything is missing in it."""
+        self.unexpected += gap.unexpected
         if gap.missing:
             self._gaps.append(gap)
 
@@ -196,6 +210,7 @@ class Unloaded:
 
     def _judge(self, gap: Gap, entries: list[_Entry], problems: list[list[str]]) -> list[str]:
         path = tree.label(tree.text_node(gap.path))
+        self.missing += [f"{gap.path}/{entry.path}" for entry in entries]
         if required := [entry.path for entry in entries if entry.is_required]:
             text = f"{path!r} has parameters that are missing in the checkpoint: {listed(required)}"
             if not gap.has_matches and len(entries) == len(gap.missing):

@@ -66,6 +66,11 @@ class EngineHandler(ModuleHandler):
 
     def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
         view = EngineView(live, f"Cannot resume into {path!r}", plan.tensors.rank is not None)
+        if plan.renaming is not None or plan.tensors.resizing.on_shape != "raise":
+            raise view.refusal(
+                "rename and on_shape do not apply to an engine. Restore into the module before "
+                "deepspeed.initialize"
+            )
         parts = engine_parts(node)
         if parts is None:
             _plan_weights(plan, _without_engine_prefix(node, view), None, path, view)

@@ -3,6 +3,7 @@
 - `nodes`: converts between torch's state dict and the optimizer node, and merges ranks' groups.
 - `restore`: plans and loads the state of a live optimizer.
 - `matching`: pairs saved parameters with live ones.
+- `renamed`: makes the saved state follow its parameters through a `rename`.
 - `parameter_state`: chooses the memory for one parameter's state.
 - `zero`: `ZeroRedundancyOptimizer`.
 """

@@ -10,12 +10,14 @@ from torch.optim import Optimizer
 
 from ckptmgr._compat import torch as compat
 from ckptmgr.format import tree
+from ckptmgr.format.boxes import Shape
 from ckptmgr.format.index import Node
 from ckptmgr.state.handlers.optimizers import zero
 from ckptmgr.state.handlers.optimizers.matching import match_parameters
 from ckptmgr.state.handlers.optimizers.nodes import UNNAMED, is_standard, is_unnamed
 from ckptmgr.state.handlers.optimizers.parameter_state import ParameterState
-from ckptmgr.state.load.deferred import now
+from ckptmgr.state.handlers.optimizers.renamed import renamed
+from ckptmgr.state.load.deferred import combine, now
 from ckptmgr.state.load.plan import RestorePlan
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.modes import as_caller
@@ -50,6 +52,10 @@ class OptimizerPlan:
     def add(self, node: Node) -> None:
         """Plan to load an optimizer node."""
         plan, path = self._plan, self._path
+        stateless: set[str] = set()
+        kept_options: list[set[str]] = [set() for _ in node[1]]
+        if plan.renaming is not None:
+            node, stateless, kept_options = renamed(node, path, plan.renaming)
         _, saved_groups, saved_state, rest = node
         names = self._match([list(records) for records, _ in saved_groups])
         homes = {name: at for at, (records, _) in enumerate(saved_groups) for name in records}
@@ -62,20 +68,25 @@ class OptimizerPlan:
                 own = [index]
             if own not in ([], [index]) and len(saved_groups) == len(self._groups):
                 self._moved = True
-            options.append(self._options(index, [saved_groups[at][1] for at in own]))
+            left_alone = {key for at in own for key in kept_options[at]}
+            options.append(self._options(index, [saved_groups[at][1] for at in own], left_alone))
             for at in members:
-                if (name := names[at]) is None:
+                name, shape = names[at], None
+                if name is not None and name not in stateless:
+                    records, saved_options = saved_groups[homes[name]]
+                    shape = self._other_shape(at, name, records[name], saved_state.get(name))
+                is_skipped = shape is not None and plan.tensors.resizing.on_shape == "skip"
+                if name is None or name in stateless or is_skipped:
                     if at in self._old["state"]:
                         state[at] = self._old["state"][at]
                     continue
-                records, saved_options = saved_groups[homes[name]]
-                self._check(at, name, records[name], saved_state.get(name))
                 if name in saved_state and (kept is None or id(self._parameters[at]) in kept):
                     own_state = ParameterState(
-                        plan, self._parameters[at], records[name][0], saved_options
+                        plan, self._parameters[at], records[name][0], saved_options, shape
                     )
                     old = self._old["state"].get(at)
-                    state[at] = own_state.value(saved_state[name], f"{path}/state/{name}", old)
+                    with plan.tensors.resizing.suspended():
+                        state[at] = own_state.value(saved_state[name], f"{path}/state/{name}", old)
         others = plan.value(["dict", rest], path, {k: v for k, v in self._old.items() if k in rest})
         plan.actions.append(lambda: self._load(state, options, now(others)))
 
@@ -85,8 +96,12 @@ class OptimizerPlan:
         live = [[known.get(id(parameter), []) for parameter in group] for group in self._groups]
         names, extra = match_parameters(live, saved, [path for path, _ in plan.objects.modules])
         flat = [each for group in live for each in group]
+        alone = self._left_alone(flat, names)
+        names = [None if at in alone else name for at, name in enumerate(names)]
         missing = [
-            flat[at][0] if flat[at] else f"{UNNAMED}{at}" for at, n in enumerate(names) if n is None
+            flat[at][0] if flat[at] else f"{UNNAMED}{at}"
+            for at, name in enumerate(names)
+            if name is None and at not in alone
         ]
         if missing and extra and not any(names) and all(map(is_unnamed, missing)):
             raise plan.mismatch(
@@ -94,14 +109,33 @@ class OptimizerPlan:
                 f"has groups of {list(map(len, saved))} parameters, and the optimizer of "
                 f"{list(map(len, live))}. To match them by name, put their module in objs too",
             )
-        plan.matched(self._path, "parameters", len(names) - len(missing), missing, extra)
+        plan.matched(self._path, "parameters", sum(map(bool, names)), missing, extra)
         return names
 
-    def _options(self, index: int, saved: list[dict[str, Node]]) -> Any:
-        path, old = f"{self._path}/param_groups/{index}", self._old["param_groups"]
-        return group_options(self._plan, path, self._optimizer, old[index], saved)
+    def _left_alone(self, live: list[list[str]], saved: list[str | None]) -> set[int]:
+        """The positions of the parameters that a `rename` leaves alone."""
+        plan = self._plan
+        if plan.renaming is None:
+            return set()
+        loose = [at for at, names in enumerate(live) if names and saved[at] not in names]
+        if plan.renaming.has_moved_keys and any(saved[at] for at in loose):
+            plan.warn(
+                f"{plan.where(self._path)} was saved without its parameters' names, so its state "
+                "is matched by position. That is right only if the parameters kept their order"
+            )
+        return {at for at in loose if all(map(plan.is_left_alone, live[at]))}
 
-    def _check(self, at: int, name: str, record: list[Any], state: Node) -> None:
+    def _options(self, index: int, saved: list[dict[str, Node]], left_alone: set[str]) -> Any:
+        path, old = f"{self._path}/param_groups/{index}", self._old["param_groups"]
+        saved = [{key: v for key, v in own.items() if key not in left_alone} for own in saved]
+        if left_alone and not any(saved):
+            return None
+        kept = {key: old[index][key] for key in left_alone if key in old[index]}
+        loaded = group_options(self._plan, path, self._optimizer, old[index], saved)
+        return combine([loaded], lambda values: values[0] and values[0] | kept) if kept else loaded
+
+    def _other_shape(self, at: int, name: str, record: list[Any], state: Node) -> Shape | None:
+        """The saved shape of a parameter, if it differs and `on_shape` allows that."""
         parameter, shape = self._parameters[at], record[1]
         if parameter.is_meta:
             raise self._plan.mismatch(
@@ -112,12 +146,19 @@ class OptimizerPlan:
             names = (node[1] for node in nodes if tree.tag_of(node) == "tensor")
             shape = next((self._plan.tensors.entry(name).shape for name in names), None)
         if shape is None or torch.nn.parameter.is_lazy(parameter):
-            return
-        if parameter.shape != tuple(shape):
-            raise self._plan.mismatch(
-                f"{self._path}/state/{name}",
-                f"is for a parameter of shape {tuple(shape)}, not {tuple(parameter.shape)}",
+            return None
+        if parameter.shape == (saved := tuple(shape)):
+            return None
+        tensors, path = self._plan.tensors, f"{self._path}/state/{name}"
+        on_shape = tensors.resizing.on_shape
+        if on_shape == "raise" or (on_shape == "overlap" and len(saved) != parameter.dim()):
+            error = self._plan.mismatch(
+                path, f"is for a parameter of shape {saved}, not {tuple(parameter.shape)}"
             )
+            raise type(error)(f"{error} {tensors.shape_advice()}.")
+        if state is not None:
+            tensors.resizing.paths.append(path)
+        return saved
 
     def _load(self, state: dict[int, Any], options: list[Any], rest: dict[str, Any]) -> None:
         optimizer, state = self._optimizer, {at: now(value) for at, value in state.items()}

@@ -100,6 +100,8 @@ class SubclassHandler(TensorHandler):
         must = must or local is not live
         is_whole = local is live or plan.tensors.rank is not None
         shape = tuple((local if is_whole else live).shape)
+        if plan.tensors.skips(path, live, tuple(node[2]), shape):
+            return live
         if not must and not _is_the_same_kind(plan, node, path, live):
             return _in_role(plan, node, path, new_like(plan, node, path, live, live))
         plan.tensors.check_fit(path, (tuple(node[2]), live.dtype), (shape, live.dtype))
