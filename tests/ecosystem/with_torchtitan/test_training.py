@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 from safetensors.torch import load_file
+from torchtitan.components.checkpointer import ModelWrapper
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from ckptmgr import CheckpointManager, StateMismatchError, export_checkpoint
@@ -116,3 +117,16 @@ def test_the_last_save_in_hf_gives_transformers_the_same_logits(assets, sharded,
     options = {"initial_load_path": str(exported), "initial_load_in_hf": True}
     (loaded,) = run_ranks(1, titan.load, assets, tmp_path / "next", [], options)
     torch.testing.assert_close(loaded["model"], sharded[1].weights, rtol=0, atol=0)
+
+
+def resume_bare(rank, assets, dump, folder):
+    trainer = titan.build(assets, dump, PIPELINE, enable=False)
+    objs = {"model": ModelWrapper(trainer.model_parts), "optimizer": trainer.optimizers}
+    CheckpointManager(folder).resume(objs)
+    CheckpointManager(dump / "own").save(objs)
+
+
+def test_its_containers_also_work_in_a_loop_of_ones_own(assets, sharded, tmp_path):
+    run_ranks(2, resume_bare, assets, tmp_path, sharded[0])
+    expected = CheckpointManager(sharded[0]).load(keys=["model", "optimizer"])
+    torch.testing.assert_close(CheckpointManager(tmp_path / "own").load(), expected, rtol=0, atol=0)
