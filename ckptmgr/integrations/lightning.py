@@ -237,9 +237,11 @@ class ManagedCheckpoint(compat.CheckpointCallback):
         if wants_last or (not path and self._resume and is_fresh):
             if resumed := manager.resume(resume, missing_ok=fitting, strict=resume.strict):
                 return self._hand_over(trainer, resume, resumed.path)
-            path = None
-        elif path or (start and trainer.strategy.broadcast(manager.latest() is not None)):
+            # For "last", a `ModelCheckpoint` beside this callback may have a file.
+            path = None if path == compat.LAST else path
+        elif start and not path and trainer.strategy.broadcast(manager.latest() is not None):
             start = None
+        start = None if path else start
         origin = Origin(manager, path) if paths.may_be_ours(path) else start
         if origin is not None and (origin.own or paths.is_ours(origin)):
             resumed = origin.resume(resume, resume.strict)

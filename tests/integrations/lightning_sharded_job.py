@@ -91,12 +91,15 @@ class DeepSpeedOnCPU(DeepSpeedStrategy):
         self.set_world_ranks()
         self._init_deepspeed_distributed()
 
+    def _setup_model_and_optimizer(self, model, optimizer, lr_scheduler=None):
+        import deepspeed
+
+        parts = {"model": model, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
+        return deepspeed.initialize(config=self.config, dist_init_required=False, **parts)[:2]
+
 
 def new_strategy(name, devices):
     if name.startswith("zero"):
-        from tests.support.deepspeed_cpu import import_deepspeed
-
-        import_deepspeed()
         sizes = {"allgather_bucket_size": 1000, "reduce_bucket_size": 1000}
         return DeepSpeedOnCPU(stage=int(name[-1]), process_group_backend="gloo", **sizes)
     return {

@@ -122,3 +122,9 @@ def test_an_exported_ckpt_is_lightnings_own_and_reads_an_optimizer_only_to_hold_
     torch.testing.assert_close(load_file("net.safetensors"), dict(model.state_dict()))
     with pytest.raises(ConfigError, match="weights_only"):
         export_checkpoint(run, "light.pt", weights_only=True)
+
+
+def test_last_in_an_empty_run_takes_the_file_of_a_model_checkpoint_beside_it(manager):
+    fit(ModelCheckpoint("own", save_last=True), max_steps=4)
+    callbacks = ManagedCheckpoint(manager, init_from="gone"), ModelCheckpoint("own", save_last=True)
+    assert min(losses(*callbacks, ckpt_path="last")) == 5
