@@ -2,7 +2,6 @@
 
 import random
 from itertools import product
-from uuid import uuid4
 
 import pytest
 import torch
@@ -81,20 +80,22 @@ def by_accelerate(name):
     return lambda: prepare(make(), **options)
 
 
-def job(build, seed, manager=None, number=None, saves=True):
-    """The batches of all epochs, and how many had come at each save. It saves everywhere."""
+def job(build, seed, manager=None, number=None, again=None):
+    """The batches of all epochs, and how many had come at each save. It saves everywhere.
+
+    With `again`, another manager, it saves only there and only at once, and goes on from that.
+    """
     torch.manual_seed(seed)
     random.seed(seed)
     objs, seen, marks = {"loader": build(), "rng": RNGState(), "epoch": 0}, [], []
 
     def save():
-        if manager and saves:
+        if manager and not again:
             marks.append((manager.save(objs).number, len(seen)))
 
     if manager:
         manager.resume(objs, number)
-    if manager and not saves:  # A save before the next batch must say the same.
-        again = CheckpointManager(f"memory://{uuid4().hex}", keep=1)
+    if again:
         again.save(objs)
         again.resume(objs := objs | {"loader": build()})
     save()
@@ -108,10 +109,10 @@ def job(build, seed, manager=None, number=None, saves=True):
 
 
 def assert_exact(path, build, points=slice(None)):
-    with CheckpointManager(path) as manager:
+    with CheckpointManager(path) as manager, CheckpointManager(f"{path}-again", keep=1) as again:
         unbroken, marks = job(build, 0, manager)
         for number, done in marks[points]:
-            assert job(build, 1, manager, number, saves=False)[0] == unbroken[done:], (path, number)
+            assert job(build, 1, manager, number, again)[0] == unbroken[done:], (path, number)
     return unbroken
 
 
