@@ -12,7 +12,7 @@ from typing import Any
 from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.save.commit import Commit
-from ckptmgr.pipeline.save.staging import StagingBuffer
+from ckptmgr.pipeline.save.staging import Extent, StagingBuffer
 from ckptmgr.pipeline.save.worker import STOP, Job, Retried
 from ckptmgr.storage.backends import Backend
 from ckptmgr_aio.cancel import Cancelled, is_cancelled
@@ -44,8 +44,8 @@ class WriterProcess:
         self._context, self._backend, self._staging = context, backend, staging
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
 
-    def write(self, extents: list[tuple[str, int, int]], commit: Commit) -> None:
-        """Store (name, start, size) ranges of the staging buffer. No write outlives this."""
+    def write(self, extents: list[Extent], commit: Commit) -> None:
+        """Store files of the staging buffer. No write outlives this."""
         if self._running is not None and self._running[0].poll() is not None:
             logging.getLogger(__name__).warning("The writer process died while idle; restarting")
             self.close()

@@ -12,8 +12,8 @@ from ckptmgr.pipeline.memory import copy_out, devices_of
 from ckptmgr.pipeline.save.layout import ShardLayout
 from ckptmgr.pipeline.save.packing import Shard
 from ckptmgr.pipeline.save.source import ShardSource
-from ckptmgr.pipeline.save.staging import StagingBuffer
-from ckptmgr.storage.io.sources import MemorySource, steps
+from ckptmgr.pipeline.save.staging import Extent, StagingBuffer
+from ckptmgr.storage.io.sources import steps
 from ckptmgr_aio.device import CopyBatch, DeviceCopier
 from ckptmgr_aio.pool import Pool, run_all
 
@@ -42,10 +42,12 @@ class Snapshot:
         sizes = [shard.size + -shard.size % PAGESIZE for shard in self._shards]
         *starts, total = accumulate(sizes, initial=0)
         memory = staging.reserve(total, next((d for d in self._devices if d.type == "cuda"), None))
-        #: The name, start and size of each file within the staging buffer.
-        self.extents = [(s.name, at, s.size) for s, at in zip(self._shards, starts, strict=True)]
-        self._memory = [memory[at : at + size] for _, at, size in self.extents]
-        self.sources = [MemorySource(name, memory[at : at + n]) for name, at, n in self.extents]
+        self.extents = [
+            Extent(shard.name, at, shard.size, shard.block)
+            for shard, at in zip(self._shards, starts, strict=True)
+        ]
+        self._memory = [memory[each.start : each.start + each.size] for each in self.extents]
+        self.sources = [each.source(memory) for each in self.extents]
         self._now: _Views = [[*shard] for shard in views]
         self._later: _Views = []
         if deferred:

@@ -8,14 +8,27 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from ckptmgr.storage.io.sources import MemorySource
 from ckptmgr_aio.buffers import aligned_buffer
 
 if TYPE_CHECKING:
     import torch
 
 _MADV_WIPEONFORK = 18
+
+
+class Extent(NamedTuple):
+    """One file within the staging buffer, and the block of its checksums."""
+
+    name: str
+    start: int
+    size: int
+    block: int
+
+    def source(self, memory: memoryview) -> MemorySource:
+        return MemorySource(self.name, memory[self.start : self.start + self.size], self.block)
 
 
 class StagingBuffer:

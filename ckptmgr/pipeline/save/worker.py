@@ -13,10 +13,10 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ckptmgr.errors import CheckpointError, StorageError
+from ckptmgr.pipeline.save.staging import Extent
 from ckptmgr.storage.backends import Backend
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Reuse
-from ckptmgr.storage.io.sources import MemorySource
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr_aio.cancel import CancelScope
 
@@ -25,11 +25,11 @@ STOP = "stop"
 
 @dataclass(frozen=True)
 class Job:
-    """The files of one save, each as (name, start, size) within the staging buffer."""
+    """The files of one save, within the staging buffer."""
 
     folder: str
     checkpoint_id: str
-    extents: list[tuple[str, int, int]]
+    extents: list[Extent]
     reuse: Reuse
 
 
@@ -76,7 +76,7 @@ class _Worker:
     def _write(self, transfer: Transfer, backend: Backend, job: Job) -> Any:
         if (size := os.fstat(self._staging).st_size) != len(self._memory):
             self._memory = memoryview(mmap.mmap(self._staging, size))
-        sources = [MemorySource(name, self._memory[at : at + n]) for name, at, n in job.extents]
+        sources = [extent.source(self._memory) for extent in job.extents]
         progress = Progress()
         records = CancelScope(self._stop.is_set).run(
             transfer.write, backend, job.folder, job.checkpoint_id, sources, progress, job.reuse

@@ -7,7 +7,7 @@ from functools import partial
 import msgspec
 
 from ckptmgr.config import MIB, CheckpointConfig
-from ckptmgr.format.files import BLOCK, DIGEST_SIZE, FileRecord, block_sums
+from ckptmgr.format.files import DIGEST_SIZE, FileRecord, block_sums
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.io.resources import IOResources, whole_blocks
 from ckptmgr.storage.io.sources import Source, StoredSource, bytes_of, steps
@@ -93,16 +93,17 @@ def find_reusable(
 
     Two sample blocks are compared first, so a source that has changed throughout costs little.
     """
-    by_sample: dict[tuple[int, bytes], list[FileRecord]] = {}
+    by_sample: dict[tuple[int, int, bytes], list[FileRecord]] = {}
     for record in previous.files:
-        if record.size and record.block == BLOCK:
-            sample = b"".join(_sums(record, at, at + 1) for at in _samples(record.size))
-            by_sample.setdefault((record.size, sample), []).append(record)
-    sizes = {size for size, _ in by_sample}
-    sources = [source for source in sources if source.size in sizes]
+        if record.size:
+            starts = _samples(record.size, record.block)
+            sample = b"".join(_sums(record, at, at + 1) for at in starts)
+            by_sample.setdefault((record.size, record.block, sample), []).append(record)
+    kinds = {(size, block) for size, block, _ in by_sample}
+    sources = [s for s in sources if (s.size, _block_of(resources, s)) in kinds]
     samples = resources.run([partial(_sample, resources, s) for s in sources], resources.cores)
     reusable = {
-        source.name: set(by_sample.get((source.size, sample), ()))
+        source.name: set(by_sample.get((source.size, _block_of(resources, source), sample), ()))
         for source, sample in zip(sources, samples, strict=True)
     }
     jobs = [
@@ -119,29 +120,38 @@ def find_reusable(
     }
 
 
-def _samples(size: int) -> list[int]:
+def _block_of(resources: IOResources, source: Source) -> int:
+    """The block of the checksums that a source has, or would get."""
+    if isinstance(source, StoredSource):
+        return source.record.block
+    return min(source.block, resources.largest_block)
+
+
+def _samples(size: int, block: int) -> list[int]:
     """The middle block and the last. The first is a header, which stays when data changes."""
-    last = (size - 1) // BLOCK
-    return sorted({last // 2 * BLOCK, last * BLOCK})
+    last = (size - 1) // block
+    return sorted({last // 2 * block, last * block})
 
 
 def _sample(resources: IOResources, source: Source) -> bytes:
-    with resources.uploads.take(BLOCK) as buffer:
+    block = _block_of(resources, source)
+    with resources.uploads.take(min(block, resources.largest_block)) as buffer:
         return b"".join(
-            _hash(source, at, min(at + BLOCK, source.size), buffer) for at in _samples(source.size)
+            _hash(source, at, min(at + block, source.size), buffer, block)
+            for at in _samples(source.size, block)
         )
 
 
-def _hash(source: Source, start: int, stop: int, buffer: memoryview) -> bytes:
+def _hash(source: Source, start: int, stop: int, buffer: memoryview, block: int) -> bytes:
     # A stored file's record has its checksums, so it need not be downloaded to compare it.
-    if isinstance(source, StoredSource) and source.record.block == BLOCK:
+    if isinstance(source, StoredSource):
         return _sums(source.record, start, stop)
-    return block_sums(bytes_of(source, start, stop, buffer))
+    return block_sums(bytes_of(source, start, stop, buffer), block)
 
 
 def _sums(record: FileRecord, start: int, stop: int) -> bytes:
     """The recorded checksums of the blocks that cover a range."""
-    return record.sums[start // BLOCK * DIGEST_SIZE : -(-stop // BLOCK) * DIGEST_SIZE]
+    return record.sums[start // record.block * DIGEST_SIZE : -(-stop // record.block) * DIGEST_SIZE]
 
 
 def _compare(
@@ -154,5 +164,5 @@ def _compare(
             if not reusable:
                 return
             check_cancelled()
-            found = _hash(source, at, end, buffer)
+            found = _hash(source, at, end, buffer, _block_of(resources, source))
             reusable -= {old for old in reusable.copy() if _sums(old, at, end) != found}

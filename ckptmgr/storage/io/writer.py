@@ -140,7 +140,7 @@ class FileWriter:
         if not source.size:
             # No step reads an empty file, so let its source check that it is still empty.
             source.fill(memoryview(bytearray()), 0)
-        digests = Digests(source)
+        digests = Digests(source, min(source.block, self.resources.largest_block))
         self.store(source, digests)
         reuse.checks[source.name] = Check(reuse.save, self.stamp(self.path(source.name)))
         return digests.record()
