@@ -280,14 +280,13 @@ class Mirror(ForkSafe):
             self._refused.discard(number)
         self._primary.lineage.meet_mirrors()
         ours = source.names()
-        numbers = self._primary.to_copy(ours)
-        if thorough:
-            source.look_all(numbers[:_RECENT], ours)
-        newest = next((n for n in numbers if self._is_checkpoint(n, ours)), -1)
-        self._newest = newest
+        numbers, newest = self._choose(ours, thorough)
         if newest < 0 and self._primary.lineage.saved is None:
             return True
         theirs = look_at_head(target)
+        if len(numbers) < len(ours.finals):
+            # They may have lost to a checkpoint that the mirror holds no longer.
+            numbers, newest = self._choose(ours, thorough=False)
         self._settle_pins()
         ranking = self._primary.lineage.compare(source, target)
         if newest < 0 or (ranking and any(loser.catalog is source for loser in ranking.losers)):
@@ -312,6 +311,14 @@ class Mirror(ForkSafe):
         self._merge([n for n in numbers if n in theirs.finals], ours, theirs, thorough)
         self._prune()
         return self._asked == ticket
+
+    def _choose(self, ours: Names, thorough: bool) -> tuple[list[int], int]:
+        """The numbers that the mirror should hold, and the newest of them or -1."""
+        numbers = self._primary.to_copy(ours)
+        if thorough:
+            self._primary.run.catalog.look_all(numbers[:_RECENT], ours)
+        self._newest = newest = next((n for n in numbers if self._is_checkpoint(n, ours)), -1)
+        return numbers, newest
 
     def _merge(self, numbers: list[int], ours: Names, theirs: Names, thorough: bool) -> None:
         source, rule = self._primary.run, self._primary.rule
