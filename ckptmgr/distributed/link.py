@@ -28,7 +28,7 @@ class PeerError(CoordinationError):
     """Another rank cannot be reached, or has died, stalled or failed during a transfer."""
 
 
-class _Addresses(dist.Store):
+class _Addresses(dist.Store):  # type: ignore[name-defined,misc]
     """Where gloo exchanges addresses. A wait in the real store would block its other users."""
 
     def __init__(self, kv_store: KVStore, timeout: float, closed: Callable[[], bool]) -> None:

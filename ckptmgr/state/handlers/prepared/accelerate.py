@@ -71,7 +71,7 @@ class AccelerateLoaderHandler(LoaderHandler):
         where = plan.where(path)
         if not _is_stateful(live):
             raise StateMismatchError(f"Cannot resume {where}: the target {_NOT_STATEFUL}")
-        own = node[3].get(PREPARED) if tree.tag_of(node) == "loader" else None
+        own: Node = node[3].get(PREPARED) if tree.tag_of(node) == "loader" else None
         if tree.tag_of(own) != "prepared" or own[1] != _KIND or not _is_recordable(live):
             super().plan_load(plan, node, path, live)
             if _has_drawn_order(live):

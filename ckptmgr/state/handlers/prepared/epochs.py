@@ -98,7 +98,8 @@ class Order:
         self.asked, self.checksum = 1, 0
         for batch in self._sampler:
             with suppress(TypeError, OverflowError):  # Other keys have no stable bytes.
-                indices = array("q", [batch] if isinstance(batch, Integral) else batch)
+                keys: Any = [batch] if isinstance(batch, Integral) else batch
+                indices = array("q", keys)
                 self.checksum = zlib.crc32(indices, self.checksum)
             yield batch
             self.asked += 1

@@ -44,8 +44,9 @@ class FabricLoaderHandler(LoaderHandler):
 
     def plan_load(self, plan: RestorePlan, node: Node, path: str, live: Any) -> None:
         base = fabric.base_loader(live)
-        fields = node[3] if tree.tag_of(node) == "loader" else {}
-        own, sampler, order = fields.get(PREPARED), sampler_of(base), None
+        fields: dict[str, Node] = node[3] if tree.tag_of(node) == "loader" else {}
+        own: Node = fields.get(PREPARED)
+        sampler, order = sampler_of(base), None
         if tree.tag_of(own) == "prepared" and own[1] == _KIND and fabric.is_sampler(sampler):
             order = plan.value(own, f"{path}/order")
             node = [*node[:3], {name: field for name, field in fields.items() if name != PREPARED}]

@@ -106,7 +106,7 @@ def _belongs_to(key: Any, frozen: set[str]) -> bool:
     return bool(key)
 
 
-_MEMORIES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_MEMORIES: Any = WeakIdKeyDictionary()
 
 
 def memory_of(view: ModuleView) -> Memory:
