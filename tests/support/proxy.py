@@ -95,7 +95,8 @@ class Proxy:
     """All settings but `upstream` and `kind` may be changed while it runs.
 
     `kind` is "s3", "gcs" or "azure", and words the errors. `rate` is in bytes a second for each
-    connection, `latency` in seconds for each request. `down = True` resets every connection.
+    connection, `link_rate` for all together, and `latency` in seconds for each request.
+    `down = True` resets every connection.
     `on_request` is called with each Request before it goes on, and may hold it back.
     """
 
@@ -109,6 +110,7 @@ class Proxy:
         seed=0,
         latency=0.0,
         rate=None,
+        link_rate=None,
         stall=30.0,
         guard_gcs_emulator=False,
         keep_log=True,
@@ -118,6 +120,7 @@ class Proxy:
         self.kind = kind
         self.fault_rate, self.faults = fault_rate, faults
         self.latency, self.rate, self.stall = latency, rate, stall
+        self.link_rate, self._link_free = link_rate, 0.0
         self.guard_gcs_emulator = guard_gcs_emulator
         self.down = False
         self.on_request = None
@@ -169,6 +172,14 @@ class Proxy:
 
     def uploaded(self, match=""):
         return sum(request.uploaded for request in self.requests(match=match))
+
+    def cross_link(self, nbytes):
+        """Wait until the link has carried these bytes, after those that came before them."""
+        with self._lock:
+            # A thread that wakes a little late must not leave the link idle.
+            start = max(self._link_free, time.monotonic() - 0.01)
+            done = self._link_free = start + nbytes / self.link_rate
+        time.sleep(max(0.0, done - time.monotonic()))
 
     def downloaded(self, match=""):
         return sum(request.downloaded for request in self.requests(match=match))
@@ -286,6 +297,8 @@ class _Handler(BaseHTTPRequestHandler):
             done += len(block)
             if rate:
                 time.sleep(max(0.0, started + done / rate - time.monotonic()))
+            if self.proxy.link_rate:
+                self.proxy.cross_link(len(block))
             yield block
 
     def _forward(self, blocks):
@@ -403,6 +416,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--latency", type=float, default=0.0, help="seconds for each request")
     parser.add_argument("--rate", type=float, help="bytes a second for each connection")
+    parser.add_argument("--link-rate", type=float, help="bytes a second for all together")
     parser.add_argument("--stall", type=float, default=30.0, help="seconds that a stall lasts")
     parser.add_argument("--guard-gcs-emulator", action="store_true")
     with Proxy(**vars(parser.parse_args()), keep_log=False):
