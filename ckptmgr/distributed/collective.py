@@ -1,7 +1,6 @@
 """The exchanges of one collective call. Rank 0 gathers, decides and answers."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -10,10 +9,13 @@ from xxhash import xxh3_128_digest
 
 from ckptmgr import errors
 from ckptmgr.distributed.kv_store import KVStore
-from ckptmgr.distributed.rendezvous import Rendezvous, name_ranks
+from ckptmgr.distributed.rendezvous import RANKS_PER_KEY, Rendezvous, answer_key, name_ranks
 from ckptmgr.distributed.world import World
+from ckptmgr.storage.io.progress import Progress
 
 T = TypeVar("T")
+# The verb, the count of calls so far, and the step.
+_Call = tuple[str, int, int | None]
 
 # Errors about the call as a whole: if rank 0's decision raises one, every rank raises the same.
 # Any other error of rank 0 reaches the others as a CoordinationError.
@@ -28,8 +30,12 @@ _SHARED_ERRORS = (
 
 
 class _Answer(msgspec.Struct, array_like=True):
+    """A value, or the error with that number. With `wanted` it is neither: the answer is still to
+    come, and those ranks must first send the whole message of that `gather_distinct`."""
+
     value: msgspec.Raw
     failure: int | None = None
+    wanted: tuple[str, list[int]] | None = None
 
 
 class Collective:
@@ -39,7 +45,7 @@ class Collective:
     If the block raises on one rank, the calls of the others raise `CoordinationError`.
     """
 
-    def __init__(self, world: World, verb: str, timeout: float, step: int | None = None) -> None:
+    def __init__(self, world: World, verb: str, timeout: float, step: int | None = None, stall_timeout: float | None = None) -> None:
         self.rank, self.size = world.rank, world.size
         #: On rank 0, the step that each rank passed.
         self.steps: list[int | None] = [step]
@@ -49,19 +55,23 @@ class Collective:
         self._store = world.store()
         self._rendezvous: Rendezvous | None = None
         if world.kv_store is not None:
-            self._rendezvous = Rendezvous(world.kv_store, self.rank, self.size, verb, timeout)
-        self._round = 0
-        self._sent: dict[str, int] = {}
+            self._rendezvous = Rendezvous(world, world.kv_store, verb, timeout, stall_timeout)
+        self._gathers = self._answers = 0
+        #: The messages of `gather_distinct` since the last answer, which rank 0 may yet ask for.
+        self._offered: dict[str, bytes] = {}
 
     def __enter__(self) -> "Collective":
         if self._rendezvous is not None:
             self._world.calls += 1
             try:
-                self._rendezvous.meet()
-                calls = self.gather(
-                    (self._verb, self._world.calls, self._step), tuple[str, int, int | None]
-                )
-                self._world.calls = self.decide(lambda: self._same_call(calls), int)
+                call = self._verb, self._world.calls, self._step
+                met = self._rendezvous.meet(msgspec.msgpack.encode(call))
+                if self.rank == 0:
+                    calls = [msgspec.msgpack.decode(data, type=_Call) for data in met]
+                    self._world.calls = self.decide(lambda: self._same_call(calls), int)
+                else:
+                    self._answers += 1
+                    self._world.calls = _value(msgspec.msgpack.decode(met[0], type=_Answer), int)
             except BaseException as error:
                 self.__exit__(type(error), error, None)
                 raise
@@ -77,10 +87,7 @@ class Collective:
             return
         if error is not None:
             self._rendezvous.abort(error)
-        self.all_left = self._rendezvous.leave(failed=error is not None)
-        with suppress(errors.CoordinationError):  # Tidying up must not fail a committed save.
-            for key, size in self._sent.items() if self.all_left else ():
-                self._rendezvous.kv_store.delete(key, size)
+        self.all_left = self._rendezvous.leave()
         self._store = None
 
     @property
@@ -100,82 +107,103 @@ class Collective:
         if self._rendezvous is not None:
             self._rendezvous.check()
 
-    def gather(self, message: T, kind: Any, senders: Sequence[int] | None = None) -> list[T]:
-        """On rank 0, the message of each rank, or of each of `senders`; elsewhere nothing."""
+    def follow(self, progress: Progress) -> None:
+        """This rank is not stuck while `progress` moves."""
+        if self._rendezvous is not None:
+            self._rendezvous.clock.progress = progress
+
+    def gather(self, message: T, kind: Any) -> list[T]:
+        """On rank 0, the message of each rank; elsewhere nothing."""
         if self._rendezvous is None:
             return [message]
-        senders = range(self.size) if senders is None else senders
-        kv_store, key = self._rendezvous.kv_store, self._next_key()
+        self._gathers += 1
+        key, data = f"gather/{self._gathers}", msgspec.msgpack.encode(message)
         if self.rank != 0:
-            if self.rank in senders:
-                kv_store.put(f"{key}/{self.rank}", msgspec.msgpack.encode(message))
+            self._rendezvous.send(key, data)
             return []
-        keys = {rank: f"{key}/{rank}" for rank in senders if rank != 0}
-        if keys:
-            self._rendezvous.wait(keys)
-        decode = msgspec.msgpack.Decoder(kind).decode
-        messages = [decode(msgspec.msgpack.encode(message))] if 0 in senders else []
-        for name, data in zip(keys.values(), kv_store.get(list(keys.values())), strict=True):
-            messages.append(decode(data))
-            self._sent[name] = len(data)
-        return messages
+        others = self._rendezvous.collect(key, range(1, self.size))
+        return list(map(msgspec.msgpack.Decoder(kind).decode, [data, *others.values()]))
 
     def gather_distinct(self, message: T, kind: Any) -> list[tuple[list[int], T]]:
-        """On rank 0, each distinct message with the ranks that have it. Each travels once."""
+        """On rank 0, each distinct message with the ranks that have it. Each travels once.
+
+        A `decide` or a `scatter` must follow, since that is where a rank is asked for its message.
+        """
         if self._rendezvous is None:
             return [([0], message)]
         holders: dict[bytes, list[int]] = {}
-        digest = xxh3_128_digest(msgspec.msgpack.encode(message))
-        for rank, found in enumerate(self.gather(digest, bytes)):
-            holders.setdefault(found, []).append(rank)
-        senders = self.decide(lambda: [ranks[0] for ranks in holders.values()], list[int])
-        return list(zip(holders.values(), self.gather(message, kind, senders), strict=True))
+        data = msgspec.msgpack.encode(message)
+        for rank, digest in enumerate(self.gather(xxh3_128_digest(data), bytes)):
+            holders.setdefault(digest, []).append(rank)
+        key = f"whole/{self._gathers}"
+        self._offered[key] = data
+        if self.rank != 0:
+            return []
+        messages = [data]
+        if senders := [ranks[0] for ranks in holders.values()][1:]:
+            self._publish(self._next_answer(), None, wanted=(key, senders))
+            messages += self._rendezvous.collect(key, senders).values()
+        decode = msgspec.msgpack.Decoder(kind).decode
+        return list(zip(holders.values(), map(decode, messages), strict=True))
 
     def decide(self, decision: Callable[[], T], kind: Any) -> T:
         """Run `decision` on rank 0, and give every rank its result or its error."""
         if self._rendezvous is None:
             return decision()
-        key = self._next_key()
-        if self.rank != 0:
-            return self._receive(key, kind)  # type: ignore[no-any-return]
         try:
-            value = decision()
-        except _SHARED_ERRORS as error:
-            failure = next(i for i, known in enumerate(_SHARED_ERRORS) if isinstance(error, known))
-            self._send(key, str(error), failure)
-            raise
-        self._send(key, value)
-        return value
+            if self.rank != 0:
+                while (answer := self._receive(self._next_answer())).wanted is not None:
+                    key, senders = answer.wanted
+                    if self.rank in senders:
+                        self._rendezvous.send(key, self._offered[key])
+                return _value(answer, kind)  # type: ignore[no-any-return]
+            try:
+                value = decision()
+            except _SHARED_ERRORS as error:
+                number = [isinstance(error, known) for known in _SHARED_ERRORS].index(True)
+                self._publish(self._next_answer(), str(error), number)
+                raise
+            self._publish(self._next_answer(), value)
+            return value
+        finally:
+            self._offered.clear()
 
     def scatter(self, messages: Sequence[T], kind: Any) -> T:
         """Give each rank its own of rank 0's `messages`."""
-        key = self._next_key()
+        if self._rendezvous is None:
+            return messages[0]
+        if self._offered:
+            self.decide(lambda: None, None)
+        key = self._next_answer()
         if self.rank != 0:
-            return self._receive(f"{key}/{self.rank}", kind)  # type: ignore[no-any-return]
-        for rank in range(1, self.size):
-            self._send(f"{key}/{rank}", messages[rank])
+            number, place = divmod(self.rank, RANKS_PER_KEY)
+            own = _value(self._receive(f"{key}/{number}"), list[msgspec.Raw])[place]
+            return msgspec.msgpack.decode(own, type=kind)  # type: ignore[no-any-return]
+        for number, first in enumerate(range(0, self.size, RANKS_PER_KEY)):
+            self._publish(f"{key}/{number}", list(messages[first : first + RANKS_PER_KEY]))
         return messages[0]
 
-    def _next_key(self) -> str:
-        self._round += 1
-        return str(self._round)
+    def _next_answer(self) -> str:
+        self._answers += 1
+        return answer_key(self._answers)
 
-    def _send(self, key: str, value: Any, failure: int | None = None) -> None:
-        data = msgspec.msgpack.encode(_Answer(msgspec.Raw(msgspec.msgpack.encode(value)), failure))
+    def _publish(
+        self,
+        key: str,
+        value: Any,
+        failure: int | None = None,
+        wanted: tuple[str, list[int]] | None = None,
+    ) -> None:
+        answer = _Answer(msgspec.Raw(msgspec.msgpack.encode(value)), failure, wanted)
         if self._rendezvous is not None:
-            self._rendezvous.kv_store.put(key, data)
-            self._sent[key] = len(data)
+            self._rendezvous.publish(key, msgspec.msgpack.encode(answer))
 
-    def _receive(self, key: str, kind: Any) -> Any:
+    def _receive(self, key: str) -> _Answer:
         if self._rendezvous is None:
             raise errors.CoordinationError("A world of one has no rank to receive from")
-        self._rendezvous.wait({0: key})
-        answer = msgspec.msgpack.decode(self._rendezvous.kv_store.get([key])[0], type=_Answer)
-        if answer.failure is not None:
-            raise _SHARED_ERRORS[answer.failure](msgspec.msgpack.decode(answer.value))
-        return msgspec.msgpack.decode(answer.value, type=kind)
+        return msgspec.msgpack.decode(self._rendezvous.receive(key), type=_Answer)
 
-    def _same_call(self, calls: list[tuple[str, int, int | None]]) -> int:
+    def _same_call(self, calls: list[_Call]) -> int:
         """Stop a rank that missed a call by a timeout from silently joining the next one."""
         self.steps = [step for _, _, step in calls]
         if others := [rank for rank, call in enumerate(calls) if call[0] != self._verb]:
@@ -190,3 +218,9 @@ class Collective:
                 "mix two moments of the training. Pass the same step= on every rank, or restart."
             )
         return max(count for _, count, _ in calls)
+
+
+def _value(answer: _Answer, kind: Any) -> Any:
+    if answer.failure is not None:
+        raise _SHARED_ERRORS[answer.failure](msgspec.msgpack.decode(answer.value))
+    return msgspec.msgpack.decode(answer.value, type=kind)

@@ -106,6 +106,7 @@ class SaveSchedule:
         self._store = world.store()
         with Collective(world, "SaveSchedule.due", self._timeout) as collective:
             kv_store = world.kv_store and world.kv_store.within(f"{collective.id}/vote")
+            kv_store = kv_store and kv_store.with_own_waiter()
         return Vote(kv_store, world.rank, world.size, self._timeout)
 
     def _install(self, signals: Iterable[int]) -> None:

@@ -10,12 +10,13 @@ import threading
 from contextlib import suppress
 
 from ckptmgr.distributed.kv_store import KVStore
-from ckptmgr.distributed.rendezvous import name_ranks, polling
+from ckptmgr.distributed.polling import polling, watch_seconds
+from ckptmgr.distributed.rendezvous import name_ranks
 from ckptmgr.errors import CoordinationError
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.locks import ReleaseOnError
 
-_POLL_SECONDS = 0.1
+_CLOSE_SECONDS = 0.1
 
 
 class Vote(ForkSafe):
@@ -62,37 +63,52 @@ class Vote(ForkSafe):
         self._listener.join()
 
     def _listen(self) -> None:
-        while self._kv_store is not None and not self._closed.wait(_POLL_SECONDS):
-            try:
-                if self._kv_store.has(f"{(votes := self._votes)}/called"):
-                    with self._lock:
-                        if votes == self._votes:
-                            self._answer(self._kv_store, signalled=False)
-            except CoordinationError:
-                return  # The store's host may just have finished first; a vote would raise again.
+        # The store's host may just have finished first; a vote would raise again.
+        with suppress(CoordinationError):
+            while self._kv_store is not None:
+                if not self._is_called(self._kv_store, votes := self._votes):
+                    return
+                with self._lock:
+                    if votes == self._votes:
+                        self._answer(self._kv_store, signalled=False)
+
+    def _is_called(self, kv_store: KVStore, vote: int) -> bool:
+        """Wait until a rank calls this vote. False if this rank closes first."""
+        with kv_store.expecting(key := f"{vote}/called") as arrival:
+            while arrival.is_awaited and not self._closed.is_set():
+                arrival.sleep(_CLOSE_SECONDS)
+        while not self._closed.is_set():
+            if kv_store.peek(key) is not None:
+                return True
+            self._closed.wait(watch_seconds(self._size))
+        return False
 
     def _answer(self, kv_store: KVStore, signalled: bool) -> None:
         vote = kv_store.within(str(self._votes))
-        vote.put(str(self._rank), b"%d %d" % (self._turns, signalled))
-        ranks = [str(rank) for rank in range(self._size)]
+        vote.append("answered", self._rank, b"%d %d" % (self._turns, signalled))
         if vote.add("answers", 1) == self._size:
-            answers = [[int(n) for n in answer.split()] for answer in vote.get(ranks)]
+            answers = [[int(n) for n in answer.split()] for _, answer in vote.peek_log("answered")]
             vote.put(
                 "result", b"%d %d" % tuple(max(column) for column in zip(*answers, strict=True))
             )
-        for waited in polling():
-            closed = kv_store.has("closed")
-            if (result := vote.peek("result")) is not None:
-                turns, preempted = map(int, result.split())
-                self._agreed[turns + 1] = self._agreed.get(turns + 1, False) or bool(preempted)
-                break
-            if closed:
-                break
-            if waited > self._timeout:
-                silent = [int(rank) for rank in ranks if not vote.has(rank)]
-                self._failure = CoordinationError(
-                    f"{name_ranks(silent)} did not answer within {self._timeout:g} s when a save "
-                    "was due, and probably died. Restart the job."
-                )
-                raise self._failure
+        with vote.expecting("result") as arrival:
+            looked = 0.0
+            for waited in polling(self._size, arrival.sleep):
+                closed = False
+                if is_due := waited - looked > watch_seconds(self._size):
+                    looked, closed = waited, kv_store.has("closed")
+                if (closed or not arrival.is_awaited) and (result := vote.peek("result")):
+                    turns, preempted = map(int, result.split())
+                    self._agreed[turns + 1] = self._agreed.get(turns + 1, False) or bool(preempted)
+                    break
+                if closed:
+                    break
+                if is_due and waited > self._timeout:
+                    answered = vote.peek_log("answered")
+                    silent = sorted(set(range(self._size)) - {rank for rank, _ in answered})
+                    self._failure = CoordinationError(
+                        f"{name_ranks(silent)} did not answer within {self._timeout:g} s when a "
+                        "save was due, and probably died. Restart the job."
+                    )
+                    raise self._failure
         self._votes += 1

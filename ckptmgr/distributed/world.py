@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 
 from ckptmgr._compat.torch import store_getter
-from ckptmgr.distributed.kv_store import KVStore
+from ckptmgr.distributed.kv_store import KVStore, Waiter
 from ckptmgr.errors import ConfigError
 from ckptmgr_aio.forks import ForkSafe
 
@@ -26,6 +26,8 @@ class World:
     size: int = 1
     kv_store: KVStore | None = None
     calls: int = 0
+    #: The id of the last call at which all ranks met.
+    last_call: str = ""
     #: Gives the group's store, whose server may live in this process. A call under way holds it.
     store: Callable[[], object] = lambda: None
 
@@ -59,11 +61,24 @@ def find_world(process_group: Any) -> World:
         )
     worlds = _worlds.setdefault(store, {})
     if name not in worlds:
-        # A connection of our own, because a blocking call of the training may hold its one.
-        kv_store = KVStore(store.clone() if hasattr(store, "clone") else store, f"ckptmgr/{name}/")
+        kv_store = _connect(dist, store, f"ckptmgr/{name}/")
         rank, size = dist.get_rank(group), dist.get_world_size(group)
         worlds[name] = World(rank, size, kv_store, store=weakref.ref(store))
     return worlds[name]
+
+
+def _connect(dist: Any, store: Any, prefix: str) -> KVStore:
+    """Connections of our own, because a blocking call of the training may hold its one.
+
+    Ranks poll a store that cannot be cloned, and any but a TCPStore, which would itself poll.
+    """
+    if not hasattr(store, "clone"):
+        return KVStore(store, prefix)
+    inner = store
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    waiter = Waiter(store.clone()) if isinstance(inner, dist.TCPStore) else None
+    return KVStore(store.clone(), prefix, waiter)
 
 
 def global_rank() -> int:
