@@ -30,6 +30,7 @@ SECTIONS = {
     "ranks": "ranks",
     "trainer": "trainer",
     "simulation": "simulation",
+    "coordination": "coordination",
     "handle": "aio",
     "torch_files": "aio",
     "command": "command",

@@ -45,7 +45,14 @@ class Collective:
     If the block raises on one rank, the calls of the others raise `CoordinationError`.
     """
 
-    def __init__(self, world: World, verb: str, timeout: float, step: int | None = None, stall_timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        world: World,
+        verb: str,
+        timeout: float,
+        step: int | None = None,
+        stall_timeout: float | None = None,
+    ) -> None:
         self.rank, self.size = world.rank, world.size
         #: On rank 0, the step that each rank passed.
         self.steps: list[int | None] = [step]

@@ -77,7 +77,9 @@ class KVStore:
     def logs(self, keys: Sequence[str]) -> list[list[tuple[int, bytes]]]:
         """The senders and messages of logs that are known to be there, in one request."""
         with _reachable():
-            return [_messages(log) for log in self._store.multi_get([self._prefix + k for k in keys])]
+            return [
+                _messages(log) for log in self._store.multi_get([self._prefix + k for k in keys])
+            ]
 
     def peek_log(self, key: str) -> list[tuple[int, bytes]]:
         """The senders and messages of a log that may not be there."""

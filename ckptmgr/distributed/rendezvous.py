@@ -280,7 +280,9 @@ class Rendezvous:
             self.abort(error)
         elif seconds > self._timeout and not self._has_warned:
             self._has_warned = True
-            limit = "with no stall_timeout" if self._stall_timeout is None else "until stall_timeout"
+            limit = (
+                "with no stall_timeout" if self._stall_timeout is None else "until stall_timeout"
+            )
             text = self.clock.describe(self._timeout, f"It is alive, and is waited for {limit}.")
             logger.warning("%s", text)
             if self.kv_store.add("stalls", 1) <= _MOST_STALLS:

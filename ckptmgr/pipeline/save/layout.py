@@ -64,11 +64,9 @@ class Planner:
         specs, local_shards = describe(shared)
         key = collective.rank, collective.size, specs, local_shards
         last = self._last if self._last is not None and self._last.key == key else None
-        tokens = collective.gather(None if last is None else last.token, str | None)
-        if collective.decide(lambda: len(set(tokens)) > 1 or last is None, bool) or last is None:
+        if not _confirm(collective, shared, last) or last is None:
             last = self._last = self._plan(collective, shared, specs, local_shards, key)
-        if collective.size > 1:
-            _compare(collective, shared, last)
+            _confirm(collective, shared, last)
         numbers = last.numbers.copy()
         own_shards = pack(_own_items(own, len(shared)), collective.rank, self._shard_size, numbers)
         return ShardLayout([*shared, *own], [*last.shards, *own_shards], last.plan)
@@ -161,14 +159,26 @@ def _replicated(global_plan: GlobalPlan, rank_plan: RankPlan) -> Iterator[tuple[
                 yield held.group, name, held.box
 
 
-def _compare(collective: Collective, tensors: Sequence[LocalTensor], planned: _Planned) -> None:
+def _confirm(
+    collective: Collective, tensors: Sequence[LocalTensor], planned: _Planned | None
+) -> bool:
+    """Whether all ranks have the same plan. If so, it raises where their replicas differ."""
+    if collective.size == 1:
+        return planned is not None
     digests = {
         group: tensor_digests([view_of(tensors[i].blocks, box) for i, box in boxes])
-        for group, boxes in planned.checked.items()
+        for group, boxes in (planned.checked.items() if planned else ())
     }
-    gathered = collective.gather(digests, dict[int, bytes])
-    plan = planned.plan
-    collective.decide(lambda: None if plan is None else check_digests(plan, gathered), None)
+    mine = planned.token if planned else None, digests
+    gathered = collective.gather(mine, tuple[str | None, dict[int, bytes]])
+
+    def judge() -> bool:
+        if planned is None or planned.plan is None or len({token for token, _ in gathered}) > 1:
+            return False
+        check_digests(planned.plan, [digests for _, digests in gathered])
+        return True
+
+    return collective.decide(judge, bool)
 
 
 def check_digests(plan: SavePlan, digests: Sequence[dict[int, bytes]]) -> None:
