@@ -12,10 +12,15 @@ from ckptmgr.distributed.world import World
 
 def run_threads(size, function, store=None):
     """Each rank's result of `function(rank)`. Managers and schedules within act as that rank."""
-    kv_store, local = KVStore(store or dist.HashStore(), ""), threading.local()
+    kv_store = KVStore(store or dist.HashStore(), "") if size > 1 else None
+    return run_worlds([World(rank, size, kv_store) for rank in range(size)], function)
+
+
+def run_worlds(worlds, function):
+    size, local = len(worlds), threading.local()
 
     def as_rank(rank):
-        local.world = World(rank, size, kv_store if size > 1 else None)
+        local.world = worlds[rank]
         return function(rank)
 
     def find_world(group):
