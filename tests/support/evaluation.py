@@ -10,6 +10,8 @@ from ckptmgr import CheckpointManager, keep_best, keep_last, keep_unscored
 from tests.support.processes import _context
 
 RULE = keep_last(1) | keep_best("wer") | keep_unscored("wer")
+ENDLESS = 1 << 30
+BACKLOG = 10
 
 
 def wer_of(step):
@@ -26,6 +28,9 @@ def _train(store, log, steps, ready):
         assert step >= max(steps_in(log / "saved"), default=0)
         ready.send(None)
         while step < steps:
+            # On a fast store it would outrun the evaluator by thousands of checkpoints.
+            while steps == ENDLESS and step >= len(steps_in(log / "scored")) + BACKLOG:
+                time.sleep(0.01)
             step += 1
             objs["model"]["w"] += 1
             manager.save(objs, step=step)
@@ -65,14 +70,14 @@ def _start(function, *args):
 
 def train_and_evaluate(store, log, kills, seed):
     """Kill one of the two `kills` times, let both finish, and check what the run holds."""
-    chance, endless = random.Random(seed), 1 << 30
-    roles = [(_train, store, log, endless), (_evaluate, store, log, None)]
+    chance = random.Random(seed)
+    roles = [(_train, store, log, ENDLESS), (_evaluate, store, log, None)]
     processes = []
     try:
         for role in roles:
             processes.append(_start(*role))
         for kill in range(kills + 2):
-            time.sleep(chance.uniform(0.05, 0.5))
+            time.sleep(chance.uniform(0.02, 0.3))
             which = chance.randrange(2) if 2 <= kill < kills else kill % 2
             assert processes[which].is_alive(), "It has failed: see its stderr"
             processes[which].kill()
