@@ -3,7 +3,7 @@
 - `exporting`, `importing`: `export_checkpoint` and `import_checkpoint`.
 - `arguments`: the paths and flags that both take.
 - `slabs`: reads tensors of any size through one buffer.
-- `weights`: casts and averages the tensors of an export.
+- `weights`: casts and averages the tensors of an export. `predecessors`: chooses what it averages.
 - `safe_load`: finds what `torch.load` will refuse in a `.pt` export.
 - `protection`: keeps an export out of checkpoints' folders.
 - `outputs`: writes an export atomically. `inputs`: makes an import's files local.

@@ -17,11 +17,12 @@ from ckptmgr.convert.arguments import check_flags, split
 from ckptmgr.convert.lightning_state import Layout
 from ckptmgr.convert.model_folder import ADAPTER_WEIGHTS, ModelFolder, model_folder, pretrained_in
 from ckptmgr.convert.outputs import Output, Stream
+from ckptmgr.convert.predecessors import earlier_checkpoints
 from ckptmgr.convert.protection import refuse_checkpoint_folder
 from ckptmgr.convert.safe_load import refused_keys
 from ckptmgr.convert.safetensors_file import encode_header
 from ckptmgr.convert.torch_values import load_as_ckpt, load_for_export
-from ckptmgr.convert.weights import Weights, earlier_checkpoints, float_dtype
+from ckptmgr.convert.weights import Weights, float_dtype
 from ckptmgr.errors import ConfigError, UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint

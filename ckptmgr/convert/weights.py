@@ -3,24 +3,19 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import torch
 
 from ckptmgr.convert.slabs import Slab, SlabReader, batches, buffer_size
 from ckptmgr.errors import (
-    CheckpointNotFoundError,
     ConfigError,
     StateMismatchError,
     UnsupportedTypeError,
 )
 from ckptmgr.format import tree
-from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.load.contents import Contents, SavedLeaf, SavedTensor, listed
 from ckptmgr.state.tensors import DTYPE_NAMES, TORCH_DTYPES
-from ckptmgr.storage.catalog.ranking import Branches, history_of
-from ckptmgr.storage.run.run import Run
 
 logger = logging.getLogger(__name__)
 
@@ -42,31 +37,6 @@ def float_dtype(given: Any) -> str | None:
             f"dtype must be a floating-point type, such as bfloat16 or float32, not {given!r}"
         )
     return name
-
-
-def earlier_checkpoints(run: Run, last: Checkpoint, count: int) -> list[Checkpoint]:
-    """The checkpoints before `last` in its history that make `count` with it. Damage raises."""
-    if count == 1:
-        return []
-    if run.catalog.own_folder() is not None:
-        raise ConfigError(
-            f"{last.path} is one checkpoint's folder. To average, name its run, and its number"
-        )
-    survey = run.survey()
-    branches = Branches(history_of(next((e for e in survey if e.number == last.number), None)))
-    entries = [
-        e for e in survey if e.exists and e.number < last.number and not branches.is_losing(e)
-    ]
-    if len(entries) < count - 1:
-        raise CheckpointNotFoundError(
-            f"Cannot average {count} checkpoints: {run.backend.url} has only {len(entries) + 1} "
-            f"up to number {last.number}"
-        )
-    found = [run.select(entry.number).choose().open()[0] for entry in entries[1 - count :]]
-    steps = [checkpoint.step for checkpoint in (*found, last) if checkpoint.step is not None]
-    if any(a >= b for a, b in pairwise(steps)):
-        logger.warning("Averaging the steps %s, which do not rise: the run went back", steps)
-    return found
 
 
 class Weights:

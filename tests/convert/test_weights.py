@@ -239,3 +239,44 @@ def test_an_average_leaves_out_a_branch_that_lost(tmp_path):
     assert load(tmp_path / "old/checkpoint.1")["w"] == 100
     export_checkpoint(tmp_path / "old", tmp_path / "a.pt", average=2)
     assert read(tmp_path / "a.pt")["w"] == 2
+
+
+def play(run, script):
+    """A number is a save of that step; "r2" is a rollback to number 2, and "d2" deletes it."""
+    with CheckpointManager(run) as manager:
+        for at, word in enumerate(script.split()):
+            if word[0] == "r":
+                manager.resume({"w": torch.zeros(1)}, manager.rollback(int(word[1:])))
+            elif word[0] == "d":
+                manager.delete(int(word[1:]))
+            else:
+                step = None if word == "-" else int(word)
+                manager.save({"w": torch.full((1,), 2.0**at)}, step=step)
+
+
+@pytest.mark.parametrize(
+    ("script", "averaged"),
+    [
+        ("1 2 3 4 r1", [0, 1]),
+        ("1 2 3 4 r1 9", [0, 1, 5]),
+        ("- - - - r1 -", [0, 1, 5]),
+        ("- - - r1 - r3 -", [0, 1, 6]),
+        ("1 2 3 r0 2 r2 4", [0, 1, 2, 6]),
+        ("1 2 3 4 r1 9 d1", [0, 1, 5]),
+        ("1 2 3 4 r1 3 d4", [0, 1, 5]),
+        ("1 2 3 4 2 3 3", [0, 4, 6]),
+    ],
+)
+def test_an_average_has_only_what_led_to_the_checkpoint_and_each_once(tmp_path, script, averaged):
+    play(tmp_path / "run", script)
+    export_checkpoint(tmp_path / "run", tmp_path / "a.pt", average=len(averaged))
+    assert read(tmp_path / "a.pt")["w"] == sum(2**at for at in averaged) / len(averaged)
+    with pytest.raises(CheckpointNotFoundError, match=f"only {len(averaged)} .* went back from"):
+        export_checkpoint(tmp_path / "run", tmp_path / "b.pt", average=len(averaged) + 1)
+
+
+def test_an_average_stops_at_a_rollback_that_it_cannot_place(tmp_path):
+    play(tmp_path / "run", "- - - r1 - d1")
+    export_checkpoint(tmp_path / "run", tmp_path / "a.pt", average=2)
+    with pytest.raises(CheckpointNotFoundError, match="Cannot average past"):
+        export_checkpoint(tmp_path / "run", tmp_path / "b.pt", average=3)
