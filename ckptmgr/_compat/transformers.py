@@ -39,3 +39,8 @@ def wrap_methods(trainer: Any, **wrappers: Callable[..., Any]) -> None:
 def method(trainer: Any, key: str) -> Any:
     """A method of a trainer or of its class, by its key in `METHODS`."""
     return getattr(trainer, METHODS[key])
+
+
+def is_overridden(trainer: Any, key: str) -> bool:
+    """Whether a subclass of `Trainer` defines that method anew."""
+    return sum(METHODS[key] in vars(cls) for cls in type(trainer).__mro__) > 1

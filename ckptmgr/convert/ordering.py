@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from ckptmgr.convert.shards import is_shard
 from ckptmgr.errors import ConfigError
 
 _STEP = re.compile(r"(?:(?<![a-z])(?:steps?|iter|iteration)[-_=]?|^checkpoint-)([0-9]{1,18})", re.I)
@@ -16,6 +17,11 @@ def order_by_step(urls: Sequence[str], steps: Sequence[int | None]) -> list[tupl
     one number alone, such as `epoch_9.pt` and `epoch_10.pt`, give the order and no step.
     """
     names = [url.rstrip("/").rpartition("/")[2] for url in urls]
+    if shards := [url for url, name in zip(urls, names, strict=True) if is_shard(name)]:
+        raise ConfigError(
+            f"{shards[0]} is a part of one checkpoint, and each source would become a checkpoint "
+            "of its own. Nothing was imported. Name the folder that holds the shards"
+        )
     steps = [_in_name(n) if step is None else step for n, step in zip(names, steps, strict=True)]
     keys = [step for step in steps if step is not None] or _counted(names)
     if len(keys) < len(urls):

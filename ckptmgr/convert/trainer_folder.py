@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any, NamedTuple
 
 from ckptmgr.convert.foreign import read_file, weight_files
 from ckptmgr.convert.inputs import Inputs
+from ckptmgr.convert.shards import whole_set
+from ckptmgr.convert.torch_file import check_crcs
 from ckptmgr.errors import CorruptCheckpointError, UnsupportedTypeError
 from ckptmgr.storage.backends.os_errors import as_storage_error
 
@@ -26,6 +29,10 @@ STATE_FILE = "trainer_state.json"
 INCOMPLETE = "checkpoint-is-incomplete.txt"
 #: Marks a local folder that the adapter made, and may delete.
 MARKER = ".ckptmgr-local-copy"
+#: The name that the Trainer gives a checkpoint's folder.
+STEP_FOLDER = re.compile(r"checkpoint-(\d+)")
+# The Trainer's own file, FSDP's file or folder, and DeepSpeed's folder.
+_OPTIMIZER = re.compile(r"optimizer\.(pt|bin)|optimizer_\d+|global_step\d+")
 
 
 class TrainerFolder(NamedTuple):
@@ -38,7 +45,15 @@ class TrainerFolder(NamedTuple):
 
 
 def is_trainer_folder(inputs: Inputs) -> bool:
-    return any(entry.name == STATE_FILE for entry in inputs.backend.list(""))
+    """Whether it is a checkpoint. An `output_dir` or a published model may have the state too."""
+    names = [entry.name for entry in inputs.backend.list("")]
+    is_named = STEP_FOLDER.fullmatch(inputs.backend.url.rstrip("/").rpartition("/")[2])
+    return STATE_FILE in names and bool(is_named or has_optimizer(names))
+
+
+def has_optimizer(names: Collection[str]) -> bool:
+    """Whether a folder that lists these names holds an optimizer, under any strategy."""
+    return any(map(_OPTIMIZER.fullmatch, names))
 
 
 def read_trainer_folder(inputs: Inputs, allow_pickle: bool) -> TrainerFolder:
@@ -47,6 +62,8 @@ def read_trainer_folder(inputs: Inputs, allow_pickle: bool) -> TrainerFolder:
     if INCOMPLETE in names:
         logger.warning("The Trainer has marked %s as incomplete", inputs.backend.url)
     step, metrics = _progress(inputs)
+    for name in names:
+        whole_set(name, names, inputs.backend.url)
     read = weight_files([name for name in names if "/" not in name])
     weights = read_file(inputs, read[0], allow_pickle) if read else None
     training = {}
@@ -56,6 +73,10 @@ def read_trainer_folder(inputs: Inputs, allow_pickle: bool) -> TrainerFolder:
         except UnsupportedTypeError:
             logger.info("%s needs unpickling, so it is kept as a file", inputs.backend.url_of(name))
     rest = {name: inputs.fetch(name) for name in names if name not in (*read, *training, MARKER)}
+    for name, path in rest.items():
+        with as_storage_error("read", where := inputs.backend.url_of(name)):
+            if name.endswith((".pt", ".pth", ".bin")):
+                check_crcs(path, where)
     return TrainerFolder(weights, {TRAINING: training, FILES: _Files(rest)}, step, metrics)
 
 

@@ -21,6 +21,7 @@ from ckptmgr.manager import CheckpointManager, load, open_checkpoint, restore
 from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
 from ckptmgr.storage.backends import Backend, open_backend
 from ckptmgr.storage.backends.paths import Location, normalize_url, scheme_of
+from ckptmgr.storage.catalog.names import number_in_name
 from ckptmgr.storage.io.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -203,8 +204,10 @@ class Origin:
     def _read_options(self) -> dict[str, Any]:
         given = self._manager._reopen.keywords
         options = {name: given[name] for name in ("config", "allow_pickle", "progress")}
-        if any(name.startswith(f"{given['prefix']}.") for name in self.names()):
-            options["prefix"] = given["prefix"]
+        numbered = (name for name in self.names() if number_in_name(name) is not None)
+        prefixes = {name.rpartition(".")[0] for name in numbered}
+        if given["prefix"] in prefixes or len(prefixes) == 1:
+            options["prefix"] = given["prefix"] if given["prefix"] in prefixes else prefixes.pop()
         # It is read once, so a copy in the cache would only take room.
         return options | {"storage_options": self._storage_options(), "cache_dir": False}
 

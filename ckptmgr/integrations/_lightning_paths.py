@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from ckptmgr._compat import lightning as compat
 from ckptmgr.convert.arguments import split
 from ckptmgr.convert.lightning_state import HPARAMS, RNG, Layout
-from ckptmgr.errors import StateMismatchError
+from ckptmgr.errors import CheckpointNotFoundError, StateMismatchError
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.format.manifest import MANIFEST
@@ -30,6 +30,8 @@ from ckptmgr.storage.catalog.names import number_in_name
 
 #: The managers that callbacks were given. A bare path gets its credentials from them.
 MANAGERS: WeakSet[CheckpointManager] = WeakSet()
+# By one of these Lightning knows a folder of DCP's, and one of DeepSpeed's.
+_SHARDED = {"meta.pt", "checkpoint"}
 
 
 class Resume(ObjectsByLayout):
@@ -102,6 +104,18 @@ def is_ours(origin: Origin) -> bool:
     """Whether it is a run or one of its checkpoints, and not Lightning's own file or folder."""
     names = origin.names()
     return MANIFEST in names or any(number_in_name(name) is not None for name in names)
+
+
+def require_lightnings_own(origin: Origin) -> None:
+    """Raise unless an `init_from` is a file, or the folder that a sharded strategy writes."""
+    names = origin.names()
+    if not (names or origin.is_file()):
+        raise CheckpointNotFoundError(f"init_from is {origin.url}, where nothing is.")
+    if names and not _SHARDED.intersection(names):
+        raise CheckpointNotFoundError(
+            f"init_from is {origin.url}, which is neither a run nor one checkpoint: it holds "
+            f"{listed(sorted(names))}. Name the checkpoint to start from."
+        )
 
 
 def may_be_ours(path: Any) -> bool:

@@ -1,7 +1,6 @@
 """The local folders of a Transformers `Trainer`: the adapter's copies, and the Trainer's own."""
 
 import os
-import re
 import shutil
 import socket
 import tempfile
@@ -12,24 +11,40 @@ from typing import Any
 
 from accelerate.utils import gather_object  # type: ignore[import-untyped,unused-ignore]
 
-from ckptmgr.convert.trainer_folder import INCOMPLETE, MARKER, STATE_FILE, TORCH_FILES, link_or_copy
+from ckptmgr.convert.trainer_folder import (
+    INCOMPLETE,
+    MARKER,
+    STATE_FILE,
+    STEP_FOLDER,
+    TORCH_FILES,
+    has_optimizer,
+    link_or_copy,
+)
 from ckptmgr.errors import CheckpointNotFoundError
 
 _DOWNLOAD = "ckptmgr-download-"
 # Takes the folders of those steps for which `output_dir` has one that the adapter did not make.
 _ASIDE = "ckptmgr-local"
-_STEP = re.compile(r"checkpoint-(\d+)")
 # No resume reads training_args.bin, a pickle that can hold a token.
 _LEFT_OUT = (*TORCH_FILES, MARKER, INCOMPLETE, "rng_state*.pth", "training_args.bin")
 
 
-def place(output_dir: Path, step: int) -> Path:
-    """Create the folder for a step's local copy, clear of any that the adapter did not make."""
+def place(output_dir: Path, step: int, *, is_new: bool) -> Path:
+    """Collective. The folder for a step's local copy, clear of any of someone else's."""
     parent = output_dir
     while is_foreign(parent / f"checkpoint-{step}"):
         parent /= _ASIDE
-    mark(parent / f"checkpoint-{step}")
-    return parent / f"checkpoint-{step}"
+    folder = parent / f"checkpoint-{step}"
+    # What an earlier job left there would be stored too, and a resume may prefer it.
+    if is_new and not on_every_rank(not (folder / MARKER).exists()):
+        for entry in folder.glob("*"):
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry, ignore_errors=True)
+            elif entry.name not in (MARKER, INCOMPLETE):
+                entry.unlink(missing_ok=True)
+        barrier()
+    mark(folder)
+    return folder
 
 
 def mark(folder: Path) -> None:
@@ -54,7 +69,7 @@ def sweep(output_dir: Path, keep: Collection[Path] = (), only_downloads: bool = 
     """Delete the other local copies. Ranks that share a disk may do so at the same time."""
     for folder in [*output_dir.glob("*"), *output_dir.glob(f"{_ASIDE}/*")]:
         # By the name too: a user's copy of a local folder has the marker as well.
-        is_copy = not only_downloads and _STEP.fullmatch(folder.name)
+        is_copy = not only_downloads and STEP_FOLDER.fullmatch(folder.name)
         is_named = is_copy or folder.name.startswith(_DOWNLOAD)
         if is_named and folder not in keep and os.path.exists(folder / MARKER):
             shutil.rmtree(folder, ignore_errors=True)
@@ -62,13 +77,18 @@ def sweep(output_dir: Path, keep: Collection[Path] = (), only_downloads: bool = 
 
 def newest_first(names: Iterable[str]) -> list[str]:
     """Those names that the Trainer gives its checkpoints."""
-    steps = {name: int(match[1]) for name in names if (match := _STEP.fullmatch(name))}
+    steps = {name: int(match[1]) for name in names if (match := STEP_FOLDER.fullmatch(name))}
     return sorted(steps, key=steps.__getitem__, reverse=True)
 
 
 def is_whole(names: Collection[str]) -> bool:
     """Whether the Trainer has finished a folder with these files. It writes its state last."""
-    return STATE_FILE in names and INCOMPLETE not in names
+    return STATE_FILE in names and INCOMPLETE not in names and not is_hollow(names)
+
+
+def is_hollow(names: Collection[str]) -> bool:
+    """Whether it is a local copy under FSDP2 or DeepSpeed, whose tensors went to the run alone."""
+    return MARKER in names and not has_optimizer(names)
 
 
 def trainers_own(output_dir: Path) -> Path | None:
@@ -90,6 +110,11 @@ def require_on_every_rank(folder: Path) -> None:
 def on_every_rank(fact: bool) -> bool:
     """Collective. Whether `fact` is true on all ranks."""
     return all(gather_object([fact]))
+
+
+def is_same_on_every_rank(value: Any) -> bool:
+    """Collective."""
+    return all(each == value for each in gather_object([value]))
 
 
 def barrier() -> None:

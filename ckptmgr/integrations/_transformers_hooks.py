@@ -1,6 +1,7 @@
 """What `attach` puts around the methods of a Transformers `Trainer`, and the setups it refuses."""
 
 import logging
+import os
 import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,16 +11,18 @@ from typing import Any
 from transformers import Trainer
 from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
-from ckptmgr._compat.transformers import method
-from ckptmgr.convert.trainer_folder import STATE_FILE
-from ckptmgr.errors import CheckpointNotFoundError, ConfigError
+from ckptmgr._compat.transformers import is_overridden, method
+from ckptmgr.convert.trainer_folder import STATE_FILE, STEP_FOLDER, has_optimizer
+from ckptmgr.errors import CheckpointNotFoundError, ConfigError, StateMismatchError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.integrations import _transformers_folders as folders
 from ckptmgr.integrations._common import Origin, Saves, best_is_gone, numbers_in
 from ckptmgr.integrations._transformers_pretrained import write_files
+from ckptmgr.integrations._transformers_renamed import load_renamed
 from ckptmgr.integrations._transformers_state import (
     Download,
     Resume,
+    check_folder,
     download,
     is_sharded,
     live_model,
@@ -71,7 +74,7 @@ def check_setup(trainer: Trainer) -> None:
             "PEFT computes a learned prompt from whole parameters, which no rank has under FSDP2 "
             "and DeepSpeed. Use DDP, or the Trainer's own saves."
         )
-    if method(type(trainer), "write_optimizer") is not method(Trainer, "write_optimizer"):
+    if is_overridden(trainer, "write_optimizer"):
         raise ConfigError(
             f"{type(trainer).__name__} saves its optimizer in its own way, which ckptmgr would "
             "pass over under FSDP2 and DeepSpeed. Use the Trainer's own saves."
@@ -142,6 +145,7 @@ class TrainerHooks:
     def load_model(self, inner: Method, *args: Any, **kwargs: Any) -> None:
         if self._download is None or self._download.layout != "live":
             inner(*args, **kwargs)
+            self._load_renamed([*args, *kwargs.values()][0], "load_model")
 
     def count_steps(self, inner: Method, args: Any, dataloader: Any) -> Any:
         self._loader = dataloader
@@ -194,7 +198,8 @@ class TrainerHooks:
             self._saves.join()
         elif step != self._unstored:
             self._store()
-        folder = self._local[step] = folders.place(self._output_dir(), step)
+        folder = folders.place(self._output_dir(), step, is_new=step not in self._local)
+        self._local[step] = folder
         if folder.parent != self._output_dir():
             # Until the step ends, because callbacks find the folder by the arguments too.
             self._diverted_from = self._trainer.args.output_dir
@@ -244,6 +249,16 @@ class TrainerHooks:
             self._best.resume({"model": live_model(self._trainer)})
         else:
             inner()
+            self._load_renamed(self._trainer.state.best_model_checkpoint, "load_best")
+
+    def _load_renamed(self, folder: Any, loaded_by: str) -> None:
+        try:
+            if not is_sharded(self._trainer):
+                load_renamed(self._trainer.model, Path(folder))
+        except StateMismatchError as problem:
+            if not is_overridden(self._trainer, loaded_by):
+                raise
+            logger.warning("Unless the Trainer's subclass has loaded them: %s", problem)
 
     def _start(self, wanted: Any, stack: ExitStack) -> str | None:
         """What to pass to the trainer as `resume_from_checkpoint`. `stack` owns downloads."""
@@ -251,7 +266,10 @@ class TrainerHooks:
         if wanted is False:
             return None
         if not (wanted is None or isinstance(wanted, int | Checkpoint)):
-            return self._start_from(Origin(manager, wanted), stack)
+            origin = Origin(manager, wanted)
+            if not (is_sharded(self._trainer) and folders.is_hollow(origin.names())):
+                return self._start_from(origin, stack)
+            wanted = self._stored_for(origin)
         number = None if wanted is True else wanted
         if self._fetch(lambda objs: manager.resume(objs, number)):
             return self._fetched()
@@ -265,6 +283,7 @@ class TrainerHooks:
             )
         if wanted is True and own is not None:
             folders.require_on_every_rank(own)
+            check_folder(self._trainer, str(own), own)
             logger.info("%r is empty. Resuming from the Trainer's own %s", manager, own)
             return str(own)
         if own is not None and self._trainer.args.process_index == 0:
@@ -278,11 +297,22 @@ class TrainerHooks:
 
     def _start_from(self, origin: Origin, stack: ExitStack) -> str | None:
         names = origin.names()
-        if STATE_FILE in names:
-            return str(stack.enter_context(origin.local()))
-        for name in folders.newest_first(names):
-            if folders.is_whole(origin.names(name)):
-                return self._start_from(Origin(self._saves.manager, f"{origin.url}/{name}"), stack)
+        own = self._trainers_own_at(origin, names)
+        if not folders.is_same_on_every_rank(own and os.path.basename(own.url)):
+            raise CheckpointNotFoundError(
+                f"The ranks do not find the same checkpoint at {origin.url}. Copy it to each "
+                "machine, or `ckptmgr import` it."
+            )
+        if own is not None:
+            folder = stack.enter_context(own.local())
+            try:
+                check_folder(self._trainer, own.url, folder)
+            except StateMismatchError as problem:
+                if origin is self._init_from or own is not origin:
+                    raise
+                # The Trainer alone takes this argument too.
+                logger.warning("The optimizer may start afresh. %s", problem)
+            return str(folder)
         if "config.json" in names or "adapter_config.json" in names:
             raise ConfigError(
                 f"{origin.url} holds a model, but no {STATE_FILE}. To start from its weights, "
@@ -290,6 +320,30 @@ class TrainerHooks:
             )
         self._fetch(origin.resume, of_any_run=origin is self._init_from)
         return self._fetched()
+
+    def _trainers_own_at(self, origin: Origin, names: list[str]) -> Origin | None:
+        """The Trainer's folder that `origin` is, or the newest whole one that it holds."""
+        # `save_state` writes the state into `output_dir` itself, beside the checkpoints.
+        if STATE_FILE in names and (origin is not self._init_from or has_optimizer(names)):
+            return origin
+        for name in folders.newest_first(names):
+            if folders.is_whole(origin.names(name)):
+                return Origin(self._saves.manager, f"{origin.url}/{name}")
+        return origin if STATE_FILE in names else None
+
+    def _stored_for(self, copy: Origin) -> Checkpoint | bool:
+        """The checkpoint that a local copy without tensors stands for. True for the newest."""
+        manager, named = self._saves.manager, STEP_FOLDER.fullmatch(os.path.basename(copy.url))
+        if named is None or (newest := manager.latest()) is None:
+            raise CheckpointNotFoundError(
+                f"{copy.url} has no weights: under FSDP2 and DeepSpeed they are in the run alone. "
+                "Leave resume_from_checkpoint out, or pass the path of one of a run's checkpoints."
+            )
+        if int(named[1]) < (newest.step or 0):
+            return manager.find(step=int(named[1]))
+        if int(named[1]) != newest.step:
+            logger.warning("%s was never stored. Resuming from an earlier step.", copy.url)
+        return True
 
     def _fetch(self, resume: Resume, of_any_run: bool = False) -> bool:
         allowed = self._saves.manager._context.allow_pickle

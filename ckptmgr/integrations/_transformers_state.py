@@ -23,7 +23,8 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_pt_utils import safe_globals
 
-from ckptmgr.convert.trainer_folder import FILES, TORCH_FILES, TRAINING, needs_pickle
+from ckptmgr._compat.transformers import is_overridden
+from ckptmgr.convert.trainer_folder import FILES, TORCH_FILES, TRAINING, has_optimizer, needs_pickle
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.integrations import _transformers_folders as folders
@@ -136,7 +137,7 @@ def download(
             _write_values(objs, folder, checkpoint.path)
             _write_rng(objs.get("rng"), folder, trainer.args)
             folders.barrier()
-            _check_usable(trainer, checkpoint.path, layout, folder, allow_pickle)
+            _check_usable(trainer, checkpoint.path, layout, folder, allow_pickle, model_only)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -167,19 +168,32 @@ def _live_objects(trainer: Trainer) -> dict[str, Any]:
     return objs
 
 
+def check_folder(trainer: Trainer, path: str, folder: Path, needs_optimizer: bool = True) -> None:
+    """Raise where the Trainer would go on from `folder` with a fresh optimizer, in silence."""
+    entries = list(folder.iterdir())
+    names = [entry.name for entry in entries]
+    is_of_fsdp = any(name.startswith("pytorch_model_fsdp") for name in names)
+    is_of_deepspeed = any(e.name.startswith("global_step") and e.is_dir() for e in entries)
+    is_whole = is_of_deepspeed or (has_optimizer(names) and "scheduler.pt" in names)
+    if needs_optimizer and not is_whole and not is_overridden(trainer, "write_optimizer"):
+        raise StateMismatchError(
+            f"{path} lacks the optimizer or the scheduler, as after save_only_model, so the "
+            "training cannot go on from it. Name a whole checkpoint, or build the model from these "
+            "weights with from_pretrained, and train it from step 0 in a new run."
+        )
+    live = bool(trainer.is_fsdp_enabled), bool(trainer.is_deepspeed_enabled)
+    if (is_of_fsdp, is_of_deepspeed) != live:
+        raise _other_strategy(path)
+
+
 def _check_usable(
-    trainer: Trainer, path: str, layout: Layout, folder: Path, allow_pickle: bool
+    trainer: Trainer, path: str, layout: Layout, folder: Path, allow_pickle: bool, model_only: bool
 ) -> None:
     """Raise where the Trainer would unpickle a file, or go on with a fresh optimizer."""
     if layout not in ("folder", "imported"):
         return
-    names = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
-    has = (
-        any(name.startswith("pytorch_model_fsdp") for name in names),
-        any(name.startswith("global_step") and "/" in name for name in names),
-    )
-    if has != (bool(trainer.is_fsdp_enabled), bool(trainer.is_deepspeed_enabled)):
-        raise _other_strategy(path)
+    check_folder(trainer, path, folder, needs_optimizer=layout == "imported" and not model_only)
+    names = [file.name for file in folder.rglob("*")]
     if layout == "imported" and needs_pickle(names) and not allow_pickle:
         raise UnsupportedTypeError(
             f"{path} was imported with files of DeepSpeed or DCP, which the Trainer unpickles, and "

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from ckptmgr.convert.lightning_state import RNG, refuse_unregistered, small_objects
-from ckptmgr.errors import CheckpointNotFoundError, ConfigError
+from ckptmgr.errors import ConfigError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.integrations._common import Origin, Saves, needs_extra, numbers_in
 from ckptmgr.manager import CheckpointManager
@@ -248,9 +248,8 @@ class ManagedCheckpoint(compat.CheckpointCallback):
             self._hand_over(trainer, resume, resumed.path if resumed else origin.url)
         elif start is None:
             return paths.start_as_lightning_does(trainer, path, weights_only)
-        elif not (start.is_file() or start.names()):
-            raise CheckpointNotFoundError(f"init_from is {start.url}, where nothing is.")
         else:
+            paths.require_lightnings_own(start)
             with start.local() as local:
                 paths.start_as_lightning_does(trainer, str(local), weights_only)
             self._keep_loaded(trainer)

@@ -157,3 +157,12 @@ def test_the_command_takes_many_sources(tmp_path, capsys):
     paths = sources(tmp_path, {"step-10.pt": None, "step-9.pt": None})
     assert run(["import", *map(str, paths), str(tmp_path / "run"), "--json"]) == 0
     assert [each["step"] for each in json.loads(capsys.readouterr().out)] == [9, 10]
+
+
+def test_the_shards_of_one_model_do_not_become_a_checkpoint_each(tmp_path):
+    shards = [tmp_path / f"model-0000{number}-of-00002.safetensors" for number in (1, 2)]
+    for shard in shards:
+        save_file({shard.name: torch.ones(1)}, shard)
+    with pytest.raises(ConfigError, match="Name the folder"):
+        import_checkpoint(shards, tmp_path / "run")
+    assert not (tmp_path / "run").exists()

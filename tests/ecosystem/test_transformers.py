@@ -1,5 +1,6 @@
 """Transformers' Trainer under FSDP2, on two processes."""
 
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +31,9 @@ def test_a_job_moves_in_falls_back_and_goes_on_without_sharding(launch, disk_sto
         shards = sorted(Path(manager.latest().path).glob("optimizer.*.safetensors"))
     assert len(shards) == 2  # one of each rank
     shards[1].write_bytes(bytes(shards[1].stat().st_size))
-    assert run(second, store=disk_store) == [0, 0]
+    shutil.copytree(first[0] / "out", second[0] / "out")
+    # As in Transformers' examples. That folder has no weights, and stands for the run's newest.
+    assert run(second, store=disk_store, resume="out/checkpoint-6") == [0, 0]
     assert notes(second, "losses") == [losses[4:] for losses in notes(own, "losses")]
 
     alone = [tmp_path / "alone"]

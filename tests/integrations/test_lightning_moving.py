@@ -47,7 +47,7 @@ def own():
 
 
 def test_init_from_starts_an_empty_run_and_is_then_not_read(own, tmp_path):
-    with CheckpointManager("other") as other:
+    with CheckpointManager("other", prefix="net") as other:
         fit(ManagedCheckpoint(other, monitor="score"), max_steps=4)
         renamed = shutil.copytree(other.latest().path, "renamed")
         for at, start in enumerate([own[0], Path("other"), other.latest(), renamed]):
@@ -75,6 +75,10 @@ def test_init_from_a_bucket_takes_the_managers_credentials(own, s3_store):
 def test_an_init_from_that_is_not_there_never_starts_afresh(manager):
     with pytest.raises(CheckpointNotFoundError, match="init_from"):
         fit(ManagedCheckpoint(manager, init_from="typo.ckpt"))
+    Path("many").mkdir()
+    Path("many/last.ckpt").touch()
+    with pytest.raises(CheckpointNotFoundError, match=r"holds 'last\.ckpt'"):
+        fit(ManagedCheckpoint(manager, init_from="many"))
     with pytest.raises(ConfigError, match="path"):
         ManagedCheckpoint(manager, init_from=3)
 

@@ -10,7 +10,14 @@ import torch
 pytest.importorskip("transformers")
 
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    MixtralConfig,
+    MixtralForCausalLM,
+    set_seed,
+)
 from transformers import TrainerCallback as Callback
 
 import ckptmgr
@@ -18,10 +25,13 @@ from ckptmgr import (
     CheckpointManager,
     CheckpointNotFoundError,
     ConfigError,
+    CorruptCheckpointError,
+    StateMismatchError,
     export_checkpoint,
     import_checkpoint,
 )
 from ckptmgr.integrations.transformers import Pretrained, attach
+from tests.convert.test_import_checks import flip_middle
 from tests.integrations import transformers_sharded_job as causal
 from tests.integrations.test_transformers import EVALUATE, steps, train
 from tests.integrations.transformers_job import BEST, Subclass, build
@@ -145,19 +155,95 @@ def test_an_imported_folder_keeps_everything_and_resumes(own, manager, disk_stor
     same(loaded.state_dict(), objs["model"])
 
 
+def test_an_output_dir_with_a_final_model_goes_on_from_its_checkpoint(own, manager):
+    copy_of(own, 6)
+    own.save_model("out")
+    own.state.save_to_json("out/trainer_state.json")
+    assert train(manager, init_from="out", output_dir="new").losses == after(own, 6)
+    import_checkpoint("out", "imported")
+    assert list(ckptmgr.load("imported")) == ["model"]
+
+
+@pytest.mark.parametrize("of_deepspeed", [False, True])
+def test_a_folder_never_resumes_with_a_fresh_optimizer_in_silence(
+    own, manager, caplog, of_deepspeed
+):
+    copy_of(own, 6)
+    Path("out/checkpoint-6/optimizer.pt").unlink()
+    if of_deepspeed:
+        Path("out/checkpoint-6/global_step6").mkdir()
+        Path("out/checkpoint-6/global_step6/shard").touch()
+    problem = "another strategy" if of_deepspeed else "lacks the optimizer"
+    imported = import_checkpoint("out/checkpoint-6", "imported")
+    for options in ({"resume": True}, {"init_from": "out"}, {"init_from": imported}):
+        with pytest.raises(StateMismatchError, match=problem):
+            train(manager, **options)
+    assert list(train(manager, resume="out/checkpoint-6").losses) == [7, 8]
+    assert problem in caplog.text
+
+
+def test_an_import_checks_the_files_that_it_keeps(own):
+    copy_of(own, 2, 4)
+    torch.save(torch.zeros(9999), file := Path("out/checkpoint-2/optimizer.bin"))
+    flip_middle(file)
+    with pytest.raises(CorruptCheckpointError, match=r"optimizer\.bin is damaged"):
+        import_checkpoint("out/checkpoint-2", "run")
+    Path("out/checkpoint-4/model.safetensors").unlink()
+    for number in (1, 3):
+        Path(f"out/checkpoint-4/model-0000{number}-of-00003.safetensors").touch()
+    with pytest.raises(CheckpointNotFoundError, match="lacks model-00002"):
+        import_checkpoint("out/checkpoint-4", "run")
+
+
+def test_what_an_earlier_job_left_in_a_local_copy_is_not_stored(manager):
+    with CheckpointManager("earlier") as earlier:
+        train(earlier, max_steps=2)
+    Path("out/checkpoint-2/adapter_model.safetensors").touch()
+    train(manager, max_steps=2)
+    assert not list(Path(manager.latest().path).rglob("adapter_model*"))
+
+
+def test_a_model_that_is_saved_under_other_keys_resumes_whole(manager):
+    def run(manager, **options):
+        set_seed(0)
+        sizes = dict.fromkeys(
+            ["num_attention_heads", "num_key_value_heads", "num_local_experts"], 2
+        )
+        config = MixtralConfig(
+            vocab_size=17, hidden_size=8, intermediate_size=8, num_hidden_layers=1, **sizes
+        )
+        options |= {"lr_scheduler_type": "constant", "eval_strategy": "steps", "eval_steps": 1}
+        return causal_trainer(manager, MixtralForCausalLM(config), **options)
+
+    whole = run(None, output_dir="whole", max_steps=3)
+    assert whole.model.state_dict().keys() - load_file("whole/checkpoint-1/model.safetensors")
+    first = run(manager, max_steps=1, load_best_model_at_end=True)
+    # The loss falls, so the highest is that of the first step.
+    resumed = run(manager, max_steps=3, load_best_model_at_end=True, greater_is_better=True)
+    assert resumed.losses == after(whole, 1)
+    same(resumed.model.state_dict(), first.model.state_dict())
+
+
 def causal_run(manager, lora):
-    args = causal.arguments(None, max_steps=2, save_steps=1, learning_rate=0.1)
+    return causal_trainer(manager, causal.model(lora), max_steps=2).model.eval()
+
+
+def causal_trainer(manager, model, output_dir="out", **options):
+    args = causal.arguments(None, save_steps=1, learning_rate=0.1, **options)
+    args.output_dir = output_dir
     trainer = Subclass(
-        causal.model(lora),
+        model,
         args,
         train_dataset=causal.rows(4),
+        eval_dataset=causal.rows(4),
         processing_class=causal.tokenizer(),
         data_collator=torch.utils.data.default_collate,
     )
     trainer.losses = {}
-    attach(trainer, manager)
+    if manager is not None:
+        attach(trainer, manager)
     trainer.train()
-    return trainer.model.eval()
+    return trainer
 
 
 def load_export(folder, lora):
