@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeVar
 
 from ckptmgr.config import deepspeed
-from ckptmgr.config.values import Parser, choice, count, flag, nearest, seconds, size
+from ckptmgr.config.values import Parser, choice, count, flag, flag_or_auto, nearest, seconds, size
 from ckptmgr.errors import ConfigError
 
 KIB = 1 << 10
@@ -127,6 +127,8 @@ class CheckpointConfig(_Block):
     claim_timeout: float = _setting(900.0, seconds())
     cache_size_limit: int = _setting(100 * GIB, size(0))
     coordination_timeout: float = _setting(600.0, seconds())
+    # Whether the ranks of a resume give each other blocks. "auto": where that is faster.
+    peer_reads: bool | Literal["auto"] = _setting("auto", flag_or_auto)
 
     @staticmethod
     def read(source: Any) -> "CheckpointConfig":

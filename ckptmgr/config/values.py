@@ -41,6 +41,13 @@ def flag(value: Any) -> bool:
     return bool(choice("true", "false")(str(value)) == "true")
 
 
+def flag_or_auto(value: Any) -> bool | str:
+    """A `flag`, or "auto"."""
+    word = str(flag(value)) if isinstance(value, Real) and value in (0, 1) else str(value)
+    word = choice("auto", "true", "false")(word)
+    return word if word == "auto" else word == "true"
+
+
 def _number(value: Any) -> float | None:
     if isinstance(value, str | Real) and not isinstance(value, bool):
         with suppress(ValueError, OverflowError):

@@ -118,6 +118,8 @@ class Peers:
         self, collective: Collective, services: Mapping[str, Handler], timeout: float, name: str
     ) -> None:
         self.rank, self.timeout = collective.rank, timeout
+        #: The ranks whose link to this one has broken. They come again only by a `redial`.
+        self.hung_up: set[int] = set()
         self._collective, self._services = collective, services
         self._kv_store = collective.kv_store.within(f"peers/{name}")
         # A handler may wait for another, so none must ever wait for a thread.
@@ -137,6 +139,7 @@ class Peers:
         self._close_links()
         # A thread that came back from gloo while the interpreter exits would abort the process.
         self._pool.close()
+        self._pool.close()  # The threads that those started as they ended.
         while self._links:
             self._links.pop().release()
         self._outgoing.clear()
@@ -210,6 +213,7 @@ class Peers:
             self._close_links()
 
     def _listen(self, link: Link) -> None:
+        rank = None
         with suppress(PeerError):
             link.connect(0)
             openings = Channel(link, 0, -1, _FOREVER, self._pool)
@@ -217,6 +221,8 @@ class Peers:
                 rank, tag, service = openings.receive(tuple[int, int, str])
                 channel = Channel(link, tag, rank, self.timeout, self._pool)
                 self._pool.submit(self._serve, link, service, channel)
+        if rank is not None:
+            self.hung_up.add(rank)
 
     def _serve(self, link: Link, service: str, channel: Channel) -> None:
         try:

@@ -21,6 +21,7 @@ class Stats:
     bytes_read: int = 0
     bytes_downloaded: int = 0
     bytes_from_cache: int = 0
+    bytes_from_peers: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@
 - `saved`: the trees and tensors of a stored checkpoint, from its index.
 - `weight_files`: the tensors within the safetensors files of an object's `save_pretrained`.
 - `read_plan`: the byte ranges that fill each target tensor.
+- `peers`: the ranks of a resume give each other blocks.
 - `key_paths`: which paths a key with a prefix or a `*` means.
 - `contents`: the values and leaves of a checkpoint by key path, from its index.
 - `partial`: plans a load of some key paths.

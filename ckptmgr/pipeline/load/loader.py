@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -21,17 +22,21 @@ from ckptmgr.errors import (
 )
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.context import Context
-from ckptmgr.pipeline.load.read_plan import ReadPlan
+from ckptmgr.pipeline.load.peers.policy import PeerReads
+from ckptmgr.pipeline.load.read_plan import ReadPlan, sections_for
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.records import Target, WantedFolder
 from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.catalog.selection import Opened, Selection
 from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.io.reader import all_of
+from ckptmgr.storage.io.requests import ReadRequests
 from ckptmgr_aio.cancel import CancelScope
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_Reads = dict[str, ReadRequests]
 
 
 class Recipe(Protocol):
@@ -63,6 +68,16 @@ def _without_frames(error: CheckpointError) -> CheckpointError:
         link.__traceback__ = None
         chain += [e for e in (link.__cause__, link.__context__) if e and e not in chain]
     return error
+
+
+def _label(folder: WantedFolder) -> str:
+    return f"folder {folder.prefix} of {folder.rank}"
+
+
+def _reads(saved: SavedCheckpoint, recipe: Recipe, read_plan: ReadPlan) -> _Reads:
+    """What `Loader._read` will read, under labels that sort in the order of its reads."""
+    folders = {_label(f): all_of(saved.files_under(f.prefix, f.rank)) for f in recipe.folders}
+    return {**folders, "tensors": read_plan.wanted()}
 
 
 @dataclass
@@ -139,29 +154,48 @@ class Loader(Generic[R]):
             own = opened or self.selection.find(*choice).open()
             if own[0].id != choice[1]:
                 raise CheckpointNotFoundError(f"{own[0].path} is another checkpoint here")
-            reader = self.context.transfer.reader(own[1], progress, share=self.collective.size > 1)
-            return own, SavedCheckpoint(reader, alone=self.collective.size == 1)
+            alone = self.collective.size == 1
+            reader = self.context.transfer.reader(own[1], progress, share=not alone, peers=peers)
+            return own, SavedCheckpoint(reader, alone=alone)
 
-        def plan() -> tuple[R, ReadPlan]:
+        def together(work: Callable[[], T]) -> T:
+            return self._together(choice, peers.reading(work) if peers else work)
+
+        def announced(work: Callable[[], tuple[T, _Reads]]) -> T:
+            """The result of `work`, which also says what this rank will read next."""
+            result, reads = together(work)
+            if peers:
+                peers.plan(reads)
+            return result
+
+        def match() -> tuple[R, _Reads]:
             recipe = self.plan(saved)
             made = (target for target in recipe.targets if not target.is_live)
             self._new_bytes = sum(block.nbytes for target in made for _, block in target.blocks)
-            return recipe, ReadPlan(saved, recipe.targets)
+            ranks = sections_for(saved, recipe.targets) if peers else []
+            return recipe, {"sections": saved.reader.unread_sections(ranks)}
 
-        with progress.phase("plan"):
-            # Two steps, because a plan may hold collectives, which all ranks must reach or none.
-            (checkpoint, replicas), saved = self._together(choice, open_index)
-            recipe, read_plan = self._together(choice, plan)
-            self.judge(recipe, saved)
-            self._check_leftovers(recipe, checkpoint)
+        def locate() -> tuple[ReadPlan, _Reads]:
+            read_plan = ReadPlan(saved, recipe.targets)
+            return read_plan, _reads(saved, recipe, read_plan) if peers else {}
+
         # Only the read stops at another rank's failure: a mismatch is each rank's own to raise.
         scope = CancelScope(self.collective.check)
-        with ExitStack() as stack:
+        with ExitStack() as stack, ExitStack() as serving:
+            with progress.phase("plan"):
+                first = opened[1][0] if opened else None
+                peers = serving.enter_context(self.peer_reads.open(choice[1], first, progress))
+                # Apart, since a plan may hold collectives, which all ranks must reach or none.
+                (checkpoint, replicas), saved = together(open_index)
+                recipe = announced(match)
+                read_plan = announced(locate)
+                self.judge(recipe, saved)
+                self._check_leftovers(recipe, checkpoint)
             with progress.phase("read"):
-                folders = self._together(
-                    choice,
-                    lambda: scope.run(self._read, saved, recipe, read_plan, replicas[0], stack),
+                folders = together(
+                    lambda: scope.run(self._read, saved, recipe, read_plan, replicas[0], stack)
                 )
+                serving.close()
             with progress.phase("apply"):
                 if self.in_place:
                     self._changed.add("all")
@@ -170,6 +204,10 @@ class Loader(Generic[R]):
                     self.selection.note_repair(checkpoint.number)
                 self.collective.decide(lambda: None, None)
         return checkpoint, result
+
+    @cached_property
+    def peer_reads(self) -> PeerReads:
+        return PeerReads(self.context, self.collective)
 
     def _read(
         self,
@@ -180,7 +218,7 @@ class Loader(Generic[R]):
         stack: ExitStack,
     ) -> dict[WantedFolder, Path]:
         folders = {}
-        for wanted in recipe.folders:
+        for wanted in sorted(recipe.folders, key=_label):
             folders[wanted] = stack.enter_context(replica.backend.temporary_folder())
             records = saved.files_under(wanted.prefix, wanted.rank)
             saved.reader.fetch(records, wanted.prefix, folders[wanted])

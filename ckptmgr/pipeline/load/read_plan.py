@@ -14,7 +14,7 @@ from ckptmgr.errors import CorruptCheckpointError, UnsupportedTypeError
 from ckptmgr.format.boxes import Box, Shape, byte_ranges, slices, whole
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import BLOCK, FileRecord
-from ckptmgr.format.index import Piece
+from ckptmgr.format.index import Piece, TensorEntry
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.pipeline.memory import TORCH_DTYPES, address, copy_in, devices_of, move
 from ckptmgr.state.records import Target
@@ -47,12 +47,7 @@ class ReadPlan:
         #: Whether any target may have changed.
         self.started = False
         entries = [saved.tensor(target.name, target.rank) for target in targets]
-        saved.open_sections(
-            (entry, (offset, tuple(block.shape)))
-            for target, entry in zip(targets, entries, strict=True)
-            if entry.tiling is not None
-            for offset, block in target.blocks
-        )
+        saved.reader.sections(sections_for(saved, targets, entries))
         for target, entry in zip(targets, entries, strict=True):
             dtype = torch_dtype(entry.dtype, target.name, saved)
             for offset, block in target.blocks:
@@ -114,6 +109,19 @@ class ReadPlan:
                 box = m.box or whole(m.shape)
                 part = view[start - offset : stop - offset]
                 copy_in(part, start - m.start, m.dtype, m.shape, box, m.target, upload)
+
+
+def sections_for(
+    saved: SavedCheckpoint, targets: Sequence[Target], entries: Sequence[TensorEntry] = ()
+) -> list[int]:
+    """The ranks whose sections have the pieces of `targets`, whose `entries` may be at hand."""
+    entries = entries or [saved.tensor(target.name, target.rank) for target in targets]
+    return saved.holders(
+        (entry, (offset, tuple(block.shape)))
+        for target, entry in zip(targets, entries, strict=True)
+        if entry.tiling is not None
+        for offset, block in target.blocks
+    )
 
 
 def torch_dtype(dtype: str, name: str, saved: SavedCheckpoint) -> torch.dtype:

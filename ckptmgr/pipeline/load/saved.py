@@ -67,9 +67,9 @@ class SavedCheckpoint:
         weights = weight_files.weight_files(records, prefix)
         return [r for r in records if r not in weights or not self._tensors_in(r.name, rank)]
 
-    def open_sections(self, wanted: Iterable[tuple[TensorEntry, Box]]) -> None:
-        """Read at once the sections that `locate` will need for these boxes."""
-        self.reader.sections(sorted({r for entry, box in wanted for r in self._ranks(entry, box)}))
+    def holders(self, wanted: Iterable[tuple[TensorEntry, Box]]) -> list[int]:
+        """The ranks whose sections `locate` will need for these boxes."""
+        return sorted({rank for entry, box in wanted for rank in self._ranks(entry, box)})
 
     def locate(self, name: str, rank: int | None, entry: TensorEntry, box: Box) -> list[Overlap]:
         """The pieces that make up `box` of a tensor. Raises unless they cover it exactly once."""

@@ -10,8 +10,20 @@ from io import FileIO
 UNSUPPORTED = frozenset({errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL})
 NO_LINK = UNSUPPORTED | {errno.EPERM, errno.EMLINK, errno.EXDEV}
 
+_NETWORK_TYPES = ("nfs", "cifs", "smb", "lustre", "gpfs", "beegfs", "ceph", "weka", "fuse.")
+
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
+
+
+def is_on_network(path: "os.PathLike[str]") -> bool:
+    """Whether `path` is on a network file system. False where the system does not say."""
+    with suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        device = os.stat(path).st_dev
+        for line in mounts:
+            if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return line.partition(" - ")[2].startswith(_NETWORK_TYPES)
+    return False
 
 
 def write_all(file: FileIO, view: memoryview) -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -73,6 +73,15 @@ class Cache:
         if not folders.CHECKPOINT_ID.fullmatch(checkpoint_id):
             raise ConfigError(f"{checkpoint_id!r} is no checkpoint id: those are 32 hex digits")
         return self.trainer_folder / checkpoint_id
+
+    def folders_of(self, checkpoint_id: str, *, peers: bool) -> Iterator[Path]:
+        """Where a checkpoint may be cached: by this trainer, and with `peers` by the others."""
+        if self.is_own():
+            yield self.folder(checkpoint_id)
+        if peers and folders.is_own_folder(self.run_folder):
+            for trainer in folders.subfolders(self.run_folder):
+                if trainer != self.trainer_folder:
+                    yield trainer / checkpoint_id
 
     def settle(self, checkpoint_id: str) -> None:
         """After a commit or a load: drop this trainer's other entries, and keep to the limit."""

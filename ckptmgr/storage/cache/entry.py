@@ -42,8 +42,8 @@ class CachedFiles:
 
     def holders(self, name: str, start: int, stop: int, *, peers: bool) -> Iterator[Path]:
         """The cached files that may hold some of a range: this trainer's first, then its peers'."""
-        for folder in self._folders(self._id, peers):
-            data_at = _seek(folder / name, start, os.SEEK_DATA)
+        for folder in self._cache.folders_of(self._id, peers=peers):
+            data_at = next_offset(folder / name, start, os.SEEK_DATA)
             if data_at is not None and data_at < stop:
                 yield folder / name
 
@@ -74,9 +74,9 @@ class CachedFiles:
 
     def link(self, name: str, checkpoint_id: str, old_name: str, size: int) -> bool:
         """Hard-link the file of an earlier checkpoint, if any trainer here holds all of it."""
-        for folder in self._folders(checkpoint_id, peers=True):
+        for folder in self._cache.folders_of(checkpoint_id, peers=True):
             old = folder / old_name
-            if _seek(old, 0, os.SEEK_HOLE) == size:
+            if next_offset(old, 0, os.SEEK_HOLE) == size:
                 with suppress(OSError):
                     os.link(old, self._fresh(name), follow_symlinks=False)
                     return True
@@ -111,15 +111,6 @@ class CachedFiles:
             except (OSError, NotImplementedError):
                 pass
             yield not busy
-
-    def _folders(self, checkpoint_id: str, peers: bool) -> Iterator[Path]:
-        cache = self._cache
-        if cache.is_own():
-            yield cache.folder(checkpoint_id)
-        if peers and folders.is_own_folder(cache.run_folder):
-            for trainer in folders.subfolders(cache.run_folder):
-                if trainer != cache.trainer_folder:
-                    yield trainer / checkpoint_id
 
     @contextmanager
     def _tolerant(self) -> Iterator[None]:
@@ -186,7 +177,7 @@ class CachedFiles:
                 _unshare(path)
 
 
-def _seek(path: Path, offset: int, whence: int) -> int | None:
+def next_offset(path: Path, offset: int, whence: int) -> int | None:
     """Where the next data or hole of a regular file starts, or None."""
     try:
         file = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

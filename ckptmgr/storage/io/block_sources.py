@@ -1,4 +1,4 @@
-"""Where the blocks of a read can come from: a local disk, the cache, or a remote store.
+"""Where the blocks of a read can come from: a local disk, the cache, a peer or a remote store.
 
 A source moves stored bytes, and neither verifies nor decodes them. A new one is a class here and
 an entry in `Reader._sources`.
@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from ckptmgr.storage.backends.os_errors import storage_error
 from ckptmgr.storage.cache.entry import CachedFiles
 from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.progress import ByteCounter, Progress
-from ckptmgr.storage.io.requests import ReadRequest
+from ckptmgr.storage.io.requests import Blocks, ReadRequest, Sink
 from ckptmgr.storage.io.resources import SLACK, IOResources
 from ckptmgr_aio.buffers import copy_bytes
 from ckptmgr_aio.cancel import check_cancelled
@@ -37,6 +37,26 @@ class BlockSource(Protocol):
 
     def fetch(self, request: ReadRequest) -> None:
         """Pass what is here of `request.missing` to `request.offer`, or raise `Unavailable`."""
+
+
+class Sharing(Protocol):
+    """The other ranks of a resume, as one rank's reader sees them. `keep` caches a good block."""
+
+    def source(self, keep: Sink | None) -> BlockSource:
+        """The other nodes' disks."""
+
+    def read(
+        self,
+        blocks: Blocks,
+        sink: Sink,
+        fetch: Callable[[ReadRequest], None],
+        keep: Sink | None,
+        limit: int,
+    ) -> Blocks:
+        """Read those of `blocks` that other ranks want too, and return the rest.
+
+        What no rank passes to this one comes from `fetch`, with `limit` calls at a time.
+        """
 
 
 class Unavailable(Exception):
@@ -100,6 +120,11 @@ class CacheSource(_Source):
             if not request.missing:
                 return
 
+    def keep(self, record: FileRecord, offset: int, view: memoryview) -> None:
+        """Add verified blocks."""
+        if self.files.put(record.name, offset, view):
+            self.progress.count("written", len(view))
+
 
 @dataclass(frozen=True)
 class StoreSource(_Source):
@@ -140,16 +165,13 @@ class StoreSource(_Source):
         with _reading(replica.url, record):
             data = memoryview(replica.backend.read(replica.path(record.name), start, stop))
         self.progress.count("downloaded", len(data))
+        keep = self.cache.keep if self.cache else None
         for at, end in spans(record, start, stop, self.resources.chunk):
             # The buffer is aligned for the cache, writable for the sink, and warm for both.
             part = data[at - start : end - start]
             with self.resources.chunks.take(end - at + SLACK) as buffer:
                 copy_bytes(buffer[: len(part)], part)
-                request.offer(at, end, buffer[: len(part)], replica.url, self._keep)
-
-    def _keep(self, record: FileRecord, offset: int, view: memoryview) -> None:
-        if self.cache and self.cache.files.put(record.name, offset, view):
-            self.progress.count("written", len(view))
+                request.offer(at, end, buffer[: len(part)], replica.url, keep)
 
 
 def missing_file(where: str, name: str) -> CorruptCheckpointError:

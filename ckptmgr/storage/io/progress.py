@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 from ckptmgr.format.checkpoint import Stats
 
-ByteCounter = Literal["written", "uploaded", "reused", "read", "downloaded", "from_cache"]
+ByteCounter = Literal[
+    "written", "uploaded", "reused", "read", "downloaded", "from_cache", "from_peers"
+]
 
 
 class Progress:

@@ -21,6 +21,7 @@ from ckptmgr.storage.io.block_sources import (
     BlockSource,
     CacheSource,
     DiskSource,
+    Sharing,
     StoreSource,
     missing_file,
 )
@@ -47,6 +48,7 @@ class Reader:
         cache: Cache | None,
         *,
         share: bool = False,
+        peers: Sharing | None = None,
     ) -> None:
         self.manifest = copies[0].manifest
         self.url = copies[0].url
@@ -57,6 +59,7 @@ class Reader:
         self._progress = progress
         self._cache = cache if any(c.backend.local_path is None for c in copies) else None
         self._share = share
+        self._peers = peers
         self._index: Index | None = None
         self._sections: dict[int, Section] = {}
 
@@ -89,6 +92,11 @@ class Reader:
                 path = f"{self.url}/{entry.file.name}"
                 self._sections[rank] = decode_section(contents[entry.file], index, path)
         return {rank: self._sections[rank] for rank in entries}
+
+    def unread_sections(self, ranks: Iterable[int]) -> ReadRequests:
+        """What `sections` would read."""
+        files = (self.index().ranks[rank].file for rank in ranks if rank not in self._sections)
+        return all_of(filter(None, files))
 
     def files(self) -> list[FileRecord]:
         """Every file that the manifest leads to, index files included.
@@ -125,7 +133,7 @@ class Reader:
                 file.seek(offset)
                 file.write(view)
 
-        self.read(_all_of(records), write)
+        self.read(all_of(records), write)
         # No read notices that a file without bytes is missing.
         if empty := [record for record in records if not record.size]:
             self.check_sizes(empty)
@@ -160,7 +168,7 @@ class Reader:
             alone = Reader(self._resources, [copy], self._progress, None)
             records = alone.files()
             alone.check_sizes(records)
-            alone._read(_all_of(records), lambda record, offset, view: None, label="Verifying")
+            alone._read(all_of(records), lambda record, offset, view: None, label="Verifying")
 
     def _contents(self, records: Sequence[FileRecord]) -> dict[FileRecord, bytes]:
         """Whole files. Memory grows with the bytes that arrive, not with what a record claims."""
@@ -169,7 +177,7 @@ class Reader:
         def collect(record: FileRecord, offset: int, view: memoryview) -> None:
             parts[record][offset] = bytes(view)
 
-        self._read(_all_of(records), collect)
+        self._read(all_of(records), collect)
         return {r: b"".join([found[at] for at in sorted(found)]) for r, found in parts.items()}
 
     def _read(
@@ -186,7 +194,7 @@ class Reader:
             return
         resources = self._resources
         share = self._share and self._cache is not None and not copying
-        sources = self._sources(0 if copying else total, share)
+        sources, keep = self._sources(0 if copying else total, share)
         if self._copies.best_first()[0].backend.local_path is not None:
             size, limit = resources.chunk, resources.depth
         else:
@@ -199,24 +207,31 @@ class Reader:
                 needed = DRIVER_COPIES * min(limit * size, total) + min(
                     resources.chunks.total, total
                 )
+                if self._peers is not None:
+                    needed += min(resources.downloads.total // 2, 2 * total)
                 resources.uploads.trim(resources.config.memory_budget - needed)
 
         def counted(record: FileRecord, offset: int, view: memoryview) -> None:
             sink(record, offset, view)
             self._progress.advance(len(view))
 
-        requests = cut(blocks, size, counted if label else sink, on_grid=share)
+        take = counted if label else sink
+        serve = partial(fetch, sources=sources, copies=self._copies)
         with self._progress.bar(label, total) if label else nullcontext():
+            if self._peers is not None:
+                blocks = self._peers.read(blocks, take, serve, keep, limit)
+            requests = cut(blocks, size, take, on_grid=share)
             # The second round takes the requests that the first left to other trainers.
             while requests:
-                jobs = [partial(fetch, request, sources, self._copies) for request in requests]
+                jobs = [partial(serve, request) for request in requests]
                 resources.run(jobs, 1 if copying else limit)
                 requests = [request for request in requests if request.missing]
 
-    def _sources(self, to_cache: int, share: bool) -> list[BlockSource]:
-        """The sources in the order to try: the copies, and the cache before the first remote one.
+    def _sources(self, to_cache: int, share: bool) -> tuple[list[BlockSource], Sink | None]:
+        """The sources in the order to try, and what adds blocks to the cache.
 
-        `to_cache` is how many bytes the read may add to the cache.
+        The cache and then the other nodes come before the first remote copy, or last if there is
+        none. `to_cache` is how many bytes the read may add to the cache.
         """
         common = self._resources, self._progress
         sources: list[BlockSource] = []
@@ -230,7 +245,11 @@ class Reader:
                 files = CachedFiles(self._cache, self.manifest.id, to_cache, direct=direct)
                 sources.append(cache := CacheSource(*common, files, share))
             sources.append(StoreSource(*common, copy, cache))
-        return sources
+        keep = cache.keep if cache else None
+        if self._peers is not None:
+            remote = (i for i, source in enumerate(sources) if isinstance(source, StoreSource))
+            sources.insert(next(remote, len(sources)), self._peers.source(keep))
+        return sources, keep
 
 
 def _request_size(resources: IOResources, total: int, copying: bool) -> int:
@@ -241,7 +260,8 @@ def _request_size(resources: IOResources, total: int, copying: bool) -> int:
     return whole_blocks(min(size, resources.downloads.total // (DRIVER_COPIES * in_flight)))
 
 
-def _all_of(records: Iterable[FileRecord]) -> ReadRequests:
+def all_of(records: Iterable[FileRecord]) -> ReadRequests:
+    """A read of these files, each whole."""
     return [(record, [(0, record.size)]) for record in records]
 
 

@@ -9,6 +9,8 @@ from ckptmgr.format.files import FileRecord, check_range, covering, spans
 
 Range = tuple[int, int]
 ReadRequests = Sequence[tuple[FileRecord, Sequence[Range]]]
+#: By file, sorted ranges of whole blocks.
+Blocks = dict[FileRecord, list[Range]]
 Sink = Callable[[FileRecord, int, memoryview], None]
 
 # What is verified and handed on at once. The sink then finds it in the CPU's cache.
@@ -45,7 +47,7 @@ class ReadRequest:
             for first, last in self._good(at, end, view[at - start : end - start], where):
                 for sink in filter(None, (keep, self._sink)):
                     sink(self.record, first, view[first - start : last - start])
-                self.missing = _without(self.missing, first, last)
+                self.missing = without(self.missing, [(first, last)])
                 taken += last - first
         return taken
 
@@ -75,14 +77,23 @@ def merged(ranges: Iterable[Range]) -> list[Range]:
     return joined
 
 
-def _without(ranges: list[Range], start: int, stop: int) -> list[Range]:
-    sides = (side for a, b in ranges for side in ((a, min(b, start)), (max(a, stop), b)))
-    return [(a, b) for a, b in sides if a < b]
+def without(ranges: Sequence[Range], gaps: Sequence[Range]) -> list[Range]:
+    """What `gaps` leave of `ranges`. Each is sorted, and free of overlaps."""
+    left, i = [], 0
+    for start, stop in ranges:
+        while i < len(gaps) and gaps[i][0] < stop:
+            left.append((start, gaps[i][0]))
+            start = max(start, gaps[i][1])
+            if start > stop:
+                break
+            i += 1
+        left.append((start, stop))
+    return [(start, stop) for start, stop in left if start < stop]
 
 
-def whole_block_ranges(wanted: ReadRequests) -> dict[FileRecord, list[Range]]:
+def whole_block_ranges(wanted: ReadRequests) -> Blocks:
     """For each file, the ranges of whole blocks that cover what is wanted of it."""
-    blocks: dict[FileRecord, list[Range]] = {}
+    blocks: Blocks = {}
     for record, ranges in wanted:
         found = blocks.setdefault(record, [])
         for start, stop in ranges:
@@ -93,18 +104,24 @@ def whole_block_ranges(wanted: ReadRequests) -> dict[FileRecord, list[Range]]:
     return {record: merged(ranges) for record, ranges in blocks.items()}
 
 
-def cut(
-    blocks: dict[FileRecord, list[Range]], size: int, sink: Sink, *, on_grid: bool
-) -> list[ReadRequest]:
-    """Cut ranges into requests of about `size` at most.
+def cut(blocks: Blocks, size: int, sink: Sink, *, on_grid: bool) -> list[ReadRequest]:
+    """Cut ranges into requests, as `cut_range` does."""
+    return [
+        ReadRequest(record, *part, sink)
+        for record, ranges in blocks.items()
+        for start, stop in ranges
+        for part in cut_range(record, start, stop, size, on_grid=on_grid)
+    ]
+
+
+def cut_range(
+    record: FileRecord, start: int, stop: int, size: int, *, on_grid: bool
+) -> list[Range]:
+    """Cut a range of whole blocks into ranges of about `size` at most.
 
     `on_grid` cuts at multiples of `size`, so that ranks whose ranges differ at the ends still have
     the requests between them in common.
     """
-    requests = []
-    for record, ranges in blocks.items():
-        step = max(size - size % record.block, record.block)
-        for start, stop in ranges:
-            for at in range(start - start % step if on_grid else start, stop, step):
-                requests.append(ReadRequest(record, max(at, start), min(at + step, stop), sink))
-    return requests
+    step = max(size - size % record.block, record.block)
+    first = start - start % step if on_grid else start
+    return [(max(at, start), min(at + step, stop)) for at in range(first, stop, step)]

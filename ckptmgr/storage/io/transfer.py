@@ -10,6 +10,7 @@ from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.cache.cache import Cache
 from ckptmgr.storage.cache.entry import CachedFiles
 from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.io.block_sources import Sharing
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reader import Reader
 from ckptmgr.storage.io.resources import IOResources
@@ -28,7 +29,7 @@ class Transfer:
     def __init__(self, config: CheckpointConfig, cache: Cache | None = None) -> None:
         self.config = config
         self.cache = cache
-        self._resources = IOResources(config)
+        self.resources = IOResources(config)
 
     def write(
         self,
@@ -49,29 +50,33 @@ class Transfer:
         kind = self.config.writer.type
         with progress.bar("Saving", total):
             if kind == "mock":
-                return FileWriter(self._resources, progress, backend, folder).write(
-                    sources, Reuse()
-                )
+                return FileWriter(self.resources, progress, backend, folder).write(sources, Reuse())
             if backend.local_path is not None:
-                writer: FileWriter = DiskWriter(self._resources, progress, backend, folder)
+                writer: FileWriter = DiskWriter(self.resources, progress, backend, folder)
             else:
                 cache, direct = self.cache, kind == "fast"
                 cached = CachedFiles(cache, checkpoint_id, total, direct=direct) if cache else None
-                writer = Uploader(self._resources, progress, backend, folder, cached)
+                writer = Uploader(self.resources, progress, backend, folder, cached)
             return writer.write(sources, reuse if reuse and self.config.incremental else Reuse())
 
     def reader(
-        self, copies: Sequence[Replica], progress: Progress, *, share: bool = False
+        self,
+        copies: Sequence[Replica],
+        progress: Progress,
+        *,
+        share: bool = False,
+        peers: Sharing | None = None,
     ) -> Reader:
         """Verified reads of one checkpoint, from the first of its `copies` that has each block.
 
         With `share`, the trainers of one node divide the downloads that they have in common.
+        With `peers`, blocks also come from other ranks.
         """
-        return Reader(self._resources, copies, progress, self.cache, share=share)
+        return Reader(self.resources, copies, progress, self.cache, share=share, peers=peers)
 
     def close(self) -> None:
         """End the threads and free the buffers. A later operation makes them again."""
-        self._resources.close()
+        self.resources.close()
 
 
 def _check_names(sources: Sequence[Source], where: str) -> None:

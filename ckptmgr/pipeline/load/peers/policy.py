@@ -1,0 +1,84 @@
+"""Decides whether the ranks of a resume share their reads, and on what terms."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from ckptmgr.config import MIB
+from ckptmgr.distributed.collective import Collective
+from ckptmgr.distributed.nodes import Nodes, find_nodes
+from ckptmgr.pipeline.context import Context
+from ckptmgr.pipeline.load.peers.session import Session, Terms
+from ckptmgr.storage.backends.posix import is_on_network
+from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.io.progress import Progress
+from ckptmgr.storage.io.resources import whole_blocks
+
+
+@dataclass
+class PeerReads:
+    """The peer reads of one resume. Rank 0's `peer_reads` counts for all."""
+
+    context: Context
+    collective: Collective
+    _attempts: int = field(default=0, init=False)
+
+    @contextmanager
+    def open(
+        self, checkpoint_id: str, replica: Replica | None, progress: Progress
+    ) -> Iterator[Session | None]:
+        """Collective. The session for a checkpoint, whose first `replica` rank 0 passes."""
+        terms, always = None, False
+        if self.collective.size > 1:
+            terms, always = self.collective.decide(
+                lambda: self._terms(replica), tuple[Terms | None, bool]
+            )
+        if terms is None or not self._pays(terms, always):
+            yield None
+            return
+        self._attempts += 1
+        resources = self.context.transfer.resources
+        folders = self.folders(checkpoint_id, terms)
+        name = f"reads.{self._attempts}"
+        with Session(self.collective, self.nodes, terms, folders, resources, progress, name) as own:
+            yield own
+
+    @cached_property
+    def nodes(self) -> Nodes:
+        """Collective, the first time. The folder that tells them apart is the cache's."""
+        folder = None
+        with suppress(OSError):
+            folder = self.context.cache.root if self.context.cache else Path(tempfile.gettempdir())
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return find_nodes(self.collective, folder)
+
+    def folders(self, checkpoint_id: str, terms: Terms) -> list[Path]:
+        """The folders on this node that may hold files of the checkpoint, to serve to others."""
+        cache = self.context.cache
+        if cache is None or terms.shared_disk:
+            return []
+        return list(cache.folders_of(checkpoint_id, peers=True))
+
+    def _pays(self, terms: Terms, always: bool) -> bool:
+        if terms.shared_disk and len(self.nodes) == self.collective.size:
+            return False
+        # The ranks of a single node share through their cache, or read a disk that is local.
+        return always or len(self.nodes) > 1
+
+    def _terms(self, replica: Replica | None) -> tuple[Terms | None, bool]:
+        """The terms, and whether they hold even for a job on a single node."""
+        config = self.context.config
+        if replica is None or config.peer_reads is False:
+            return None, False
+        manifest, disk = replica.manifest, replica.backend.local_path
+        largest = min(self.context.transfer.resources.chunk, config.memory_budget // 128)
+        size = whole_blocks(min(max(manifest.nbytes // 64, MIB), 8 * MIB, largest))
+        # All ranks read the index, which counts once that adds a hundredth to the bytes read.
+        costly = 100 * manifest.index.size * self.collective.size > manifest.nbytes
+        terms = Terms(size, disk is not None, manifest.index if costly else None)
+        cache = self.context.cache
+        slow = is_on_network(disk) if disk else (cache is None or manifest.nbytes > cache.limit)
+        return terms, config.peer_reads is True or slow
