@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ckptmgr.distributed.kv_store import KVStore
-from ckptmgr.distributed.rendezvous import polling
+from ckptmgr.distributed.polling import polling
 from ckptmgr.errors import CoordinationError
 from ckptmgr_aio.buffers import address_of
 from ckptmgr_aio.forks import ForkSafe, keep_forever

@@ -1,6 +1,7 @@
 """The commit of a checkpoint by all ranks: begin, write, publish. It knows files, not tensors."""
 
 import logging
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,7 +12,8 @@ from typing import Any
 from msgspec import Struct, structs
 
 from ckptmgr.distributed.collective import Collective
-from ckptmgr.distributed.rendezvous import polling
+from ckptmgr.distributed.polling import polling
+from ckptmgr.distributed.world import machine
 from ckptmgr.errors import CheckpointError, CoordinationError, StorageError
 from ckptmgr.format.checkpoint import Checkpoint, checkpoint_of
 from ckptmgr.format.files import FileRecord
@@ -54,6 +56,8 @@ class Commit:
     #: The disk was full on this rank, and whether the save may then start again.
     full: StorageError | None = None
     may_retry: bool = False
+    #: When this rank could start to write.
+    begun: float = field(default_factory=time.monotonic)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -72,6 +76,13 @@ class _Claimed(Struct):
     previous: tuple[str, str] | None
     manager: str
     url: str
+
+
+class _Written(Struct, array_like=True):
+    """How long a rank took to write its files, and where it runs."""
+
+    seconds: float
+    host: str
 
 
 class _Full(Struct):
@@ -136,13 +147,14 @@ class Committer(ForkSafe):
     def begin(self, collective: Collective, progress: Progress, cleanup: ExitStack) -> Commit:
         """Collective: claim the next number. `cleanup` must unwind after `collective` has ended."""
         commit = Commit(collective, progress)
+        collective.follow(progress)
         cleanup.callback(self._clean_up, commit)
         with progress.phase("claim"):
             claimed = collective.decide(lambda: self._claim(commit), _Claimed)
             if collective.rank != 0 and claimed.manager != self._partner:
                 self._check_folder(claimed, collective.rank)
             commit.number, commit.checkpoint_id = claimed.number, claimed.id
-            commit.folder = claimed.folder
+            commit.folder, commit.begun = claimed.folder, time.monotonic()
             commit.reuse = Reuse(self._previous(claimed, collective.rank))
         return commit
 
@@ -196,7 +208,11 @@ class Committer(ForkSafe):
         with commit.progress.phase("commit"):
             # A rank that found the disk full has no report.
             mine = commit.sizes, [] if commit.full else [report], str(commit.full or "")
-            reports = commit.collective.gather(mine, tuple[dict[str, int], list[kind], str])
+            written = _Written(time.monotonic() - commit.begun, machine())
+            gathered = commit.collective.gather(
+                (mine, written), tuple[tuple[dict[str, int], list[kind], str], _Written]
+            )
+            reports = [report for report, _ in gathered]
             answer = commit.collective.decide(on_rank_0, tuple[bytes, str] | _Full)
         if isinstance(answer, _Full):
             if answer.has_room:
@@ -214,7 +230,8 @@ class Committer(ForkSafe):
         saved = checkpoint_of(decode_manifest(data, path), commit.number, path)
         # Before the prune and the copies, so that their events follow this one.
         with_stats = replace(saved, stats=commit.progress.stats())
-        self._context.events.emit("saved", with_stats, f"Saved {path}")
+        slowest = _slowest([written for _, written in gathered])
+        self._context.events.emit("saved", with_stats, f"Saved {path}{slowest}")
         if commit.claim is not None:
             # The other ranks have their answer, and go on meanwhile.
             with commit.progress.phase("prune"):
@@ -289,6 +306,18 @@ class Committer(ForkSafe):
             claim.abandon() if commit.collective.all_left else claim.leave()
         if (cache := self._context.cache) is not None:
             cache.discard(commit.checkpoint_id)
+
+
+def _slowest(ranks: Sequence[_Written]) -> str:
+    """The end of rank 0's event. The others, and a process that saves alone, have none."""
+    if len(ranks) < 2:
+        return ""
+    order = sorted(range(len(ranks)), key=lambda rank: ranks[rank].seconds)
+    slowest, median = ranks[order[-1]], ranks[order[(len(order) - 1) // 2]]
+    return (
+        f". The slowest was rank {order[-1]} on {slowest.host}, which wrote for "
+        f"{slowest.seconds:.2f} s; the median is {median.seconds:.2f} s"
+    )
 
 
 @contextmanager
