@@ -36,20 +36,22 @@ def test_a_rank_waits_for_an_answer_and_for_a_vote_without_polling():
         assert made[: len(verbs)] == verbs and len(made) <= 3
 
 
-def test_messages_of_any_size_reach_the_right_ranks_of_several_keys():
-    size, got = 35, {}
+def test_messages_of_any_size_reach_the_right_ranks_of_several_keys(monkeypatch):
+    for module in ("collective", "rendezvous"):
+        monkeypatch.setattr(f"ckptmgr.distributed.{module}.RANKS_PER_KEY", 2)
+    size, got = 5, {}
 
     def message(rank):
-        return bytes([rank]) * (9 << 20 if rank in (1, 2) else rank)
+        return bytes([rank]) * (9 << 20 if rank in (2, 3) else rank)
 
     def on_rank(rank):
         with Collective(context.find_world(None), "save", 60) as collective:
             gathered = collective.gather(message(rank), bytes)
-            distinct = collective.gather_distinct(rank // 33, int)
+            distinct = collective.gather_distinct(rank // 3, int)
             got[rank] = collective.scatter([len(each) for each in gathered], int)
             if rank == 0:
                 assert gathered == [message(other) for other in range(size)]
-                assert distinct == [(list(range(33)), 0), ([33, 34], 1)]
+                assert distinct == [([0, 1, 2], 0), ([3, 4], 1)]
 
     Crowd(size).run(on_rank)
     assert got == {rank: len(message(rank)) for rank in range(size)}
