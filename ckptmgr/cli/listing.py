@@ -181,7 +181,7 @@ def _size_checked(run: "Run", entry: "CatalogEntry") -> "CatalogEntry":
     from ckptmgr.format.manifest import MANIFEST
 
     replica = entry.replica
-    if replica is None or entry.status != "ok":
+    if replica is None or entry.status != "ok" or replica.is_part:
         return entry
     entries = run.backend.list(replica.folder, recursive=True)
     uncounted = {MANIFEST, *entry.late.files}

@@ -15,6 +15,8 @@ from ckptmgr.format.history import History
 
 FORMATS = (1, 2)
 MANIFEST = "manifest.json"
+#: The manifest in one node's part. Without `MANIFEST`, no version takes the folder for whole.
+PART = "part.json"
 MAX_MANIFEST = 16 << 20
 MAX_INDEX = 1 << 30
 MAX_WORLD = 1 << 20

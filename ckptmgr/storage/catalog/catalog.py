@@ -30,6 +30,7 @@ from ckptmgr.storage.catalog.names import (
     has_marker,
     is_data,
     is_marker,
+    manifest_among,
     number_in_name,
 )
 from ckptmgr.storage.catalog.replica import Replica, open_replica
@@ -69,6 +70,8 @@ class CatalogEntry:
     condemned: bool = False
     #: It is on a losing branch. Only a comparison of histories sets this, and no plain look.
     losing: bool = False
+    #: It is a node's part, or parts that make no whole. It counts in no rule, and is not mirrored.
+    partial: bool = False
     #: The records in its folder. `checkpoint` includes their metrics.
     late: LateMetrics = field(default=LateMetrics(), repr=False)
 
@@ -204,7 +207,7 @@ class Catalog:
         url, files = self.backend.url, {file.name for file in self.backend.list("")}
         number = number_in_name(url) or 0
         entry = CatalogEntry(number=number, path=url, status="absent", pinned=PINNED in files)
-        return self._with_late(self._read_manifest(entry, "", "is missing")[0], files)
+        return self._with_late(self._read_manifest(entry, "", files, "is missing")[0], files)
 
     def entry_of(self, number: int, replica: Replica, pinned: bool) -> CatalogEntry:
         """The entry of a checkpoint whose manifest is at hand."""
@@ -216,6 +219,7 @@ class Catalog:
             checkpoint=checkpoint,
             replica=replace(replica, damage=self.damage),
             pinned=pinned,
+            partial=replica.is_part,
         )
 
     def note_commit(self, number: int, replica: Replica, pinned: bool) -> None:
@@ -268,7 +272,7 @@ class Catalog:
         url = self.backend.url_of(folder)
         files = {file.name for file in self.backend.list(folder)}
         has_data = any(map(is_data, files))
-        if has_data and MANIFEST not in files and {*filter(is_data, files)} == {"files"}:
+        if has_data and not manifest_among(files) and {*filter(is_data, files)} == {"files"}:
             # Some stores go on listing a folder whose files are gone.
             has_data = any(is_data(e.name) for e in self.backend.list(folder, recursive=True))
         markers = self.markers(number) if has_tmp else set()
@@ -280,7 +284,7 @@ class Catalog:
             claimed=CLAIM in markers,
             condemned=has_marker(markers),
         )
-        if MANIFEST in files:
+        if manifest_among(files):
             return self._read(entry, files)
         if not files and (target := self._broken_link(number)) is not None:
             reason = f"{url} is a link to {target}, which is not there"
@@ -292,12 +296,13 @@ class Catalog:
         return entry, True
 
     def _read_manifest(
-        self, entry: CatalogEntry, folder: str, if_missing: str
+        self, entry: CatalogEntry, folder: str, files: set[str], if_missing: str
     ) -> tuple[CatalogEntry, bool]:
+        name = manifest_among(files) or MANIFEST
         try:
-            replica = open_replica(self.backend, folder)
+            replica = open_replica(self.backend, folder, name)
         except CheckpointNotFoundError:
-            reason = f"{entry.path}/{MANIFEST} {if_missing}"
+            reason = f"{entry.path}/{name} {if_missing}"
             return replace(entry, status="damaged", reason=reason), False
         except CorruptCheckpointError as error:
             # Without an atomic create, a manifest can be seen while it is being written.
@@ -309,7 +314,7 @@ class Catalog:
 
     def _read(self, entry: CatalogEntry, files: set[str]) -> tuple[CatalogEntry, bool]:
         unreadable = "is listed, but is not a readable file"
-        found, sure = self._read_manifest(entry, self.layout.final(entry.number), unreadable)
+        found, sure = self._read_manifest(entry, self.layout.final(entry.number), files, unreadable)
         if found.replica is None:
             return found, sure
         index = found.replica.manifest.index.name

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.checkpoint import Checkpoint
-from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST
+from ckptmgr.format.manifest import MAX_MANIFEST
 from ckptmgr.retention import as_number, check_ranking
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.fan_out import Answers, FanOut
-from ckptmgr.storage.catalog.names import Names
+from ckptmgr.storage.catalog.names import Names, manifest_among
 from ckptmgr.storage.catalog.ranking import mark_losing
 from ckptmgr.storage.catalog.selection import Found
 
@@ -150,10 +150,10 @@ def _probe(catalog: Catalog, view: _View, waiting: set[int]) -> set[int]:
     replica = view.entries[number].replica
     if number in waiting or replica is None:
         listed = catalog.backend.list(catalog.layout.final(number))
-        has_manifest = any(file.name == MANIFEST for file in listed)
+        has_manifest = manifest_among([file.name for file in listed])
         return {number} if has_manifest and listed != view.files.get(number) else set()
     try:
-        data = catalog.backend.read(replica.path(MANIFEST), 0, MAX_MANIFEST + 1)
+        data = catalog.backend.read(replica.path(replica.manifest_name), 0, MAX_MANIFEST + 1)
     except FileNotFoundError:
         return {number}
     return set() if data == replica.manifest_bytes else set(view.entries)

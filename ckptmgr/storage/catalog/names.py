@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.files import name_problem
 from ckptmgr.format.late_metrics import sequence_of
-from ckptmgr.format.manifest import MANIFEST
+from ckptmgr.format.manifest import MANIFEST, PART
 from ckptmgr.storage.backends.base import BrokenLink, Entry
 
 PINNED = "pinned"
@@ -15,6 +15,8 @@ CLAIM = "claim.json"
 # The heartbeat has its own file. Written over the claim, it could revive a collected one.
 ALIVE = "alive"
 REMOVE = "remove"
+# In a part, until its node has learned that every node has published.
+UNCONFIRMED = "unconfirmed"
 
 _MAX_PREFIX = 200
 _DATA = re.compile(r"index(\.\d+)?\.json|[^/]*\.\d{5,}\.safetensors|files(/.*)?", re.DOTALL)
@@ -28,9 +30,14 @@ def is_data(name: str) -> bool:
 
 def is_ours(name: str) -> bool:
     """Whether the manager makes files of this name in a checkpoint's folder."""
-    if name in (MANIFEST, PINNED) or sequence_of(name) is not None:
+    if name in (MANIFEST, PART, PINNED, UNCONFIRMED) or sequence_of(name) is not None:
         return True
     return is_data(name) or _SCRATCH.fullmatch(name) is not None
+
+
+def manifest_among(names: Collection[str]) -> str | None:
+    """The name of the manifest among a folder's files: a checkpoint's, or else a part's."""
+    return next((name for name in (MANIFEST, PART) if name in names), None)
 
 
 def is_marker(name: str) -> bool:
@@ -111,4 +118,4 @@ class RunLayout:
 def _looks_like_checkpoint(names: Collection[str]) -> bool:
     # One such name may be the user's own file. Two of the three also match a damaged checkpoint.
     shards = any(name.endswith(".safetensors") and is_data(name) for name in names)
-    return (MANIFEST in names) + ("index.json" in names) + shards >= 2
+    return bool(manifest_among(names)) + ("index.json" in names) + shards >= 2

@@ -1,11 +1,20 @@
 """A handle on one committed checkpoint in one location."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ckptmgr.errors import CheckpointNotFoundError
-from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, Manifest, decode_manifest
+from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, PART, Manifest, decode_manifest
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.catalog.damage import Damage
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A node-local checkpoint's files: their `sizes` on any node, and those that are `here`."""
+
+    sizes: Mapping[str, int]
+    here: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -18,6 +27,20 @@ class Replica:
     manifest_bytes: bytes
     #: Where reads record the damage that they find. A catalog sets its own record here.
     damage: Damage = field(default_factory=Damage, compare=False, repr=False)
+    manifest_name: str = MANIFEST
+    #: Set if it stands for the parts of all nodes. `folder` is then where this node's would be.
+    spread: Spread | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def is_part(self) -> bool:
+        return self.manifest_name == PART
+
+    def is_elsewhere(self, name: str) -> bool:
+        """Whether this is a part that does not hold the file. That is no damage."""
+        if self.spread is not None:
+            return name not in self.spread.here
+        root = self.backend.local_path
+        return self.is_part and root is not None and not (root / self.path(name)).exists()
 
     @property
     def url(self) -> str:
@@ -28,11 +51,11 @@ class Replica:
         return f"{self.folder}/{name}" if self.folder else name
 
 
-def open_replica(backend: Backend, folder: str) -> Replica:
+def open_replica(backend: Backend, folder: str, name: str = MANIFEST) -> Replica:
     """Read the manifest of `folder`, which is "" for a backend opened on the checkpoint itself."""
     where = backend.url_of(folder)
     try:
-        data = backend.read(f"{folder}/{MANIFEST}" if folder else MANIFEST, 0, MAX_MANIFEST + 1)
+        data = backend.read(f"{folder}/{name}" if folder else name, 0, MAX_MANIFEST + 1)
     except FileNotFoundError:
         raise CheckpointNotFoundError(f"There is no checkpoint at {where}") from None
-    return Replica(backend, folder, decode_manifest(data, where), data)
+    return Replica(backend, folder, decode_manifest(data, where), data, manifest_name=name)

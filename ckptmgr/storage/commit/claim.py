@@ -70,6 +70,8 @@ class Claim:
 
         self.number = number
         self.id = checkpoint_id
+        #: A node sets this to publish a part. That needs a backend which renames.
+        self.manifest_name = MANIFEST
         self._catalog = catalog
         self._backend = catalog.backend
         self._tmp = catalog.layout.tmp(number)
@@ -113,7 +115,9 @@ class Claim:
         finally:
             self.leave()
         self._release()
-        replica = Replica(self._backend, self._final, manifest, manifest_bytes)
+        replica = Replica(
+            self._backend, self._final, manifest, manifest_bytes, manifest_name=self.manifest_name
+        )
         self._catalog.note_commit(self.number, replica, pinned)
         return checkpoint_of(manifest, self.number, self._url, pinned)
 
@@ -148,8 +152,8 @@ class Claim:
             self._on_end(self.number)
 
     def _publish_by_rename(self, manifest_bytes: bytes, sizes: Mapping[str, int]) -> None:
-        self._add(MANIFEST, manifest_bytes)
-        self._check({**sizes, MANIFEST: len(manifest_bytes)})
+        self._add(self.manifest_name, manifest_bytes)
+        self._check({**sizes, self.manifest_name: len(manifest_bytes)})
         self._may_clean = False
         try:
             self._backend.rename(self.folder, self._final)
@@ -205,7 +209,9 @@ class Claim:
         # A rename on a disk that failed to sync can be read back, and yet be lost with the power.
         if not unknown or self._backend.local_path is None:
             try:
-                found = self._backend.read(f"{self._final}/{MANIFEST}", 0, len(manifest_bytes) + 1)
+                found = self._backend.read(
+                    f"{self._final}/{self.manifest_name}", 0, len(manifest_bytes) + 1
+                )
             except FileNotFoundError:
                 found = None
             except StorageError as failure:

@@ -27,6 +27,7 @@ from ckptmgr.storage.catalog.names import (
     has_marker,
     is_marker,
     is_ours,
+    manifest_among,
 )
 from ckptmgr.storage.io.contents import reading
 
@@ -68,7 +69,7 @@ def collect(catalog: Catalog, number: int, *, highest: bool) -> bool:
         marker = _mark(catalog, number)
     markers = _set_staged_aside(catalog, number)
     files = files_in(catalog, catalog.layout.final(number))
-    if MANIFEST in files:
+    if manifest_among(files):
         _withdraw(catalog, number, marker)
         return False
     # A folder that was never published holds nothing of the user's.
@@ -183,7 +184,7 @@ def _empty_final(catalog: Catalog, number: int, files: Collection[str]) -> None:
     catalog.known.pop(number, None)
     # The manifest goes first. Where there is none yet, the index does: should a stalled writer
     # publish after all, a listing then shows that the checkpoint is not whole.
-    first = MANIFEST if MANIFEST in files else INDEX
+    first = manifest_among(files) or INDEX
     if first in files:
         catalog.backend.remove(f"{folder}/{first}")
     remove_files(catalog, folder, [name for name in files if name != first])

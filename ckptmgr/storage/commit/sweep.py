@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from ckptmgr.format.late_metrics import record_names
-from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Entry
 from ckptmgr.storage.catalog.catalog import Catalog
 from ckptmgr.storage.catalog.names import (
@@ -16,6 +15,7 @@ from ckptmgr.storage.catalog.names import (
     is_data,
     is_marker,
     is_ours,
+    manifest_among,
 )
 from ckptmgr.storage.commit.clock import StoreClock
 from ckptmgr.storage.commit.removal import collect, only_markers, remove_tmp, remove_unwhole
@@ -55,7 +55,7 @@ class Sweep:
 
         def clear(number: int) -> bool:
             files = [entry.name for entry in catalog.backend.list(catalog.layout.final(number))]
-            if MANIFEST in files or not record_names(files) or any(map(is_data, files)):
+            if manifest_among(files) or not record_names(files) or any(map(is_data, files)):
                 return False
             # A folder with markers is the business of `run`.
             if catalog.markers(number):
@@ -85,7 +85,7 @@ class Sweep:
         if may_live and not self.is_stale(entries):
             return False
         files = {entry.name for entry in catalog.backend.list(catalog.layout.final(number))}
-        if MANIFEST in files:
+        if manifest_among(files):
             return self._beside_manifest(number, entries, highest)
         # Data goes only if a file in the `.tmp` folder says that it is unfinished.
         has_data = bool(markers) and any(CLAIM in markers or is_ours(name) for name in files)

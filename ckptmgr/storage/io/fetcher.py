@@ -5,8 +5,13 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ckptmgr.errors import CheckpointError, CheckpointNotFoundError, StorageError
-from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, decode_manifest
+from ckptmgr.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    StorageError,
+)
+from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, PART, decode_manifest
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.block_sources import BlockSource, Postponed, Unavailable, missing_file
@@ -35,6 +40,8 @@ class Copies:
     def failed(self, copy: Replica, name: str, error: CheckpointError) -> None:
         """Note that `copy` could not give a file."""
         outage = isinstance(error, StorageError)
+        if not outage and copy.is_elsewhere(name):
+            return
         if outage:
             self._down.add(id(copy))
         else:
@@ -64,6 +71,8 @@ def fetch(request: ReadRequest, sources: Sequence[BlockSource], copies: Copies) 
             return
         if copy := source.replica:
             error = error or request.damage or missing_file(copy.url, request.record.name)
+            if copy.is_elsewhere(request.record.name):
+                error = not_in_part(copy, request.record.name)
             copies.failed(copy, request.record.name, error)
             problems.append((copy, error))
     raise verdict(problems)
@@ -81,8 +90,20 @@ def verdict(problems: Sequence[tuple[Replica, CheckpointError]]) -> CheckpointEr
     return CheckpointNotFoundError(f"{problems[0][0].url} was removed while it was being read")
 
 
+def not_in_part(copy: Replica, name: str) -> CorruptCheckpointError:
+    """The error for a file that a part does not hold, and that no other source gave."""
+    if copy.spread is not None:
+        return CorruptCheckpointError(f"No node of this job has an intact {copy.url}/{name}")
+    return CorruptCheckpointError(
+        f"{copy.url} is a part of a node-local checkpoint, and lacks {name}. Resume with "
+        "node_local=True on the nodes that have the other parts, or copy all into one folder"
+    )
+
+
 def _still_there(copy: Replica) -> bool:
-    return is_still_there(copy.backend, copy.path(MANIFEST), copy.manifest.id)
+    # The parts of a job go only within a collective call, so never during its resume.
+    manifest = copy.path(copy.manifest_name)
+    return copy.spread is not None or is_still_there(copy.backend, manifest, copy.manifest.id)
 
 
 def is_still_there(backend: Backend, manifest: str, checkpoint_id: str) -> bool:
@@ -90,7 +111,9 @@ def is_still_there(backend: Backend, manifest: str, checkpoint_id: str) -> bool:
     try:
         data = backend.read(manifest, 0, MAX_MANIFEST + 1)
     except FileNotFoundError:
-        return False
+        may_be_part = backend.local_path is not None and manifest.endswith(MANIFEST)
+        part = manifest.removesuffix(MANIFEST) + PART
+        return may_be_part and is_still_there(backend, part, checkpoint_id)
     with suppress(CheckpointError):
         return decode_manifest(data, manifest).id == checkpoint_id
     return True

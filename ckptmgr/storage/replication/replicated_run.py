@@ -20,6 +20,7 @@ from ckptmgr.format.event import Emit, ignore
 from ckptmgr.format.history import History
 from ckptmgr.retention import Mode, Rule, as_number, as_rule, check_ranking
 from ckptmgr.storage.backends import open_backend
+from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
 from ckptmgr.storage.catalog.fan_out import PATIENCE, Answers, FanOut
@@ -67,7 +68,7 @@ class ReplicatedRun:
     ) -> None:
         self.rule = as_rule(keep)
         opened = open_backend(path, storage_options=storage_options, backend=backend, config=config)
-        self.primary = Run(opened, prefix, config)
+        self.primary = self._open_primary(opened, prefix, config)
         #: The primary, and then the mirrors.
         self.runs = (self.primary, *_open_mirrors(mirrors, self.primary))
         # A rule or a mirror shows the intent to write, so do not wait for the first save to refuse.
@@ -84,17 +85,29 @@ class ReplicatedRun:
             from ckptmgr.storage.replication import mirror
 
             self._mirrored = mirror.Primary(self.primary, self.rule, self.lineage)
-            self._mirrors = tuple(mirror.Mirror(self._mirrored, run) for run in self.runs[1:])
+            self._mirrors = tuple(self._open_mirror(self._mirrored, run) for run in self.runs[1:])
+
+    def _open_primary(self, backend: Backend, prefix: str, config: CheckpointConfig) -> Run:
+        return Run(backend, prefix, config)
+
+    def _open_mirror(self, primary: "Primary", run: Run) -> "Mirror":
+        from ckptmgr.storage.replication.mirror import Mirror
+
+        return Mirror(primary, run)
 
     def claim(self, checkpoint_id: str) -> Claim:
         """Begin a save, numbered above every number seen in the primary or a mirror."""
+        return self.primary.claim(checkpoint_id, at_least=self.above_mirrors())
+
+    def above_mirrors(self) -> int:
+        """The lowest number that is above all those seen in a mirror."""
         if self._mirrors and not self._fan_out.has_listed:
             self._fan_out.has_listed = True
             # On a new node that did not resume, 0 would sort before all that the mirrors hold.
             is_empty = not self.primary.catalog.names().finals
             self._fan_out.prefetch(look_at_head, _FIRST_LISTING if is_empty else 0)
         tops = [names.top for run in self.runs[1:] if (names := run.catalog.last)]
-        return self.primary.claim(checkpoint_id, at_least=max(tops, default=-1) + 1)
+        return max(tops, default=-1) + 1
 
     def make_room(self, prunes: bool = True) -> bool:
         """Free what a full primary can spare. True if anything went."""
@@ -300,6 +313,12 @@ class ReplicatedRun:
             problems = [m.wait(ticket) for m, ticket in zip(self._mirrors, tickets, strict=True)]
             if any(problems):
                 raise StorageError("; ".join(filter(None, problems)))
+
+    def follow_wait(self) -> None:
+        """What the ranks other than 0 do in `wait`. They have no part in the copies."""
+
+    def at_exit(self) -> None:
+        """Called when the process ends with the manager still open, after `wait`."""
 
     def wait_until_idle(self) -> bool:
         """Let the copies under way end, and start none. True if each mirror has the newest."""

@@ -3,9 +3,8 @@
 import time
 
 from ckptmgr.errors import CheckpointNotFoundError, StorageError
-from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.catalog.catalog import Catalog, CatalogEntry
-from ckptmgr.storage.catalog.names import PINNED, is_marker
+from ckptmgr.storage.catalog.names import PINNED, is_marker, manifest_among
 from ckptmgr.storage.commit.sweep import Sweep
 
 # A remover that sees the pin withdraws within two requests.
@@ -25,7 +24,7 @@ def pin(catalog: Catalog, entry: CatalogEntry, sweep: Sweep) -> None:
     is_safe = wait_for_removers(catalog, number, sweep)
     files = {file.name for file in backend.list(folder)}
     catalog.known.pop(number, None)
-    if MANIFEST not in files:
+    if not manifest_among(files):
         backend.remove(f"{folder}/{PINNED}")
         backend.remove_folder(folder)
         raise entry.error() if entry.status == "damaged" else gone

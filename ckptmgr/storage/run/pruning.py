@@ -188,7 +188,7 @@ class Pruning:
         entry = self._entry(number)
         if number in self._catalog.damage.numbers or (entry and self._is_newer(entry)):
             return False
-        return entry is None or (entry.status == "ok" and not entry.condemned)
+        return entry is None or (entry.status == "ok" and not (entry.condemned or entry.partial))
 
     def _saw_nan(self, number: int) -> bool:
         entry = self._entry(number)
@@ -198,6 +198,9 @@ class Pruning:
         # Without an atomic rename, removing it before its writer confirms would fail that save.
         unconfirmed = entry.claimed and not self._catalog.backend.renames
         if entry.checkpoint is None or entry.pinned or unconfirmed or self._is_newer(entry):
+            return False
+        # One node cannot tell what the others need. Only the prune of the whole job can.
+        if entry.replica is not None and entry.replica.is_part and entry.replica.spread is None:
             return False
         return not entry.late.problems and not self._catalog.is_link(entry.number)
 

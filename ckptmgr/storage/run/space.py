@@ -46,13 +46,7 @@ def make_room(
     """
     freed: list[str] = []
     try:
-        tmp = run.catalog.layout.tmp
-        dead = {
-            left.number
-            for left in _leftovers(run)
-            if is_dead(run.backend, f"{tmp(left.number)}/{CLAIM}", left.claim)
-        }
-        freed += run.gc(dead=dead)
+        freed += run.gc(dead=dead_saves(run))
         prune = partial(run.prune, rule, spare=spare, branches=branches)
         if rule is not None and prune(dry_run=True):
             freed += [gone.path for gone in prune(verify=True)]
@@ -62,6 +56,16 @@ def make_room(
         logger.warning("%s is full. Trying again without %s", run.backend.url, ", ".join(freed))
         run.catalog.emit("retried", None, f"{run.backend.url} is full. Trying again with more room")
     return bool(freed)
+
+
+def dead_saves(run: Run) -> set[int]:
+    """The numbers of the unfinished saves whose writers are provably gone."""
+    tmp = run.catalog.layout.tmp
+    return {
+        left.number
+        for left in _leftovers(run)
+        if is_dead(run.backend, f"{tmp(left.number)}/{CLAIM}", left.claim)
+    }
 
 
 def with_room(run: Run, write: Callable[[], T], free: Callable[[], bool]) -> T:
