@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -69,6 +69,7 @@ class Primary(ForkSafe):
         """The numbers that the mirrors should hold, newest first."""
         damage = self.run.catalog.damage
         passed = damage.numbers - damage.unreported
+        passed |= {n for n, entry in self.run.catalog.known.copy().items() if entry.partial}
         return sorted(names.finals - passed - self.losing(names), reverse=True)
 
     def losing(self, names: Names) -> set[int]:
@@ -148,13 +149,15 @@ class Mirror(ForkSafe):
     arrived. It copies and prunes nothing of a losing branch.
     """
 
-    def __init__(self, primary: Primary, run: Run) -> None:
+    def __init__(
+        self, primary: Primary, run: Run, copier: Callable[[Run, Transfer], Copier] | None = None
+    ) -> None:
         self.run = run
         self._primary = primary
         primary.run.catalog.damage.mirrors.append(run.catalog.damage)
         primary.mirrors.append(run.catalog)
         self._transfer = Transfer(run.config)
-        self._copier = Copier(run, self._transfer, trusts_target=True)
+        self._copier = (copier or partial(Copier, trusts_target=True))(run, self._transfer)
         #: Numbers that the mirror was seen to hold with the right id, and whether pinned.
         self._copied: dict[int, bool] = {}
         self._refused: set[int] = set()
