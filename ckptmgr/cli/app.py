@@ -27,6 +27,8 @@ _AS_OPTIONS = {
     "find(step=...)": "--step",
     "Pass key=": "Pass --key",
     "dtype must be a floating": "--dtype must be a floating",
+    "weights_only is for": "--weights-only is for",
+    "the weights with key": "the weights with --key",
     "max_shard_size is": "--max-shard-size is",
     ", or read it with ckptmgr.load or ckptmgr.restore": "",
 }

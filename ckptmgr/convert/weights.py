@@ -75,6 +75,12 @@ class Weights:
                         f"Cannot average: {leaf.key!r} is tied to {first!r} in {last.saved.path}, "
                         "but not in all checkpoints before it. Average fewer"
                     )
+        if earlier and not self._converted:
+            raise UnsupportedTypeError(
+                f"There is nothing to average in {listed([leaf.key for leaf in leaves], 3)} of "
+                f"{last.saved.path}: only torch's floating-point tensors are averaged. Export one "
+                "checkpoint, or choose another key"
+            )
         packed = [leaf.key for leaf in leaves if leaf.kind in _IN_PARTS - {"sparse"}]
         if dtype and packed:
             logger.warning("Quantized tensors and subclasses are not cast: %s", listed(packed, 3))

@@ -280,3 +280,9 @@ def test_an_average_stops_at_a_rollback_that_it_cannot_place(tmp_path):
     export_checkpoint(tmp_path / "run", tmp_path / "a.pt", average=2)
     with pytest.raises(CheckpointNotFoundError, match="Cannot average past"):
         export_checkpoint(tmp_path / "run", tmp_path / "b.pt", average=3)
+
+
+def test_an_export_with_nothing_to_average_does_not_pass_for_an_average(tmp_path):
+    save_each(tmp_path / "run", [{"w": np.full(2, at, float)} for at in range(2)])
+    with pytest.raises(UnsupportedTypeError, match="nothing to average in 'model/w'"):
+        export_checkpoint(tmp_path / "run", tmp_path / "a.pt", average=2)
