@@ -115,21 +115,24 @@ class Collective:
             self._rendezvous.check()
 
     def follow(self, progress: Progress) -> None:
-        """This rank is not stuck while `progress` moves."""
+        """From now on, this rank counts as stuck while `progress` does not move."""
         if self._rendezvous is not None:
             self._rendezvous.clock.progress = progress
 
-    def gather(self, message: T, kind: Any) -> list[T]:
-        """On rank 0, the message of each rank; elsewhere nothing."""
+    def gather(self, message: T, kind: Any, senders: Sequence[int] | None = None) -> list[T]:
+        """On rank 0, the message of each rank, or of each of `senders`; elsewhere nothing."""
         if self._rendezvous is None:
             return [message]
         self._gathers += 1
         key, data = f"gather/{self._gathers}", msgspec.msgpack.encode(message)
+        senders = range(self.size) if senders is None else senders
         if self.rank != 0:
-            self._rendezvous.send(key, data)
+            if self.rank in senders:
+                self._rendezvous.send(key, data)
             return []
-        others = self._rendezvous.collect(key, range(1, self.size))
-        return list(map(msgspec.msgpack.Decoder(kind).decode, [data, *others.values()]))
+        found = {0: data} | self._rendezvous.collect(key, [rank for rank in senders if rank != 0])
+        decode = msgspec.msgpack.Decoder(kind).decode
+        return [decode(found[rank]) for rank in senders]
 
     def gather_distinct(self, message: T, kind: Any) -> list[tuple[list[int], T]]:
         """On rank 0, each distinct message with the ranks that have it. Each travels once.

@@ -19,7 +19,8 @@ class StallClock:
     """
 
     def __init__(self, rank: int, verb: str) -> None:
-        self.progress = Progress()
+        #: Without it, nothing is known of this rank's work, and the clock stands still.
+        self.progress: Progress | None = None
         self._rank, self._verb = rank, verb
         self._thread = threading.get_ident()
         self._waits, self._is_waiting = 0, False
@@ -37,13 +38,15 @@ class StallClock:
 
     def tick(self, seconds: float) -> float:
         """Let `seconds` pass, and give the time without progress."""
-        seen, self._seen = self._seen, (self._waits, self.progress.stats())
+        if self.progress is None:
+            return 0.0
+        seen, self._seen = self._seen, (self._waits, self.progress.moves)
         self._seconds = 0.0 if self._is_waiting or seen != self._seen else self._seconds + seconds
         return self._seconds
 
     def describe(self, seconds: float, outcome: str) -> str:
         """The rank, its host, its phase and its Python stack."""
-        phase, thread = (None, self._thread)
+        phase, thread = (self.progress and self.progress.current) or (None, self._thread)
         stacks = {
             ident: traceback.format_stack(frame) for ident, frame in sys._current_frames().items()
         }

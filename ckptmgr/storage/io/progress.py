@@ -24,6 +24,10 @@ class Progress:
     def __init__(self, show_bar: bool = False) -> None:
         #: What a save found damaged among the files that it meant to reuse.
         self.damage: list[str] = []
+        #: The phase under way, and the thread that is in it.
+        self.current: tuple[str, int] | None = None
+        #: It changes whenever bytes move or a phase starts or ends. A lost update does no harm.
+        self.moves = 0
         self._show_bar = show_bar
         self._bytes: Counter[tuple[ByteCounter, int]] = Counter()
         self._seconds: dict[str, float] = {}
@@ -32,20 +36,28 @@ class Progress:
     def count(self, kind: ByteCounter, nbytes: int) -> None:
         """Note where bytes went. The same bytes may count as written and as uploaded."""
         self._bytes[kind, threading.get_ident()] += nbytes
+        self.moves += 1
 
     def advance(self, nbytes: int) -> None:
         """Move the bar, once for each byte that is done."""
+        self.moves += 1
         if (bar := self._bar) is not None:
             bar.update(nbytes)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Add the time of the block to the phase `name`."""
-        start = time.perf_counter()
+        start, outer = time.perf_counter(), self.current
+        self.current, self.moves = (name, threading.get_ident()), self.moves + 1
         try:
             yield
         finally:
-            self._seconds[name] = self._seconds.get(name, 0.0) + time.perf_counter() - start
+            self.current, self.moves = outer, self.moves + 1
+            self.spent(name, time.perf_counter() - start)
+
+    def spent(self, name: str, seconds: float) -> None:
+        """Add `seconds` to the phase `name`."""
+        self._seconds[name] = self._seconds.get(name, 0.0) + seconds
 
     @contextmanager
     def bar(self, label: str, total: int) -> Iterator[None]:

@@ -15,6 +15,7 @@ from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reader import Reader
 from ckptmgr.storage.io.resources import IOResources
 from ckptmgr.storage.io.reuse import Reuse
+from ckptmgr.storage.io.scaling import requests_in_flight
 from ckptmgr.storage.io.sources import Source
 from ckptmgr.storage.io.uploader import Uploader
 from ckptmgr.storage.io.writer import DiskWriter, FileWriter
@@ -39,10 +40,12 @@ class Transfer:
         sources: Sequence[Source],
         progress: Progress,
         reuse: Reuse | None = None,
+        ranks: int = 1,
     ) -> list[FileRecord]:
         """Store `sources` in `folder`, durably, and return their records in the same order.
 
         With `reuse`, unchanged files are linked or copied from its previous checkpoint.
+        `ranks` write to the folder at once, and share a bound on their requests.
         Nothing is still running when this returns or raises.
         """
         _check_names(sources, backend.url_of(folder))
@@ -57,6 +60,7 @@ class Transfer:
                 cache, direct = self.cache, kind == "fast"
                 cached = CachedFiles(cache, checkpoint_id, total, direct=direct) if cache else None
                 writer = Uploader(self.resources, progress, backend, folder, cached)
+                writer.limit = requests_in_flight(self.config, ranks)
             return writer.write(sources, reuse if reuse and self.config.incremental else Reuse())
 
     def reader(
