@@ -115,7 +115,8 @@ class Session:
         collective, leaders = self._collective, [ranks[0] for ranks in self._nodes.ranks]
         if not self._terms.shared_disk:
             own = scan(self._folders) if collective.rank in leaders else {}
-            scans = collective.gather(own, Extents, leaders)
+            found = collective.gather(own, Extents)
+            scans = [found[rank] for rank in leaders] if found else []
             self._holdings = Holdings(collective.decide(lambda: scans, list[Extents]))
         if index := self._terms.index:
             everyone = routes.Overlaps(
