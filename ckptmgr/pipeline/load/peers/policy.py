@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 from ckptmgr.config import MIB
@@ -25,6 +24,7 @@ class PeerReads:
     context: Context
     collective: Collective
     _attempts: int = field(default=0, init=False)
+    _nodes: Nodes | None = field(default=None, init=False)
 
     @contextmanager
     def open(
@@ -46,14 +46,20 @@ class PeerReads:
         with Session(self.collective, self.nodes, terms, folders, resources, progress, name) as own:
             yield own
 
-    @cached_property
+    @property
     def nodes(self) -> Nodes:
         """Collective, the first time. The folder that tells them apart is the cache's."""
+        # Before Python 3.12, all instances would wait on the one lock of a `cached_property`.
+        if self._nodes is None:
+            self._nodes = find_nodes(self.collective, self._node_folder())
+        return self._nodes
+
+    def _node_folder(self) -> Path | None:
         folder = None
         with suppress(OSError):
             folder = self.context.cache.root if self.context.cache else Path(tempfile.gettempdir())
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return find_nodes(self.collective, folder)
+        return folder
 
     def folders(self, checkpoint_id: str, terms: Terms) -> list[Path]:
         """The folders on this node that may hold files of the checkpoint, to serve to others."""
