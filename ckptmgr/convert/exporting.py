@@ -22,6 +22,7 @@ from ckptmgr.convert.protection import refuse_checkpoint_folder
 from ckptmgr.convert.safe_load import refused_keys
 from ckptmgr.convert.safetensors_file import encode_header
 from ckptmgr.convert.torch_values import load_as_ckpt, load_for_export
+from ckptmgr.convert.trainer_folder import FILES, TRAINING
 from ckptmgr.convert.weights import Weights, float_dtype
 from ckptmgr.errors import ConfigError, UnsupportedTypeError
 from ckptmgr.format import tree
@@ -201,6 +202,8 @@ def _model_in(contents: Contents) -> str:
     named = [name for name in objects if name == "model"]
     if not named and (layout := Layout.of(objects)):
         return layout.weights
+    if objects.keys() == {TRAINING, FILES}:  # An import, whose weights stayed among its files.
+        return FILES
     for names in (named, pretrained_in(contents), modules, list(objects)):
         if len(names) == 1:
             return names[0]

@@ -267,6 +267,17 @@ def test_a_trainers_run_exports_and_restores_without_its_optimizer(manager, disk
     same(fresh.eval()(causal.PROBE).logits, expected)
 
 
+def test_an_imported_adapter_with_a_name_of_its_own_exports():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"])
+    model = peft.get_peft_model(causal.model(), config, adapter_name="mine")
+    causal_trainer(None, model, max_steps=1)
+    import_checkpoint("out/checkpoint-1", "run")
+    export_checkpoint("run", "export")
+    loaded = peft.PeftModel.from_pretrained(causal.model(), "export/mine")
+    same(loaded.eval()(causal.PROBE).logits, model.eval()(causal.PROBE).logits)
+
+
 def test_a_cast_export_loads_in_its_dtype(manager, disk_store):
     causal_run(manager, False)
     export_checkpoint(disk_store.url, "export", dtype="bfloat16", average=2)

@@ -10,9 +10,16 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from numbers import Integral
 from typing import Any
+from weakref import WeakSet
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from ckptmgr._compat import fabric, torchdata
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
@@ -29,6 +36,12 @@ logger = logging.getLogger(__name__)
 #: The field of a loader node with what only the same kind of prepared loader can take.
 PREPARED = "prepared"
 _USE_STATEFUL = "Use torchdata.stateful_dataloader.StatefulDataLoader, which takes its arguments."
+LOSES_ORDER = (
+    "its sampler keeps no state, so a resume within an epoch shuffles the rest of it anew, and "
+    "repeats some samples. Use shuffle=True or a sampler with a state_dict, or save between epochs."
+)
+_DRAWING = [cls.__iter__ for cls in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)]
+_WARNED_OF: WeakSet[Any] = WeakSet()
 
 
 @register
@@ -46,8 +59,11 @@ class LoaderHandler(StateDictHandler):
         generators = _generators(value)
         epochs = {name: int(part.epoch) for name, part in _epoch_keepers(value).items()}
         started = _has_started(value)
-        if started:
+        if started and not _draws_without_state(value):
             generators.pop("sampler", None)
+        if loses_order(value) and value not in _WARNED_OF:
+            _WARNED_OF.add(value)
+            logger.warning("%r is saved, but %s", path, LOSES_ORDER)
         node = encoder.node(as_caller(self.state_dict, value), path)
         return ["loader", node, started, encoder.entries(generators | epochs, path)]
 
@@ -98,6 +114,8 @@ class LoaderHandler(StateDictHandler):
         def load(value: Any) -> None:
             with around():
                 _load(live, started, epochs, value)
+            if loses_order(live):
+                logger.warning("%r is resumed, but %s", path, LOSES_ORDER)
 
         plan.after(plan.value(state, path), partial(as_caller, load))
         for name, generator in _generators(live).items():
@@ -140,6 +158,25 @@ def _has_started(loader: Any) -> bool:
 def sampler_of(loader: Any) -> Any:
     """The sampler of single indices."""
     return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
+def loses_order(loader: Any) -> bool:
+    """Whether the loader is within an epoch whose order its state does not hold."""
+    if not _draws_without_state(loader) or torchdata.iterator(loader) is None:
+        return False
+    return not torchdata.is_finished(loader) and 0 < torchdata.batches_given(loader) < len(loader)
+
+
+def _draws_without_state(loader: Any) -> bool:
+    sampler, is_hidden = torchdata.index_sampler(loader), False
+    while isinstance(sampler, BatchSampler) and not hasattr(sampler, "state_dict"):
+        # Unlike torchdata's, torch's own does not ask the sampler within it for its state.
+        is_hidden |= type(sampler).__iter__ is BatchSampler.__iter__
+        sampler = getattr(sampler, "sampler", None)
+    if is_hidden:
+        return hasattr(sampler, "generator")
+    is_drawing = getattr(type(sampler), "__iter__", None) in _DRAWING
+    return is_drawing and not hasattr(sampler, "state_dict")
 
 
 def _epoch_keepers(loader: Any) -> dict[str, Any]:

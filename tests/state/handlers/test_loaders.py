@@ -3,11 +3,16 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DistributedSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
-from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
+from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
 
-from ckptmgr import PerRank, RNGState
+from ckptmgr import CheckpointManager, PerRank, RNGState
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(worker processes|multi-threaded|set_vital)")
 
@@ -103,3 +108,37 @@ def test_a_save_right_after_a_resume_holds_the_same_position(manager, sampler, p
     unbroken = run(0, save_at(place), sampler=sampler)
     assert run(1, save_at("start"), manager.resume, sampler=sampler) == unbroken
     assert run(2, save_at(None), manager.resume, sampler=sampler) == unbroken
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda own: {"sampler": WeightedRandomSampler([1] * 20, 20, generator=own)},
+        lambda own: {"sampler": SubsetRandomSampler(range(20), own), "batch_size": 2},
+        lambda own: {
+            "batch_sampler": BatchSampler(RandomSampler(range(20), generator=own), 2, True)
+        },
+    ],
+    ids=["weighted", "subset", "hidden"],
+)
+def test_a_sampler_without_a_state_is_exact_between_epochs_and_warns_within_one(
+    memory_store, caplog, options
+):
+    def build():
+        return StatefulDataLoader(range(20), **options(torch.Generator().manual_seed(0)))
+
+    def epoch(loader):
+        return [batch.tolist() for batch in loader]
+
+    with CheckpointManager(memory_store.url) as manager:
+        loader = build()
+        assert epoch(loader) != epoch(loader)
+        manager.save({"loader": loader})
+        manager.resume({"loader": (resumed := build())})
+        assert epoch(resumed) == epoch(loader)
+        assert "keeps no state" not in caplog.text
+        next(iter(loader))
+        manager.save({"loader": loader})
+        manager.save({"loader": loader})
+        manager.resume({"loader": build()})
+    assert caplog.text.count("its sampler keeps no state") == 2

@@ -236,3 +236,12 @@ def test_models_optimizers_and_schedulers_resume_wrapped_or_bare(tmp_path):
         manager.save(objs)
         manager.resume(objs := training(resumed, 1))
         assert_same(train(objs, 3), expected)
+
+
+def test_fabrics_loader_is_refused_within_an_epoch_whose_order_is_lost(tmp_path):
+    from lightning.fabric import Fabric
+
+    weighted = StatefulDataLoader(Noisy(), 2, sampler=WeightedRandomSampler([1] * 10, 8))
+    next(iter(loader := Fabric(accelerator="cpu").setup_dataloaders(weighted)))
+    with pytest.raises(UnsupportedTypeError, match="save between epochs"):
+        CheckpointManager(tmp_path).save({"loader": loader})

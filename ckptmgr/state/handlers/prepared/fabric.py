@@ -9,7 +9,13 @@ from ckptmgr._compat import fabric, torchdata
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import tree
 from ckptmgr.state.handlers.base import Encoder, Node, RestorePlan, register
-from ckptmgr.state.handlers.loaders import PREPARED, LoaderHandler, sampler_of
+from ckptmgr.state.handlers.loaders import (
+    LOSES_ORDER,
+    PREPARED,
+    LoaderHandler,
+    loses_order,
+    sampler_of,
+)
 from ckptmgr.state.load.deferred import now
 
 _KIND = "fabric"
@@ -29,6 +35,8 @@ class FabricLoaderHandler(LoaderHandler):
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
         base = fabric.base_loader(value)
+        if loses_order(base):
+            raise UnsupportedTypeError(f"Cannot save {path!r}: {LOSES_ORDER}")
         is_within = torchdata.iterator(base) is not None and not torchdata.is_finished(base)
         # The loop that takes up this epoch after a resume must not count as another.
         is_counted = is_within and not torchdata.has_unused_iterator(base)
