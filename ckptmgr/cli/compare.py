@@ -116,7 +116,8 @@ class Comparison:
             return []
         saved, layout = self._saved[side], []
         entry = saved.tensor(tensor.name, tensor.rank)
-        for record, piece, _ in saved.locate(tensor.name, tensor.rank, entry, whole(tensor.shape)):
+        for stored, piece, _ in saved.locate(tensor.name, tensor.rank, entry, whole(tensor.shape)):
+            record = stored.plain
             first, within = divmod(piece.start, record.block)
             stop = -(-(piece.start + math.prod(piece.shape) * tensor.itemsize) // record.block)
             sums = record.sums[first * DIGEST_SIZE : stop * DIGEST_SIZE]

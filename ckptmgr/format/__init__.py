@@ -8,6 +8,7 @@
 - `tree`: the grammar of the typed trees in an index.
 - `engines`: where the tree of a DeepSpeed engine has its weights.
 - `files`: a file's size and block checksums.
+- `frames`: the layout of a compressed shard.
 - `shard`: the names and safetensors headers of shard files.
 - `safetensors_header`: reads and checks the header of another tool's safetensors file.
 - `boxes`: the geometry of a tensor's parts.

@@ -7,7 +7,10 @@ from ckptmgr.errors import UnsupportedFormatError
 
 @dataclass(frozen=True, kw_only=True)
 class Feature:
-    """A checkpoint requires this feature if it holds any of these tags or dtypes."""
+    """A checkpoint requires this feature if it holds any of these tags or dtypes.
+
+    One with neither is about how files are stored, and `features_of` looks for it by its name.
+    """
 
     tags: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
@@ -28,6 +31,7 @@ FEATURES: dict[str, Feature] = {
     "tensor_subclasses": Feature(tags=("subclass", "subclass_shards")),
     "torch_version": Feature(tags=("torch_version",)),
     "trainable": Feature(tags=("trainable",)),
+    "zstd": Feature(),
 }
 
 

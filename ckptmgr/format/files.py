@@ -8,6 +8,7 @@ import msgspec
 from xxhash import xxh3_128, xxh3_128_digest
 
 from ckptmgr.errors import CorruptCheckpointError
+from ckptmgr.format.frames import Frames, frames_problem
 
 Buffer = bytes | bytearray | memoryview
 
@@ -22,12 +23,27 @@ MAX_NAME = 1024
 
 
 class FileRecord(msgspec.Struct, frozen=True, gc=False):
-    """`sums` joins the XXH3-128 digest of each `block` bytes; the last block may be short."""
+    """`sums` joins the XXH3-128 digest of each `block` bytes; the last block may be short.
+
+    These describe the stored bytes, also of a compressed shard. Only such a one has `frames`.
+    """
 
     name: str
     size: int
     sums: bytes
     block: int = BLOCK
+    frames: Frames | msgspec.UnsetType = msgspec.UNSET
+
+    @property
+    def is_compressed(self) -> bool:
+        return isinstance(self.frames, Frames)
+
+    @property
+    def plain(self) -> "FileRecord":
+        """The record of the bytes before any compression, in which the pieces lie."""
+        if isinstance(frames := self.frames, Frames):
+            return FileRecord(self.name, frames.size, frames.sums, frames.block)
+        return self
 
 
 def block_sums(data: Buffer, block: int = BLOCK) -> bytes:
@@ -113,5 +129,8 @@ def check_record(record: FileRecord, where: str) -> None:
         record.size < 0 or len(record.sums) != -(-record.size // block) * DIGEST_SIZE
     ):
         problem = f"its size {record.size} does not fit the number of its checksums"
+    if not problem and isinstance(record.frames, Frames):
+        check_record(record.plain, where)
+        problem = frames_problem(record.frames, record.size)
     if problem:
         raise CorruptCheckpointError(f"{where} has a bad file {record.name[:200]!r}: {problem}")

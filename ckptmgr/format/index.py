@@ -136,7 +136,7 @@ def _check_section(section: Section, index: Index, path: str) -> None:
         _check_name(record, path)
     if len({record.name for record in section.files}) != len(section.files):
         raise _bad(path, "it lists a file twice")
-    sizes = [record.size for record in section.files]
+    sizes = [record.plain.size for record in section.files]
     stored = sum(
         _check_tensor(name, entry, sizes, section is index.shared, path)
         for name, entry in section.tensors.items()
@@ -147,7 +147,7 @@ def _check_section(section: Section, index: Index, path: str) -> None:
         if index.shared.tensors[name].tiling is None:
             raise _bad(path, f"a rank has pieces of tensor {name!r}, which has no tiling")
         stored += _check_pieces(name, index.shared.tensors[name], pieces, sizes, path)
-    # With this, no tensor can ask for more memory than the files have bytes.
+    # With this, no tensor can ask for more memory than the files hold.
     if stored > sum(sizes):
         raise _bad(path, "its pieces have more bytes than its files")
 

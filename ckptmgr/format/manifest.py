@@ -45,6 +45,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     saw_nan: bool = False
     #: The id of the save whose files a rollback has committed again.
     rollback_of: str | None = None
+    #: By how much `nbytes` would be larger if no shard were compressed.
+    bytes_saved_by_compression: Annotated[int, msgspec.Meta(ge=0, le=1 << 62)] = 0
 
 
 class _Version(msgspec.Struct):

@@ -10,6 +10,8 @@ from xxhash import xxh3_64_hexdigest
 from ckptmgr.format.boxes import Shape
 from ckptmgr.format.dtypes import DTYPES
 
+#: A compressed shard has another suffix, since no reader of safetensors could open it.
+PLAIN_SUFFIX, COMPRESSED_SUFFIX = ".safetensors", ".zshard"
 _PLAIN_NAME = re.compile(r"[a-z0-9_][a-z0-9_-]{0,63}")
 
 
@@ -19,7 +21,7 @@ class _Entry(msgspec.Struct, gc=False):
     data_offsets: tuple[int, int]
 
 
-def shard_name(owner: str, rank: int, number: int) -> str:
+def shard_name(owner: str, rank: int, number: int, compressed: bool = False) -> str:
     """The name of a rank's shard of the object `owner`.
 
     A name that some store would alter, or confuse with another, gets a hash as a suffix.
@@ -27,7 +29,8 @@ def shard_name(owner: str, rank: int, number: int) -> str:
     if not _PLAIN_NAME.fullmatch(owner):
         digest = xxh3_64_hexdigest(owner.encode(errors="surrogatepass"))
         owner = f"{re.sub(r'[^A-Za-z0-9_]', '_', owner)[:48]}-{digest}"
-    return f"{owner}{f'.rank{rank}' if rank else ''}.{number:05d}.safetensors"
+    suffix = COMPRESSED_SUFFIX if compressed else PLAIN_SUFFIX
+    return f"{owner}{f'.rank{rank}' if rank else ''}.{number:05d}{suffix}"
 
 
 def piece_label(key: str, offset: Shape, shape: Shape) -> str:

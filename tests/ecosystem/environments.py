@@ -51,6 +51,7 @@ CORE = (
     "tests/distributed/test_lifetimes.py",
     "tests/format",
     "tests/pipeline/save/test_async.py",
+    "tests/pipeline/test_codec.py",
     "tests/samples",
     "tests/state",
     "tests/storage/backends/test_conformance.py",

@@ -15,9 +15,11 @@ from ckptmgr.format.boxes import Box, Shape, byte_ranges, slices, whole
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import BLOCK, FileRecord
 from ckptmgr.format.index import Piece, TensorEntry
+from ckptmgr.pipeline.load.decompressing import Decompressor
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.pipeline.memory import TORCH_DTYPES, address, copy_in, devices_of, move
 from ckptmgr.state.records import Target
+from ckptmgr.storage.io.requests import ReadRequests
 from ckptmgr_aio.buffers import address_of
 from ckptmgr_aio.device import DeviceCopier, wait_for_pinned
 
@@ -68,19 +70,22 @@ class ReadPlan:
             name: list(accumulate([m.stop for m in moves], max))
             for name, moves in self._moves.items()
         }
+        plain = [(self._records[name], list(_ranges(moves))) for name, moves in self._moves.items()]
+        self._decompressor = Decompressor(plain, saved.path)
 
-    def wanted(self) -> list[tuple[FileRecord, list[tuple[int, int]]]]:
-        """The ranges to read of each file."""
-        return [(self._records[name], list(_ranges(moves))) for name, moves in self._moves.items()]
+    def wanted(self) -> ReadRequests:
+        """The ranges to read of each file, as it is stored."""
+        return self._decompressor.stored
 
     def run(self) -> None:
-        """Read, verify and copy."""
+        """Read, verify, decompress and copy."""
         blocks = [block for target in self._targets for _, block in target.blocks]
         wait_for_pinned(blocks)
         copier = DeviceCopier(devices_of(blocks))
         try:
-            with copier.uploads(sum(record.size for record in self._records.values())) as upload:
-                self._saved.reader.read(self.wanted(), partial(self._take, upload))
+            with copier.uploads(sum(r.plain.size for r in self._records.values())) as upload:
+                take = partial(self._decompressor.take, partial(self._take, upload))
+                self._saved.reader.read(self.wanted(), take)
         finally:
             # Copies by address bypass autograd, which must still learn that the values changed.
             live = [block for t in self._targets if t.is_live for _, block in t.blocks]

@@ -11,6 +11,7 @@ import msgspec
 from ckptmgr.format.boxes import Box, Shape, cut_box
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import BLOCK, LARGE_BLOCK
+from ckptmgr.format.frames import widths_for
 from ckptmgr.format.shard import encode_header, piece_label, shard_name
 
 # Keeps a header far below the size that safetensors readers accept.
@@ -49,7 +50,8 @@ The last two keep what seldom changes apart from the rest, so that its shards ca
 class Shard:
     """One file: its header, then each item's bytes, from `bounds[i]` to `bounds[i + 1]`.
 
-    `block` is the bytes that each of its checksums covers.
+    `block` is the bytes that each of its checksums covers. If it is to be compressed, `widths` has
+    the element size for each of its frames.
     """
 
     name: str
@@ -58,6 +60,7 @@ class Shard:
     items: Sequence[WriteItem]
     bounds: Sequence[int]
     block: int
+    widths: bytes = b""
 
     @property
     def size(self) -> int:
@@ -65,7 +68,11 @@ class Shard:
 
 
 def pack(
-    kinds: dict[ShardGroup, list[WriteItem]], rank: int, shard_size: int, numbers: Counter[str]
+    kinds: dict[ShardGroup, list[WriteItem]],
+    rank: int,
+    shard_size: int,
+    numbers: Counter[str],
+    compress: bool = False,
 ) -> list[Shard]:
     """Shards with at most `shard_size` bytes of data each. `numbers` counts each owner's shards."""
     shards = []
@@ -76,11 +83,11 @@ def pack(
             header, bounds = encode_header(
                 [(_label(item, owner), item.dtype, item.box[1]) for item in batch]
             )
-            name = shard_name(owner, rank, numbers[owner])
+            name = shard_name(owner, rank, numbers[owner], compress)
             numbers[owner] += 1
-            shards.append(
-                Shard(name, scope, header, batch, bounds, _block(batch, tensors, bounds[-1]))
-            )
+            block = _block(batch, tensors, bounds[-1])
+            widths = widths_for([item.dtype for item in batch], bounds) if compress else b""
+            shards.append(Shard(name, scope, header, batch, bounds, block, widths))
     return shards
 
 

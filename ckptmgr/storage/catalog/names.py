@@ -19,7 +19,8 @@ REMOVE = "remove"
 UNCONFIRMED = "unconfirmed"
 
 _MAX_PREFIX = 200
-_DATA = re.compile(r"index(\.\d+)?\.json|[^/]*\.\d{5,}\.safetensors|files(/.*)?", re.DOTALL)
+_SHARD = re.compile(r"[^/]*\.\d{5,}\.(safetensors|zshard)", re.DOTALL)
+_DATA = re.compile(rf"index(\.\d+)?\.json|{_SHARD.pattern}|files(/.*)?", re.DOTALL)
 _SCRATCH = re.compile(r"\.[0-9a-f]{16}\.part")
 
 
@@ -117,5 +118,5 @@ class RunLayout:
 
 def _looks_like_checkpoint(names: Collection[str]) -> bool:
     # One such name may be the user's own file. Two of the three also match a damaged checkpoint.
-    shards = any(name.endswith(".safetensors") and is_data(name) for name in names)
+    shards = any(map(_SHARD.fullmatch, names))
     return bool(manifest_among(names)) + ("index.json" in names) + shards >= 2

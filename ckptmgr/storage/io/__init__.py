@@ -6,6 +6,7 @@
 Writing:
 
 - `sources`: the files of a save before they are stored, and their checksums.
+- `compressing`: makes the stored bytes of a shard that is to be compressed.
 - `reuse`: finds the files that the previous checkpoint already holds, and those due a check.
 - `writer`: what all destinations share, and the local disk.
 - `uploader`: a remote store, and the cache beside it.

@@ -37,8 +37,9 @@ def whole_blocks(nbytes: int) -> int:
 class IOResources(ForkSafe):
     """The threads and the memory of one Transfer. Each is made when it is first used.
 
-    To rule out deadlock, a job borrows from the budgets in this order only: `uploads`, `downloads`,
-    `chunks`. It may also wait for the `cache_writers`, which borrow nothing.
+    To rule out deadlock, a job borrows from the budgets in this order only: `compressed`, `coders`,
+    `uploads`, `downloads`, `chunks`. It may also wait for the `cache_writers`, which borrow
+    nothing.
     """
 
     def __init__(self, config: CheckpointConfig) -> None:
@@ -49,6 +50,8 @@ class IOResources(ForkSafe):
         in_flight = config.aio.queue_depth * config.aio.intra_op_parallelism
         self.depth = max(min(in_flight, self._local // self.chunk, 64), 1)
         self.cores = min(os.cpu_count() or 1, 8)
+        #: The plain bytes that are compressed at once. That takes three times as much memory.
+        self.coding_step = whole_blocks(min(2 * MIB, config.memory_budget // 16))
         # An upper bound only: each operation has its own limit, and threads start on demand.
         most = config.max_requests + 2 * config.writer.io_multiplier + self.depth + self.cores
         self.pool = Pool(4 * most, "ckptmgr-transfer")
@@ -68,7 +71,11 @@ class IOResources(ForkSafe):
 
     def renew_budgets(self) -> None:
         """Forget all loans and idle buffers. Loans that are out go back to their old budget."""
-        self.uploads = Budget(self.config.memory_budget)
+        total = self.config.memory_budget
+        # A shard for each request, and scratch for each core, which also bounds the busy threads.
+        self.compressed = Budget(total // 3)
+        self.coders = Budget(min(self.cores * 3 * self.coding_step, total // 4))
+        self.uploads = Budget(total)
         self.downloads = Budget(self.config.memory_budget - self._local)
         self.chunks = Budget(self.depth * capacity_for(self.chunk + SLACK))
 

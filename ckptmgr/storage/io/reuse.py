@@ -1,6 +1,6 @@
 """Incremental saves: which files does the previous checkpoint hold, and which are due a check?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,6 +9,7 @@ import msgspec
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.format.files import DIGEST_SIZE, FileRecord, block_sums
 from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.io.compressing import CompressedSource
 from ckptmgr.storage.io.resources import IOResources, whole_blocks
 from ckptmgr.storage.io.sources import Source, StoredSource, bytes_of, steps
 from ckptmgr_aio.cancel import check_cancelled
@@ -91,10 +92,21 @@ def find_reusable(
 ) -> dict[str, FileRecord]:
     """Map the name of each unchanged source to the record of the equal file in `previous`.
 
-    Two sample blocks are compared first, so a source that has changed throughout costs little.
+    A shard that is to be compressed is compared as it is, with what compressed files were before.
     """
+    stored = {record.plain: record for record in previous.files if record.is_compressed}
+    compressed = _equal(resources, [s for s in sources if isinstance(s, CompressedSource)], stored)
+    others = [source for source in sources if not isinstance(source, CompressedSource)]
+    found = _equal(resources, others, previous.files)
+    return found | {name: stored[plain] for name, plain in compressed.items()}
+
+
+def _equal(
+    resources: IOResources, sources: Sequence[Source], candidates: Iterable[FileRecord]
+) -> dict[str, FileRecord]:
+    """Two sample blocks are compared first, so a source that changed throughout costs little."""
     by_sample: dict[tuple[int, int, bytes], list[FileRecord]] = {}
-    for record in previous.files:
+    for record in candidates:
         if record.size:
             starts = _samples(record.size, record.block)
             sample = b"".join(_sums(record, at, at + 1) for at in starts)

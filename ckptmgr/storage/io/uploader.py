@@ -13,6 +13,7 @@ from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error, restart_if_dropped
 from ckptmgr.storage.cache.entry import CachedFiles
+from ckptmgr.storage.io.compressing import CompressedSource
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.resources import DRIVER_COPIES, IOResources, whole_blocks
 from ckptmgr.storage.io.reuse import Previous
@@ -91,6 +92,8 @@ class Uploader(FileWriter):
         cached = self._cached
         if not cached or cached.link(source.name, previous.id, old.name, old.size):
             return
+        if isinstance(source, CompressedSource):
+            return  # It has only the plain bytes. A resume fetches the stored ones.
         with self.resources.uploads.take(self.buffer_for(source)) as buffer:
             for start, stop in steps(0, source.size, self.step):
                 check_cancelled()

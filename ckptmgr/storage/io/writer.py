@@ -18,6 +18,7 @@ from ckptmgr.format.files import FileRecord, check_range, spans
 from ckptmgr.format.manifest import MANIFEST
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error
+from ckptmgr.storage.io.compressing import CompressedSource, compressed
 from ckptmgr.storage.io.fetcher import is_still_there
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.resources import SLACK, IOResources, whole_blocks
@@ -30,7 +31,7 @@ from ckptmgr.storage.io.reuse import (
     reverify_every,
     still_trusted,
 )
-from ckptmgr.storage.io.sources import Digests, Source, bytes_of, steps
+from ckptmgr.storage.io.sources import Digests, Source, StoredSource, bytes_of, steps
 from ckptmgr_aio.cancel import check_cancelled
 from ckptmgr_aio.system import sync, sync_folder
 
@@ -59,7 +60,10 @@ class FileWriter:
 
     def write(self, sources: Sequence[Source], reuse: Reuse) -> list[FileRecord]:
         """Store `sources`, taking from the previous checkpoint those that it holds already."""
-        previous, run = reuse.previous, partial(self.resources.run, limit=self.limit)
+        limit = self.limit
+        if any(isinstance(source, CompressedSource) for source in sources):
+            limit = max(limit, self.resources.cores + 1)  # Each core compresses, and one writes.
+        previous, run = reuse.previous, partial(self.resources.run, limit=limit)
         wanted, trusted = self._plan(sources, previous) if previous else ({}, {})
         copied: dict[str, FileRecord] = {}
         records: dict[str, FileRecord] = {}
@@ -80,7 +84,10 @@ class FileWriter:
                 records[source.name] = kept or self._write_anew(source, reuse)
 
             run([partial(keep_or_store, source) for source in sources if source.name in copied])
-        return [records[source.name] for source in sources]
+        # A load's share of the budget does not leave room for these.
+        self.resources.compressed.trim(0)
+        self.resources.coders.trim(0)
+        return [_with_frames_of(source, records[source.name]) for source in sources]
 
     def store(self, source: Source, digests: Digests) -> None:
         """Store one file, and add all its bytes to `digests`."""
@@ -137,6 +144,11 @@ class FileWriter:
         return view
 
     def _write_anew(self, source: Source, reuse: Reuse) -> FileRecord:
+        if isinstance(source, CompressedSource):
+            with compressed(self.resources, source) as (stored, frames):
+                record = self._write_anew(stored, reuse)
+            self.progress.advance(source.size - record.size)
+            return msgspec.structs.replace(record, frames=frames)
         if not source.size:
             # No step reads an empty file, so let its source check that it is still empty.
             source.fill(memoryview(bytearray()), 0)
@@ -165,7 +177,7 @@ class FileWriter:
             return None
         reuse.checks[source.name] = Check(reuse.save if check is None else check.save, stamp)
         self.reused(source, previous, old)
-        self.progress.count("reused", source.size)
+        self.progress.count("reused", old.size)
         self.progress.advance(source.size)
         return msgspec.structs.replace(old, name=source.name)
 
@@ -219,6 +231,14 @@ class FileWriter:
         log.info("Writing %s anew, because its earlier version cannot be reused: %s", url, why)
         # It may be a link, and a write through it would change the previous checkpoint.
         self.backend.remove(self.path(name))
+
+
+def _with_frames_of(source: Source, record: FileRecord) -> FileRecord:
+    """A copy is compressed as its source is. Any other file is not, whatever file it equals."""
+    if isinstance(source, CompressedSource):
+        return record
+    frames = source.record.frames if isinstance(source, StoredSource) else msgspec.UNSET
+    return msgspec.structs.replace(record, frames=frames)
 
 
 class DiskWriter(FileWriter):
