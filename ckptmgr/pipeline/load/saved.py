@@ -96,7 +96,8 @@ class SavedCheckpoint:
 
     def _check_size(self, name: str, rank: int | None, entry: TensorEntry, nbytes: int) -> None:
         """Memory is about to be sized by this entry, so the store must really have its bytes."""
-        if nbytes > self.reader.manifest.nbytes:
+        manifest = self.reader.manifest
+        if nbytes > manifest.nbytes + manifest.bytes_saved_by_compression:
             raise self._malformed(f"the tensor {name!r} is larger than the whole checkpoint")
         # Among several ranks, each allocates its own part alone and opens few sections.
         if self._alone or entry.tiling is None:
