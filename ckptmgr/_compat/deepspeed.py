@@ -82,6 +82,12 @@ def is_engine(value: Any) -> bool:
     return cls is not None and isinstance(value, cls)
 
 
+def engines_among(values: Iterable[Any]) -> list[Any]:
+    """By type alone, since `isinstance` may run the code of a lazy proxy."""
+    cls = getattr(sys.modules.get("deepspeed"), "DeepSpeedEngine", None)
+    return [value for value in values if issubclass(type(value), cls)] if cls else []
+
+
 def is_zero_optimizer(value: Any) -> bool:
     cls = getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "ZeROOptimizer", None)
     return cls is not None and isinstance(value, cls)
@@ -149,6 +155,19 @@ def masters(engine: Any) -> list[Master]:
         return list(_LAYOUTS[type(engine.optimizer).__name__](engine.optimizer))
     groups = [group["params"] for group in engine.optimizer.param_groups]
     return list(_whole(groups, groups))
+
+
+def weights_and_copies(engine: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Flat views of the elements that this rank steps: in the module, and in the optimizer."""
+    for master in masters(engine) if _is_wrapped(engine) else ():
+        for parameter, start, within in master.pieces:
+            copy = master.tensor.detach().reshape(-1)[within]
+            own, at = partition(parameter) if has_partition(parameter) else (parameter, 0)
+            weight = own.detach().reshape(-1)[start - at :][: len(copy)]
+            # Padding is left out, and so is what was offloaded to a disk.
+            count = min(prod(full_shape(parameter)) - start, len(copy), len(weight))
+            if count > 0:
+                yield weight[:count], copy[:count]
 
 
 def _whole(copies: Any, groups: Any) -> Iterator[Master]:

@@ -35,6 +35,8 @@ class LocalTensor:
     frozen: bool = False
     #: DDP ignores it, or its parameter: if ranks differ, each saves its own.
     may_differ: bool = False
+    #: For the optimizer state of such a parameter, that parameter's name. Empty if it has none.
+    state_of: str | None = None
     #: For a rank's own part of a distributed tensor, which part it is.
     placement: str | None = None
     #: A module's parameter, although `live` is a detached or an inner tensor of it.
@@ -63,6 +65,8 @@ class Captured:
     tensors: list[LocalTensor] = field(default_factory=list)
     files: list[LocalFile] = field(default_factory=list)
     optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    #: The ids of the DeepSpeed engines that were saved as such.
+    engines: set[int] = field(default_factory=set)
     is_list: bool = False
 
 

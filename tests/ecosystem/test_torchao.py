@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
 from torchao import optim, quantization
 from torchao.float8 import (
     Float8LinearConfig,
@@ -15,7 +16,7 @@ from torchao.float8 import (
 )
 
 import ckptmgr
-from ckptmgr import CheckpointManager, StateMismatchError
+from ckptmgr import CheckpointManager, PerRank, StateMismatchError
 from tests.support.processes import run_ranks
 from tests.support.resuming import assert_exact_resumes, mlp, train
 
@@ -151,6 +152,36 @@ def test_low_bit_state_reshards_where_its_blocks_allow(tmp_path):
         whole = [loaded[at]["exp_avg_sq"].dequantize() for at in (0, 2)]
         found, expected = [new, filled, moments(objs), whole], [saved[name]] * 2 + [later] * 2
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def in_per_rank(rank, folder, resumes):
+    def build(rows, dim=0):
+        model = torch.nn.Linear(64, rows, bias=False)
+        fully_shard(model, shard_placement_fn=lambda parameter: Shard(dim))
+        return {"model": model, "optimizer": optim.AdamW8bit(model.parameters())}
+
+    def per_rank(objs):
+        return objs | {"optimizer": PerRank(objs["optimizer"]), "rng": ckptmgr.RNGState()}
+
+    torch.manual_seed(int(resumes))
+    uneven = build(129)  # only a shard of 64 rows is a whole number of blocks
+    if resumes:
+        with pytest.raises(StateMismatchError, match=r"Shard\(1\).*PerRank saved.*Shard\(0\)"):
+            CheckpointManager(folder / "even").resume(per_rank(build(128, dim=1)))
+        CheckpointManager(folder / "uneven").resume(per_rank(uneven))
+    else:
+        train(even := build(128), 1)
+        CheckpointManager(folder / "even").save(per_rank(even))
+        train(uneven, 2)
+        with pytest.raises(StateMismatchError, match="PerRank"):
+            CheckpointManager(folder / "uneven").save(uneven)
+        CheckpointManager(folder / "uneven").save(per_rank(uneven))
+    return train(uneven, 3)
+
+
+def test_state_that_only_some_ranks_quantize_resumes_in_per_rank_on_its_own_layout(tmp_path):
+    unbroken = run_ranks(2, in_per_rank, tmp_path, False)
+    assert run_ranks(2, in_per_rank, tmp_path, True) == unbroken
 
 
 def test_float8_weights_are_plain_weights_in_a_checkpoint(tmp_path):

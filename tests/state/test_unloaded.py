@@ -1,5 +1,9 @@
 """What a strict resume makes of the tensors that a wrapper or a plain state dict has in excess."""
 
+import copy
+from dataclasses import dataclass
+from typing import Any
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +12,7 @@ from ckptmgr import PerRank, StateMismatchError, UnsupportedTypeError
 from tests.state.compare import assert_same
 from tests.state.handlers.test_state_dicts import Holder
 from tests.state.memory import Memory
-from tests.support.wrappers import CachingWrapper, CopyingWrapper, Wrapper, layers
+from tests.support.wrappers import AppState, CachingWrapper, CopyingWrapper, Wrapper, layers
 
 
 class Merging(Wrapper):
@@ -19,6 +23,23 @@ class Merging(Wrapper):
 
 def per_rank(model):
     return PerRank(Wrapper(model))
+
+
+@dataclass
+class Fields:
+    weights: Any
+
+
+def in_a_dataclass(model):
+    return Fields(model.state_dict())
+
+
+class GivingFields(Wrapper):
+    def state_dict(self):
+        return in_a_dataclass(self.model)
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state.weights)
 
 
 WRAPS = [Wrapper, CachingWrapper, CopyingWrapper, Merging, per_rank, nn.Module.state_dict]
@@ -116,3 +137,103 @@ def test_where_no_object_matches_nothing_is_said_to_be_loaded(caplog):
     assert "strict=False" not in str(raised.value)
     saved.resume({"model": layers("a")}, strict=False)
     assert "nothing was loaded" in caplog.text
+
+
+class Prefixing(Wrapper):
+    def state_dict(self):
+        return {f"net.{key}": value.clone() for key, value in self.model.state_dict().items()}
+
+
+class WithACritic(Wrapper):
+    """Gives copies of two modules that have the same keys."""
+
+    def __init__(self, model):
+        self.model, self.critic = model, layers("abc", seed=7)
+
+    def state_dict(self):
+        return copy.deepcopy([self.model.state_dict(), self.critic.state_dict()])
+
+
+@pytest.mark.parametrize("wrap", [in_a_dataclass, GivingFields, Prefixing, WithACritic])
+def test_new_layers_are_found_in_other_forms_of_state(wrap):
+    fresh = layers("abc", 1)
+    with pytest.raises(StateMismatchError, match=r"c\.weight'.*Nothing was changed"):
+        Memory({"m": wrap(layers("ab"))}).resume({"m": wrap(fresh)})
+
+
+class InPlace(Wrapper):
+    """Counts on the checkpointer to fill its tensors, as DCP does."""
+
+    def load_state_dict(self, state):
+        pass
+
+
+@pytest.mark.parametrize("wrap", [InPlace, in_a_dataclass])
+@pytest.mark.parametrize("make", [lambda: layers("a").bfloat16(), lambda: layers("a", width=5)])
+def test_a_parameter_that_is_neither_filled_nor_loaded_raises(wrap, make):
+    saved, fresh = Memory({"m": wrap(layers("a", 1))}), make()
+    with pytest.raises(StateMismatchError, match=r"not loaded.*a\.weight'"):
+        saved.resume({"m": wrap(fresh)})
+
+
+def test_a_wrapper_may_cast_its_parameters_and_grow_its_other_tensors(caplog):
+    def grown(size):
+        return Holder(replay=torch.ones(size), points=nn.Parameter(torch.ones(size)))
+
+    fresh = {"m": Wrapper(layers("a", 1).double()), "h": grown(1)}
+    Memory({"m": Wrapper(layers("a")), "h": grown(9)}).resume(fresh)
+    assert len(fresh["h"].state["points"]) == 9
+    assert torch.equal(fresh["m"].model["a"].weight, layers("a")["a"].weight.double())
+    assert not caplog.text
+
+
+class Optional(InPlace):
+    def state_dict(self):
+        return {"ema": self.model and self.model.state_dict()}
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda model: {"ema": model and model.state_dict()},
+        lambda model: {"ema": model and model["a"].weight},
+        lambda model: list(model.parameters()) if model else [],
+        lambda model: [model.state_dict()] if model else [],
+        lambda model: model and model.state_dict(),
+        Optional,
+    ],
+)
+def test_parameters_in_whose_place_nothing_was_saved_raise(form, caplog):
+    model = layers("a")
+    with pytest.raises(StateMismatchError, match="not loaded"):
+        Memory({"x": form(None)}).resume({"x": form(model)})
+    # Beside its module it is only an alias, as the best weights so far are at the start.
+    Memory({"x": form(None), "m": model}).resume({"x": form(model), "m": model})
+    assert not caplog.text
+
+
+def test_parameters_that_a_wrappers_optimizer_no_longer_trains_point_to_add_param_group():
+    def build(names, trained):
+        model = layers(names)
+        parameters = [each for name in trained for each in model[name].parameters()]
+        return {"app": AppState(model, torch.optim.SGD(parameters))}
+
+    saved = Memory(build("ab", "ab"))
+    with pytest.raises(StateMismatchError, match=r"'b\.weight'.*add_param_group"):
+        saved.resume(build("ab", "a"))
+    saved.resume(build("ab", "ab"))
+
+
+def test_a_new_field_of_a_dataclass_keeps_its_object():
+    @dataclass
+    class State:
+        step: int
+        optimizer: Any = None
+
+    old, optimizer = State(5), torch.optim.SGD(layers("a").parameters())
+    del old.optimizer, State.optimizer
+    saved, live = Memory({"s": old}), State(0, optimizer)
+    with pytest.raises(StateMismatchError, match="no object 's/optimizer'"):
+        saved.resume({"s": live})
+    saved.resume({"s": live}, strict=False)
+    assert (live.step, live.optimizer) == (5, optimizer)

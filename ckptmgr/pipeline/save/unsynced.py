@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from xxhash import xxh3_128
@@ -13,7 +14,7 @@ from ckptmgr.pipeline.save.fingerprint import DIGEST_SIZE, tensor_digests
 from ckptmgr.state.records import Captured, LocalTensor
 
 _CHUNK = 16 << 20
-_Digests = dict[str, tuple[str, tuple[int, ...], bytes]]
+_Digests = dict[str, tuple[str, tuple[int, ...], bytes, str | None]]
 
 
 def separate_unsynced(collective: Collective, captured: Captured, trees: dict[str, Node]) -> None:
@@ -23,7 +24,7 @@ def separate_unsynced(collective: Collective, captured: Captured, trees: dict[st
     digests = [samples[at : at + DIGEST_SIZE] for at in range(0, len(samples), DIGEST_SIZE)]
     differing, alike = _compare(collective, tensors, digests)
     # Samples miss the few rows in which two embedding tables differ.
-    tensors = [tensor for tensor in tensors if tensor.name in alike]
+    tensors = [replace(tensor, state_of=None) for tensor in tensors if tensor.name in alike]
     differing |= _compare(collective, tensors, list(map(_whole_digest, tensors)))[0]
     for tensor in captured.tensors:
         if tensor.name in differing and not tensor.per_rank:
@@ -37,14 +38,22 @@ def separate_unsynced(collective: Collective, captured: Captured, trees: dict[st
 def _compare(
     collective: Collective, tensors: Sequence[LocalTensor], digests: Sequence[bytes]
 ) -> tuple[set[str], set[str]]:
-    """Of the names that several ranks hold, those whose digests differ, and the others."""
-    own = {t.name: (t.dtype, t.shape, digest) for t, digest in zip(tensors, digests, strict=True)}
+    """The names in which the ranks differ, and the others that several ranks hold."""
+    pairs = zip(tensors, digests, strict=True)
+    own = {t.name: (t.dtype, t.shape, digest, t.state_of) for t, digest in pairs}
     ranks = collective.gather(own, _Digests)
 
     def decide() -> tuple[set[str], set[str]]:
         holders = Counter(name for held in ranks for name in held)
-        values = Counter(name for name, _ in {item for held in ranks for item in held.items()})
+        distinct = {item for held in ranks for item in held.items()}
+        values = Counter(name for name, _ in distinct)
         differing = {name for name, count in values.items() if count > 1}
+        # An expert that got no gradient on a rank has no state there, and must not get another's.
+        differing.update(
+            name
+            for name, (*_, parameter) in distinct
+            if parameter is not None and holders[name] < holders.get(parameter, len(ranks))
+        )
         return differing, {name for name, count in holders.items() if count > 1} - differing
 
     return collective.decide(decide, tuple[set[str], set[str]])

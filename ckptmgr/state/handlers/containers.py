@@ -19,7 +19,6 @@ from ckptmgr.state.objects import as_mapping, as_sequence, holds_only, live_obje
 from ckptmgr.state.save import merge
 from ckptmgr.state.save.encode import is_json
 from ckptmgr.state.save.merge import NodesByRank, argument, merge_nodes, require_same
-from ckptmgr.state.tensors import LEAVES
 from ckptmgr.state.wrappers import PerRank
 
 Walk = Callable[[Node, str, Any], Any]
@@ -261,7 +260,7 @@ def refill(live: Any, new: Any) -> None:
 def _unsaved(plan: RestorePlan, node: Node, path: str, live: Any) -> dict[Any, Any]:
     """The stateful objects in `live` that were not saved. They count as absent, and stay."""
     old, is_mapping = as_mapping(live), node[0] in tree.MAPPINGS
-    if holds_only(live, tree.SCALARS if old else LEAVES):
+    if holds_only(live, tree.SCALARS):
         return {}
     if is_mapping and old:
         keys = node[1] if type(node[1]) is dict else {plan.key(k, path) for k in node[1][::2]}
@@ -274,6 +273,8 @@ def _unsaved(plan: RestorePlan, node: Node, path: str, live: Any) -> dict[Any, A
     # A dict takes the saved keys, but the module behind a state dict keeps all of its own.
     if old and left:
         plan.unloaded.add_dropped(plan.owner, path, left, len(old))
+    elif left:
+        plan.unloaded.add_replaced(plan.owner, path, left)
     kept = {k: v for k, v in left.items() if holds_object(v)}
     if kept and (is_mapping != bool(old) or node[0] not in (*tree.MAPPINGS, "list", "tuple")):
         raise plan.mismatch(path, f"is a {node[0]}, but the target is a {type(live).__name__}")

@@ -5,7 +5,9 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from ckptmgr.errors import StateMismatchError
+from ckptmgr.format import tree
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
+from ckptmgr.state.handlers.containers import holds_object
 from ckptmgr.state.load.deferred import Deferred, now
 from ckptmgr.state.modes import as_caller
 from ckptmgr.state.registry import BY_NAME, REGISTERED, Codec
@@ -42,6 +44,17 @@ class CustomHandler(Handler):
         return decode_as(BY_NAME.get(node[1]), decoder, node, path, live)
 
 
+def _unsaved(decoder: Decoder, node: Node, path: str, present: Any) -> dict[str, Any]:
+    """The fields that hold stateful objects and were not saved. They count as absent, and stay."""
+    is_fields = type(present) is dict and tree.tag_of(node) == "dict" and type(node[1]) is dict
+    if not (is_fields and isinstance(decoder, RestorePlan)):
+        return {}
+    kept = {k: v for k, v in present.items() if k not in node[1] and holds_object(v)}
+    for key in kept:
+        decoder.absent(f"{path}/{key}")
+    return kept
+
+
 def decode_as(codec: Codec | None, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
     """The value of a node that ends in a class's name and an encoded form."""
     if codec is None and decoder.needs_types:
@@ -53,9 +66,10 @@ def decode_as(codec: Codec | None, decoder: Decoder, node: Node, path: str, live
         with suppress(Exception):  # a fresh one may have nothing to encode yet
             present = as_caller(codec.encode, live)
     encoded = decoder.value(node[-1], path, present)
+    kept = _unsaved(decoder, node[-1], path, present)
 
     def build() -> Any:
-        plain = now(encoded)
+        plain = now(encoded) | kept if kept else now(encoded)
         try:
             return as_caller(codec.decode, plain)
         except Exception as error:

@@ -52,6 +52,9 @@ class InstanceHandler(CustomHandler):
                 )
             return self.decode(plan, node, path, None)
         value = self.decode(plan, node, path, live)
+        gap = plan.gap(node, path, None, live)
+        gap.unexpected.clear()  # its containers take the saved keys
+        plan.unloaded.add(gap)
         if not _is_mutable(live) or id(live) in plan.refilled:
             return value
         plan.refilled[id(live)] = node

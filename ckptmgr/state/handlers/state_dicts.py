@@ -15,11 +15,11 @@ from ckptmgr.format import tree
 from ckptmgr.state.handler import handler_for, has_methods
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.decode import needs_bytes
+from ckptmgr.state.load.gaps import Gap
 from ckptmgr.state.load.renaming import is_optimizer_state
-from ckptmgr.state.load.unloaded import Gap
 from ckptmgr.state.modes import as_caller
 from ckptmgr.state.objects import Objects
-from ckptmgr.state.reachable import address_of, holds_parameters, reachable, weights_of
+from ckptmgr.state.reachable import address_of, clean_key, holds_parameters, reachable, weights_of
 from ckptmgr.state.save.merge import NodesByRank, merge_inner
 
 logger = logging.getLogger(__name__)
@@ -82,13 +82,13 @@ class StateDictHandler(Handler):
         asks = is_uneven or _has_use(node) or holds_parameters(live)
         asks = asks or (plan.renaming is not None and plan.renaming.reaches_into(path))
         present = self.present_state(plan.objects, live) if asks else None
-        gap = Gap(plan.owner, path, live, held_elsewhere=plan.held_elsewhere)
-        gap.is_left_alone = plan.is_left_alone
-        gap.compare(inner, present, "", lambda key: plan.key(key, path))
+        gap = plan.gap(inner, path, live, present)
         refuse_deepspeed(_modules_in(gap), path)
-        plan.unloaded.add(gap)
+        if plan.renaming is None:
+            _report_untrained(plan, gap)
         load = partial(plan.unloaded.load, gap, partial(_load, live))
         plan.after(plan.value(inner, path, present), load)
+        plan.unloaded.add(gap)
         resizing = plan.tensors.resizing
         if resizing.on_shape != "raise" and any(map(is_optimizer_state, tree.nodes(inner))):
             plan.actions.append(partial(resizing.fit_state, reachable(live)[1]))
@@ -139,6 +139,18 @@ def _modules_in(gap: Gap) -> list[nn.Module]:
     if not any(address_of(weight.tensor) in held for weight in weights_of(roots)):
         return []
     return [module for root in roots for module in root.modules()]
+
+
+def _report_untrained(plan: RestorePlan, gap: Gap) -> None:
+    """Report the live parameters that a wrapper's optimizer trained, and that none trains now."""
+    for path, names in gap.ungrouped.items():
+        modules, optimizers = reachable(gap.holder) if names else ([], [])
+        groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+        trained = {id(parameter) for group in groups for parameter in group["params"]}
+        weights = [weight for weight in weights_of(modules) if weight.is_parameter]
+        idle = {clean_key(w.key) for w in weights if trained}
+        idle -= {clean_key(w.key) for w in weights if id(w.tensor) in trained}
+        plan.matched(path, "parameters", 1, [], [name for name in names if name in idle])
 
 
 def _load(live: Any, state: Any) -> None:

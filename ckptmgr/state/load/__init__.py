@@ -13,7 +13,9 @@
 - `decode`: the walk over a tree alone, which `plan` extends.
 - `targets`: the memory that each saved tensor is read into.
 - `deferred`: values that can be built only after their bytes are read.
-- `unloaded`: the tensors of wrappers and plain state dicts that the checkpoint lacks.
+- `gaps`: the tensors of wrappers and plain state dicts that the checkpoint lacks.
+- `unloaded`: which of those are parameters, and whether a wrapper loaded them after all.
+- `stale_copies`: weights that changed behind the back of a DeepSpeed engine.
 - `bases`: compares the base of a `Trainable` with its saved fingerprint, over all ranks.
 - `strict`: the report of missing and extra keys, and what `strict` makes of it.
 """

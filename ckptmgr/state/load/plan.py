@@ -13,6 +13,7 @@ from ckptmgr.format.index import Node
 from ckptmgr.state.handler import BY_TAG, GIVEN, handler_for, handler_of
 from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.load.deferred import Deferred, now
+from ckptmgr.state.load.gaps import Gap
 from ckptmgr.state.load.renaming import Renaming
 from ckptmgr.state.load.strict import Keys, Report, new_report
 from ckptmgr.state.load.unloaded import Unloaded
@@ -50,6 +51,8 @@ class RestorePlan(Decoder):
         self.uneven: set[str] = set()
         #: By the id of a mapping node, its keys that this rank gets and only other ranks hold.
         self.held_elsewhere: dict[int, set[str]] = {}
+        #: The ids of the DeepSpeed engines that get their state.
+        self.engines: set[int] = set()
         self.actions: list[Action] = []
         #: These make a loader within another object start, and so draw, before generators are set.
         self.wake_ups: list[Action] = []
@@ -108,6 +111,13 @@ class RestorePlan(Decoder):
             self.report["missing"].append(path)
             self.problem(f"the checkpoint has no object {path!r}")
 
+    def gap(self, node: Node, path: str, holder: Any, state: Any) -> Gap:
+        """How the live `state` of `holder`, or of no object, differs from what was saved."""
+        gap = Gap(self.owner, path, holder, held_elsewhere=self.held_elsewhere)
+        gap.is_left_alone = self.is_left_alone
+        gap.compare(node, state, "", lambda key: self.key(key, path))
+        return gap
+
     def is_left_alone(self, path: str) -> bool:
         """Whether `rename` says that a live value for which nothing was saved is not missing."""
         return self.leaves_alone is not None and self.leaves_alone(path)
@@ -134,6 +144,8 @@ class RestorePlan(Decoder):
             return BY_TAG[node[0]].fill(self, node, path, live, True)
         if handler.family == "tensor" and is_top and tag != "pickle":
             raise self.mismatch(path, "is not a tensor, but the target is one")
+        if handler.family == "tensor" and tag != "pickle":
+            self.unloaded.add_replaced(self.owner, path, live)
         return self.value(node, path, live)
 
     def value(self, node: Node, path: str, live: Any = None) -> Any:
@@ -145,13 +157,18 @@ class RestorePlan(Decoder):
                 handler.restore(self, node, path, live)
                 return live
             if handler.family == "tensor" and tag in tree.TENSORS:
-                return BY_TAG[node[0]].fill(self, node, path, live, False)
+                value = BY_TAG[node[0]].fill(self, node, path, live, False)
+                if value is not live:
+                    self.unloaded.unfilled.add(id(live))
+                return value
         return node if tag is None else BY_TAG[tag].decode(self, node, path, live)
 
     def replacement(self, node: Node, path: str, live: Any) -> Any:
         """A new value for the place of `live`, unless that would drop a stateful object."""
         if found := next(live_objects(live, path), None):
             raise self.mismatch(path, f"is not a container, but the target holds {found[0]!r}")
+        if tree.tag_of(node) != "pickle":
+            self.unloaded.add_replaced(self.owner, path, live)
         return self.value(node, path, live)
 
     def _unshare(self, node: Node, path: str, live: torch.Tensor) -> Deferred:

@@ -18,6 +18,7 @@ from ckptmgr.state.load.rename_rules import RenameRules
 from ckptmgr.state.load.renaming import Renaming
 from ckptmgr.state.load.resizing import OnShape
 from ckptmgr.state.load.routing import Routing, contested
+from ckptmgr.state.load.stale_copies import CopyWatch
 from ckptmgr.state.load.strict import Strict, judge, judge_loaded, listed, strict_names
 from ckptmgr.state.load.text_keys import with_integer_keys
 from ckptmgr.state.modes import remember_modes
@@ -104,6 +105,7 @@ def plan_restore(
         _plan_objects(plan, objs, names, _own_trees(plan, routing, names, exchange, is_import))
         for warning in plan.unloaded.settle(plan.report, plan.tensors.all, objects):
             plan.warn(warning)
+        plan.actions.append(CopyWatch(objects, plan.engines).check)
     if plan.renaming is not None:
         plan.report["unmatched"] = _as_text(plan.renaming.unmatched())
     plan.report["missing"] = _as_text(plan.report["missing"])

@@ -77,6 +77,7 @@ class Routing:
         #: Mapping nodes, each with the labels of the keys that this rank lacks.
         self._lacking: list[tuple[Node, KeyPath, list[str]]] = []
         self._has_markers = False
+        self._lacks_copies = False
         self._holds: list[KeyPath] = []
         #: By the id of a mapping node, the labels of its keys that only other ranks hold.
         self.held_elsewhere: dict[int, set[str]] = {}
@@ -94,6 +95,8 @@ class Routing:
                 self._take_union(node, name)
             elif node[0] == "unsynced":
                 self._take_unsynced(node, name)
+            elif node[0] == "optimizer" and self._lacks_copies:
+                node[2] = {key: own for key, own in node[2].items() if not _is_of_others(own)}
         if self._world_size > 1:
             self._survey(root, live, (tree.object_key(name),), False, _is_parameter)
             self.claims += self._holds
@@ -123,8 +126,12 @@ class Routing:
     def _take_union(self, node: Node, name: str) -> None:
         if tree.tag_of(node[1]) not in tree.MAPPINGS:
             raise tree.malformed(self._decoder.where(name), "a union holds no mapping")
-        self._partial[id(node)] = set(map(_label, node[2]))
+        partial = self._partial[id(node)] = set(map(_label, node[2]))
         node[:] = node[1]
+        if self._lacks_copies:
+            items = tree.pairs(node[1])
+            kept = [(k, v) for k, v in items if not (_label(k) in partial and _is_of_others(v))]
+            node[1] = tree.entries_of(kept)
 
     def _take_unsynced(self, node: Node, name: str) -> None:
         if tree.tag_of(node[1]) != "per_rank":
@@ -139,6 +146,8 @@ class Routing:
         if tensor in self.saved.objects(self._rank):
             self.saved.unsynced.add(tensor)
             node[:] = ["tensor", tensor]
+        else:
+            self._lacks_copies = True
 
     def _survey(
         self, node: Node, live: Any, path: KeyPath, is_placed: bool, is_weight: IsWeight
@@ -220,6 +229,11 @@ class Routing:
 def _label(key: Node) -> str:
     """Unlike `tree.label`, this tells the key 0 from the key "0"."""
     return key if type(key) is str else f"\0{tree.label(key)}"
+
+
+def _is_of_others(node: Node) -> bool:
+    """Whether it has unsynced tensors of which only other ranks saved a copy."""
+    return any(each[0] == "unsynced" for each in tree.nodes(node))
 
 
 def _always(tensor: Any) -> bool:

@@ -67,7 +67,7 @@ class Targets:
     def adopt(self, name: str, value: Any) -> None:
         """Fill a tensor of the saved shape that was made for this load, and may be sharded."""
         if self.rank is not None:
-            self._check_placement(self.entry(name), value, name)
+            self.check_placement(self.entry(name).placement, value, name)
         if type(value) is torch.Tensor and value.numel():
             self.all.append(Target(name, self.rank, [((0,) * value.dim(), value)], False))
         elif blocks := local_blocks(value, per_rank=self.rank is not None).blocks:
@@ -123,7 +123,7 @@ class Targets:
     ) -> bool:
         local = tensors.local_part(live)
         self.check_usable(local, path)
-        self._check_placement(entry, live, path)
+        self.check_placement(entry.placement, live, path)
         must = must or local is not live
         try:
             _, shape, blocks = local_blocks(live, per_rank=self.rank is not None)
@@ -152,13 +152,13 @@ class Targets:
             self._wholes[name, self.rank] = live
         return True
 
-    def _check_placement(self, entry: TensorEntry, live: Any, path: str) -> None:
+    def check_placement(self, saved: Any, live: Any, path: str) -> None:
         """Local parts of one shape may be different parts of the whole."""
-        placement = entry.placement and handler_of(live).placement(live)
-        if placement not in (None, entry.placement):
+        placement = saved and handler_of(live).placement(live)
+        if placement not in (None, saved):
             raise StateMismatchError(
                 f"{path!r} is this rank's part {placement}, but PerRank saved the part "
-                f"{str(entry.placement)[:300]} in {self.saved.path}. Resume on the layout that "
+                f"{str(saved)[:300]} in {self.saved.path}. Resume on the layout that "
                 "was saved. To change it later, save the object without PerRank."
             )
 

@@ -1,13 +1,14 @@
-"""Finds the live tensors of a wrapper or a plain state dict that the checkpoint lacks.
+"""Judges the live tensors of a wrapper or a plain state dict that the checkpoint lacks.
 
 A module's parameter among them is a mismatch, and any other tensor gets a warning. If saved keys
 are left over, the object's `load_state_dict` may map them to the missing ones, so it is watched.
+It is also watched if it alone can load a parameter, which has another shape or dtype.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,13 +16,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ckptmgr._compat import torch as compat
 from ckptmgr.errors import StateMismatchError
 from ckptmgr.format import tree
-from ckptmgr.format.index import MAX_DEPTH, Node
-from ckptmgr.state.handler import handler_of, is_tensor
+from ckptmgr.state.handler import is_tensor
+from ckptmgr.state.load.gaps import Entry, Gap, replaced, tensors_in
 from ckptmgr.state.load.strict import NONE_MATCH, Report, listed
-from ckptmgr.state.objects import Objects, as_mapping, as_sequence, live_objects
+from ckptmgr.state.objects import Objects
 from ckptmgr.state.reachable import (
     Weight,
     address_of,
@@ -32,82 +32,11 @@ from ckptmgr.state.reachable import (
     weights_of,
 )
 from ckptmgr.state.records import Target
-from ckptmgr.state.tensors import PLAIN, is_on_meta, same_bits
+from ckptmgr.state.tensors import PLAIN, same_bits
 
 logger = logging.getLogger(__name__)
 
 _SAMPLES = 4096
-
-
-@dataclass
-class _Entry:
-    """A tensor of a live state dict. `weight` is the module's own, which it shows or copies."""
-
-    path: str
-    key: Any
-    tensor: Any
-    weight: Weight | None = None
-    is_near: bool = False
-    is_required: bool = False
-
-    def current(self) -> Any:
-        if self.weight is None:
-            return self.tensor
-        own = compat.parameters if self.weight.is_parameter else compat.buffers
-        return own(self.weight.module).get(self.weight.name)
-
-
-@dataclass
-class Gap:
-    """How one live state differs from the saved one. `holder` is the object that gave it."""
-
-    owner: str
-    path: str
-    holder: Any
-    missing: list[_Entry] = field(default_factory=list)
-    matched: list[_Entry] = field(default_factory=list)
-    has_matches: bool = False
-    has_leftovers: bool = False
-    #: The key paths of the saved tensors that are left over beside tensors that match.
-    unexpected: list[str] = field(default_factory=list)
-    #: By the id of a mapping node, the keys that are not left over, since other ranks hold them.
-    held_elsewhere: Mapping[int, set[str]] = field(default_factory=dict)
-    #: Whether the live value at a key path is meant to stay as it is.
-    is_left_alone: Callable[[str], bool] = lambda path: False
-
-    def compare(self, node: Node, live: Any, path: str, key_of: Callable[[Node], Any]) -> None:
-        """Walk a saved node and a live value together. `path` leads there from the object."""
-        while tree.tag_of(node) in ("state", "trainable"):
-            node = node[1]
-        items: Mapping[Any, Any]
-        if tree.tag_of(node) in tree.MAPPINGS:
-            saved = {key_of(key): item for key, item in tree.pairs(node[1])}
-            items = as_mapping(live)
-        elif tree.tag_of(node) in ("list", "tuple") and _may_hold_tensors(live):
-            saved, items = dict(enumerate(node[1])), dict(enumerate(live))
-        else:
-            return
-        elsewhere = self.held_elsewhere.get(id(node), ())
-        left = [key for key in saved if key not in items and key not in elsewhere]
-        self.has_leftovers |= bool(left)
-        if left and any(map(is_tensor, items.values())):
-            tensors = (key for key in left if tree.tag_of(saved[key]) in tree.TENSORS)
-            self.unexpected += [f"{self.path}/{path}{key}" for key in tensors]
-        for key, item in items.items():
-            if key not in saved:
-                if self.is_left_alone(f"{self.path}/{path}{key}"):
-                    continue
-                self.missing += _tensors(item, f"{path}{key}", key)
-                for at, found in live_objects(item, f"{path}{key}"):
-                    weights = found.named_parameters() if isinstance(found, nn.Module) else ()
-                    self.missing += _tensors(dict(weights), at, key)
-            elif type(item) in tree.SCALARS or handler_of(item).family == "object":
-                continue  # an object's own handler checks it
-            elif is_tensor(item):
-                self.matched.append(_Entry(path, key, item))
-                self.has_matches = True
-            else:
-                self.compare(saved[key], item, f"{path}{key}/", key_of)
 
 
 class Unloaded:
@@ -122,17 +51,28 @@ class Unloaded:
         #: The key paths of the tensors that were not loaded, and of those that were left over.
         self.missing: list[str] = []
         self.unexpected: list[str] = []
+        #: The ids of the tensors in state dicts that could not take what was saved in place.
+        self.unfilled: set[int] = set()
 
     def add(self, gap: Gap) -> None:
-        """Keep a gap, if anything is missing in it."""
+        """Keep a gap, if anything is missing in it. Its state must be planned already."""
+        if unfilled := [entry for entry in gap.matched if id(entry.tensor) in self.unfilled]:
+            gap.matched = [entry for entry in gap.matched if id(entry.tensor) not in self.unfilled]
+            gap.missing += [replace(entry, is_replaced=True) for entry in unfilled]
         self.unexpected += gap.unexpected
         if gap.missing:
             self._gaps.append(gap)
 
     def add_dropped(self, owner: str, path: str, items: Mapping[Any, Any], of: int) -> None:
         """Note the entries that the checkpoint lacks of a plain dict, which has `of` in all."""
-        missing = [entry for key, item in items.items() for entry in _tensors(item, str(key), key)]
+        missing = [each for key, item in items.items() for each in tensors_in(item, str(key), key)]
         self.add(Gap(owner, path, None, missing, has_matches=len(items) < of))
+
+    def add_replaced(self, owner: str, path: str, live: Any) -> None:
+        """Note a plain value that a resume drops or replaces, and so does not fill."""
+        parent, _, key = path.rpartition("/")
+        if type(live) not in tree.SCALARS and (lost := replaced(live, key if parent else "")):
+            self.add(Gap(owner, parent or key, None, lost))
 
     def settle(self, report: Report, targets: list[Target], objects: Objects) -> list[str]:
         """Add to `report` what is already a mismatch. Returns the warnings."""
@@ -143,10 +83,15 @@ class Unloaded:
         warnings = []
         for gap in self._gaps:
             self._identify(gap, loaded)
-            if gap.has_leftovers and gap.holder is not None:
-                self._watched.add(id(gap))
-            else:
+            if gap.holder is None:
                 warnings += self._judge(gap, gap.missing, report["problems"])
+                continue
+            if not gap.has_leftovers:
+                lost = [entry for entry in gap.missing if not entry.is_replaced]
+                warnings += self._judge(gap, lost, report["problems"])
+                gap.missing = [entry for entry in gap.missing if entry.is_replaced]
+            if gap.missing:
+                self._watched.add(id(gap))
         vars(self).pop("_everywhere", None)
         return warnings
 
@@ -161,7 +106,8 @@ class Unloaded:
             with copies if any(entry.weight for entry in gap.missing) else nullcontext():
                 load_state_dict(state)
         except Exception as error:
-            if not (required := [entry.path for entry in gap.missing if entry.is_required]):
+            required = [e.path for e in gap.missing if e.is_required and not e.is_replaced]
+            if not required:
                 raise
             raise StateMismatchError(
                 f"{gap.path!r} has parameters that are missing in {self._checkpoint}: "
@@ -186,32 +132,41 @@ class Unloaded:
         """Find each tensor's weight: by its address, or by its key if the object gives copies."""
         near = list(weights_of(reachable(gap.holder)[0]))
         by_address = {address_of(weight.tensor): weight for weight in near}
-        by_key = {clean_key(weight.key): weight for weight in near}
+        by_key: dict[str, list[Weight]] = {}
+        for weight in near:
+            by_key.setdefault(clean_key(weight.key), []).append(weight)
 
-        def find(entry: _Entry) -> Weight | None:
+        def find(entry: Entry) -> Weight | None:
             if (address := address_of(entry.tensor)) and address in by_address:
                 return by_address[address]
-            weight = by_key.get(clean_key(entry.key)) if type(entry.key) is str else None
-            if weight is None or nn.parameter.is_lazy(weight.tensor):
-                return weight
-            return weight if weight.tensor.shape == entry.tensor.shape else None
+            return None if entry.is_replaced else _original(entry, by_key)
 
         found = ((find(entry) or entry).tensor for entry in gap.matched)
         loaded = (loaded | set(map(address_of, found))) - {0}
         for entry in gap.missing:
             entry.weight = find(entry)
             entry.is_near = entry.weight is not None
+            if entry.is_replaced and gap.holder is not None and not entry.is_near:
+                continue  # an object may replace a tensor of its own, such as a replay buffer
             if not entry.is_near and (address := address_of(entry.tensor)):
                 entry.weight = self._everywhere.get(address)
             is_parameter = isinstance(entry.tensor, nn.Parameter) or bool(
                 entry.weight and entry.weight.is_parameter
             )
             entry.is_required = is_parameter and address_of(entry.current()) not in loaded
+        gap.missing = [
+            entry
+            for entry in gap.missing
+            if not entry.is_replaced or (entry.is_required and address_of(entry.tensor))
+        ]
 
-    def _judge(self, gap: Gap, entries: list[_Entry], problems: list[list[str]]) -> list[str]:
+    def _judge(self, gap: Gap, entries: list[Entry], problems: list[list[str]]) -> list[str]:
         path = tree.label(tree.text_node(gap.path))
         self.missing += [f"{gap.path}/{entry.path}" for entry in entries]
-        if required := [entry.path for entry in entries if entry.is_required]:
+        if unfit := [entry.path for entry in entries if entry.is_replaced]:
+            text = f"{path!r} has parameters that are not loaded: {listed(unfit)}"
+            problems.append([gap.owner, f"{text}, whose shape or dtype was not saved"])
+        if required := [e.path for e in entries if e.is_required and not e.is_replaced]:
             text = f"{path!r} has parameters that are missing in the checkpoint: {listed(required)}"
             if not gap.has_matches and len(entries) == len(gap.missing):
                 text += NONE_MATCH
@@ -236,6 +191,28 @@ class _Copies(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _original(entry: Entry, by_key: Mapping[str, list[Weight]]) -> Weight | None:
+    """The weight that a tensor is a copy of. Values decide between modules, and after a prefix."""
+    words = clean_key(entry.key).split(".") if type(entry.key) is str else []
+    for start in range(len(words)):
+        found = [
+            weight
+            for weight in by_key.get(".".join(words[start:]), ())
+            if nn.parameter.is_lazy(weight.tensor) or weight.tensor.shape == entry.tensor.shape
+        ]
+        if start or len(found) > 1:
+            equal = [weight for weight in found if _is_copy(entry.tensor, weight.tensor)]
+            found = equal if start else equal or found
+        if found:
+            return found[-1]
+    return None
+
+
+def _is_copy(copy: Any, original: Any) -> bool:
+    a, b = _snapshot(copy)[1], _snapshot(original)[1]
+    return a is not None and b is not None and a.shape == b.shape and same_bits(a, b.to(a.dtype))
+
+
 def _snapshot(tensor: Any) -> tuple[int, torch.Tensor | None]:
     """A tensor's address and a sample of its values."""
     address = 0 if tensor is None else address_of(tensor)
@@ -246,18 +223,3 @@ def _snapshot(tensor: Any) -> tuple[int, torch.Tensor | None]:
 
 def _is_same(a: tuple[int, torch.Tensor | None], b: tuple[int, torch.Tensor | None]) -> bool:
     return a[0] == b[0] and (a[1] is None or b[1] is None or same_bits(a[1], b[1]))
-
-
-def _may_hold_tensors(live: Any) -> bool:
-    return isinstance(live, list | tuple) and not tree.SCALARS.issuperset(map(type, live))
-
-
-def _tensors(value: Any, path: str, key: Any, depth: int = 0) -> Iterator[_Entry]:
-    if is_tensor(value):
-        # An empty shard has nothing to load, and the ranks that hold the rest will judge.
-        if nn.parameter.is_lazy(value) or is_on_meta(value) or dense_part(value).numel():
-            yield _Entry(path, key, value)
-    elif depth < MAX_DEPTH:
-        for inner, item in as_mapping(value).items() or enumerate(as_sequence(value)):
-            if type(item) not in tree.SCALARS:
-                yield from _tensors(item, f"{path}/{inner}", inner, depth + 1)

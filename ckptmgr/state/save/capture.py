@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from ckptmgr._compat import deepspeed
 from ckptmgr.format import tree
 from ckptmgr.state.modes import remember_modes
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.records import Captured
 from ckptmgr.state.save.encode import Encoder
-from ckptmgr.state.save.roles import mark_parameters, mark_roles
+from ckptmgr.state.save.roles import mark_parameters, mark_roles, warn_of_hidden_engines
 from ckptmgr.state.tensors import no_collection
 
 
@@ -36,4 +37,7 @@ def capture(
         if world_size > 1:
             mark_roles(encoder.result, (module for _, module in objects.modules), encoder.wrappers)
         mark_parameters(encoder.result, objects.views, encoder.wrappers)
+        if deepspeed.is_imported():
+            holders = [*encoder.wrappers, *(module for _, module in objects.modules)]
+            warn_of_hidden_engines(encoder.result, holders)
     return encoder.finish()

@@ -1,5 +1,6 @@
 """A real engine in `objs`. One group of processes runs many cases, as DeepSpeed imports slowly."""
 
+import logging.handlers
 import re
 import traceback
 from dataclasses import replace
@@ -26,6 +27,7 @@ from tests.ecosystem.with_deepspeed.engines import (
     whole_state,
 )
 from tests.support.processes import run_ranks
+from tests.support.wrappers import CopyingWrapper, Wrapper
 
 SMALL_GROUPS = {"sub_group_size": 20, "stage3_param_persistence_threshold": 10}
 SETUPS = {
@@ -174,11 +176,62 @@ def exports_whole_weights(stage, folder):
         assert_same(load_file(target), expected)
 
 
+class Handing(Wrapper):
+    """Hands over the engine itself."""
+
+    def state_dict(self):
+        return {"engine": self.model}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Refreshing(CopyingWrapper):
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.model.optimizer.refresh_fp32_params()
+
+
+class Gathering(Wrapper):
+    def state_dict(self):
+        return weights_of(self.model)
+
+    def load_state_dict(self, state):
+        with start().zero.GatheredParameters(list(self.model.parameters()), modifier_rank=0):
+            self.model.module.load_state_dict(state)
+
+
+def a_hidden_engine_is_resumed_or_refused(folder):
+    def round_trip(name, wrap, setup=SETUPS["stage 2 in bf16"]):
+        train(saved := make_engine(setup, seed=0), 2)
+        records.flush()
+        with CheckpointManager(folder / name) as manager:
+            manager.save({"app": wrap(saved)})
+            manager.resume({"app": wrap(fresh := make_engine(setup, seed=1))})
+        return saved, fresh
+
+    logging.getLogger("ckptmgr").addHandler(records := logging.handlers.BufferingHandler(100))
+    saved, fresh = round_trip("handing", Handing)
+    assert train(fresh, 2) == train(saved, 2)
+    saved, fresh = round_trip("refreshing", Refreshing)
+    assert_same(weights_of(fresh), weights_of(saved))
+    assert not records.buffer
+    for at, wrap in enumerate([Wrapper, torch.nn.Sequential]):
+        with pytest.raises(UnsupportedTypeError, match="Put the engine itself in objs"):
+            round_trip(f"seen{at}", wrap)
+        assert "optimizer is not saved" in records.buffer[0].getMessage()
+    unseen = [(CopyingWrapper, 2), (lambda engine: engine.module.state_dict(), 1), (Gathering, 3)]
+    for wrap, stage in unseen:
+        with pytest.raises(UnsupportedTypeError, match="but not its optimizer's copies"):
+            round_trip(f"unseen{stage}", wrap, Setup(stage, "bf16"))
+
+
 CASES = {
     **{f"resumes {name}": partial(resumes_exactly, setup) for name, setup in SETUPS.items()},
     **{f"weights alone at {n}": partial(weights_alone_reach_the_copies, n) for n in (2, 3)},
     **{f"exports at {stage}": partial(exports_whole_weights, stage) for stage in (2, 3)},
     "saved as a module": an_engine_saved_as_a_module_resumes,
+    "hidden": a_hidden_engine_is_resumed_or_refused,
     "mismatches": mismatches_change_nothing,
     "refuses accumulation": partial(is_refused, "middle of a gradient acc", accumulating),
     "refuses a set boundary": partial(is_refused, "middle of", partial(accumulating, True)),

@@ -37,6 +37,7 @@ class EngineHandler(ModuleHandler):
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
         view = EngineView(value, f"Cannot save {path!r}", encoder.tensors.per_rank)
+        encoder.result.engines.add(id(value))
         first = len(encoder.result.tensors)
         weights = module_node(encoder, view.module, f"{path}/{WEIGHTS}")
         parts = {MARK: int(value.zero_optimization_stage()), WEIGHTS: weights}
@@ -71,6 +72,7 @@ class EngineHandler(ModuleHandler):
                 "rename and on_shape do not apply to an engine. Restore into the module before "
                 "deepspeed.initialize"
             )
+        plan.engines.add(id(live))
         parts = engine_parts(node)
         if parts is None:
             _plan_weights(plan, _without_engine_prefix(node, view), None, path, view)

@@ -97,6 +97,7 @@ class SubclassHandler(TensorHandler):
                 )
             like = live if isinstance(live, torch.Tensor) else None
             return _in_role(plan, node, path, new_like(plan, node, path, like, None))
+        _check_placement(plan, node, path, live)
         must = must or local is not live
         is_whole = local is live or plan.tensors.rank is not None
         shape = tuple((local if is_whole else live).shape)
@@ -139,7 +140,9 @@ class ShardedSubclassHandler(DTensorHandler):
             )
 
         if encoder.tensors.per_rank:
-            return encode(path)
+            node = encode(path)
+            node[4]["placement"] = self.placement(value)
+            return node
         box, mesh = _box_of(value, path), value.device_mesh
         cuts = [mesh.size(at) for at, p in enumerate(value.placements) if not p.is_replicate()]
         if prod(cuts) > encoder.world_size:
@@ -167,6 +170,7 @@ def new_like(decoder: Decoder, node: Node, path: str, like: Any, live: Any) -> A
     box: Box | None = whole(shape)
     is_sharded = False
     if is_dtensor(like) and decoder.tensors.rank is not None:
+        _check_placement(decoder, node, path, like)
         is_sharded = local_part(like).shape == shape
     elif is_dtensor(like):
         if like.shape != shape:
@@ -185,6 +189,11 @@ def new_like(decoder: Decoder, node: Node, path: str, like: Any, live: Any) -> A
         except CannotReshard as why:
             raise resharding.refusal(decoder, path, why) from None
     return Deferred(lambda: sharded_like(like, now(local))) if is_sharded else local
+
+
+def _check_placement(decoder: Decoder, node: Node, path: str, live: Any) -> None:
+    if node[0] == "subclass":
+        decoder.tensors.check_placement(node[4].get("placement"), live, path)
 
 
 def _is_the_same_kind(plan: RestorePlan, node: Node, path: str, live: Any) -> bool:
