@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from ckptmgr.format.manifest import Manifest
+from ckptmgr.format.report import ResumeReport
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,8 +29,8 @@ class Stats:
 class Checkpoint:
     """One committed checkpoint. It is accepted wherever a number is.
 
-    `stats` is set on the record that a save or a resume returns. `saw_nan` is true if the save saw
-    NaN in its sample of the parameters.
+    `stats` is set on the record that a save or a resume returns, and `report` on that of a resume
+    or a restore. `saw_nan` is true if the save saw NaN in its sample of the parameters.
     """
 
     number: int
@@ -46,6 +47,7 @@ class Checkpoint:
     saw_nan: bool = False
     #: If a rollback made this checkpoint, the id of the save that it repeats.
     rollback_of: str | None = None
+    report: ResumeReport | None = field(default=None, compare=False, repr=False)
 
     def to_json(self) -> dict[str, Any]:
         """The record as the command's `--json` prints it: a new dict that `json.dumps` takes.

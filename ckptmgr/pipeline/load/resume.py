@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -92,7 +92,7 @@ def resume_objects(
             "resume with the number of a checkpoint whose saw_nan is false",
             loaded[0].path,
         )
-    return loaded and loaded[0]
+    return loaded and replace(loaded[0], report=loaded[1])
 
 
 def load_objects(

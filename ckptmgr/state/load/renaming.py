@@ -3,6 +3,7 @@
 Nodes keep the names of their tensors, so the rest of the load path reads as it always does.
 """
 
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from ckptmgr.state.load.live_paths import LivePaths
 from ckptmgr.state.load.rename_rules import RenameRules, prefixes
 from ckptmgr.state.load.strict import listed
 from ckptmgr.state.objects import Objects
+
+logger = logging.getLogger(__name__)
 
 _MEMBERS = (("params",), ("param_names",))
 
@@ -43,6 +46,8 @@ class Renaming:
         items = [each for name, node in trees.items() for each in flatten(Item((name,), (), node))]
         moves = [(self._new_keys(item), item) for item in items]
         self._check_sources(items)
+        if self._rules.function is not None:
+            self._warn_of_dropped(moves)
         self._note_parameters(moves)
         moves = self._follow_in_plain_optimizers(moves)
         placed = self._settle(moves)
@@ -149,6 +154,20 @@ class Renaming:
                     "starts with an object's name, and ends before a '/' or a '.'. It has "
                     f"{listed(near or paths, 4)}."
                 )
+
+    def _warn_of_dropped(self, moves: list[tuple[Keys | None, Item]]) -> None:
+        """A function also gives None by accident, as `dict.get` does, or one without a `return`."""
+        dropped = [path_of(item.keys) for keys, item in moves if keys is None]
+        dropped += sorted(
+            f"{p}/{path_of(keys)}" for p, own in self._kept_in.items() for keys in own
+        )
+        if dropped:
+            logger.warning(
+                "rename gave None for %s of %s, so they are not restored. For a value that keeps "
+                "its name, it must return the key path",
+                listed(dropped, 4),
+                self._checkpoint,
+            )
 
     def _note_parameters(self, moves: list[tuple[Keys | None, Item]]) -> None:
         # An optimizer knows a tied parameter by its first name, which may be the one left alone.

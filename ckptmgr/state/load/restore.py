@@ -65,7 +65,8 @@ class Restore:
         report["missing"] = _as_text(report["missing"] + plan.unloaded.missing)
         report["unexpected"] = _as_text(plan.unloaded.unexpected)
         report["resized"] = _as_text(plan.tensors.resizing.paths)
-        report["bases"] = []
+        if self._strict is True:  # they all matched, and need not travel again
+            report["bases"] = []
         decide = partial(judge_loaded, strict=self._strict, path=plan.saved.path)
         found = self._exchange(report, decide)
         return ResumeReport(**{name: tuple(paths) for name, paths in found.items()})

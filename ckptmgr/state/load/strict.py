@@ -136,6 +136,8 @@ def judge_loaded(reports: Sequence[Report], *, strict: Strict, path: str) -> dic
         start = ranks[0]["path"] + ("/state/" if ranks[0]["noun"] == "parameters" else "/")
         found["missing"] += [start + key for keys in ranks for key in keys["missing"]]
         found["unexpected"] += [start + key for key in _on_all([keys["extra"] for keys in ranks])]
+    for (_, at), others in differing(c for report in reports for c in report["bases"]).items():
+        found["missing"] += [f"{at}/{key}" for key in others]
     for report in reports:
         found["missing"] += report["missing"]
         found["unexpected"] += report["unexpected"]

@@ -155,6 +155,12 @@ def mismatches_change_nothing(folder):
             assert_same(weights_of(engine), before)
         with pytest.raises(UnsupportedTypeError, match="Put the engine itself in objs"):
             manager.resume({"model": saved.module})
+    for options in {"on_shape": "overlap"}, {"rename": {"model/module/hidden": None}}:
+        with pytest.raises(UnsupportedTypeError, match="do not apply to an engine"):
+            ckptmgr.restore(folder, {"model": saved}, **options)
+    outer = torch.nn.ModuleDict({"body": Net()})
+    ckptmgr.restore(folder, {"model": outer}, rename={"model": None, "model/module": "model/body"})
+    assert_same(outer.body.state_dict(), {k: v.float() for k, v in weights_of(saved).items()})
 
 
 def exports_whole_weights(stage, folder):
