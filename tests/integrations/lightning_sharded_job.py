@@ -128,4 +128,5 @@ def job(disk, *, store, strategy, devices=2, kill_at=None, cls=Net, seed=0, **mo
     for item in model.losses.items():
         note(disk, "losses", item)
     with torch.no_grad():
-        note(disk, "logits", trainer.strategy.model.eval()(ROWS).flatten().tolist())
+        trainer.strategy.model.eval()  # a DeepSpeed engine returns None from this
+        note(disk, "logits", trainer.strategy.model(ROWS).flatten().tolist())
