@@ -17,6 +17,7 @@ from ckptmgr.format.files import FileRecord, check_record
 from ckptmgr.format.manifest import MANIFEST, Manifest, check_index_record, parse_json
 
 INDEX = "index.json"
+REPLICATED = "replicated"
 MAX_DIMS = 64
 MAX_EXTENT = 1 << 62
 # Levels of containers within one object. The JSON of a tree is up to three times as deep.
@@ -47,6 +48,7 @@ class TensorEntry(msgspec.Struct, array_like=True, gc=False, omit_defaults=True)
     """A tensor. `tiling` numbers its entry in `Index.tilings` if ranks' sections hold pieces.
 
     `placement` says of which distributed tensor a rank's own tensor was which part.
+    It is `REPLICATED` for a tensor that has a tiling although every rank held all of it.
     """
 
     dtype: str
@@ -54,6 +56,10 @@ class TensorEntry(msgspec.Struct, array_like=True, gc=False, omit_defaults=True)
     pieces: list[Piece]
     tiling: int | None = None
     placement: str | None = None
+
+    @property
+    def replicated(self) -> bool:
+        return self.placement == REPLICATED
 
 
 class Section(msgspec.Struct, omit_defaults=True):

@@ -100,7 +100,7 @@ class SavedCheckpoint:
         if nbytes > manifest.nbytes + manifest.bytes_saved_by_compression:
             raise self._malformed(f"the tensor {name!r} is larger than the whole checkpoint")
         # Among several ranks, each allocates its own part alone and opens few sections.
-        if self._alone or entry.tiling is None:
+        if self._alone or entry.tiling is None or entry.replicated:
             found = self.locate(name, rank, entry, whole(entry.shape))
             records = {record.name: record for record, _, _ in found}
             if not self._sized.issuperset(records):

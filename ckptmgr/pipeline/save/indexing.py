@@ -102,7 +102,13 @@ def write_index(
     if (plan := save.layout.plan) is None:
         raise CoordinationError("Only rank 0, which holds the plan, can write the index")
     tensors = {
-        name: TensorEntry(spec.dtype, spec.shape, [], plan.tiling_of.get(name))
+        name: TensorEntry(
+            spec.dtype,
+            spec.shape,
+            [],
+            plan.tiling_of.get(name),
+            index.REPLICATED if name in plan.indexed_by_rank else None,
+        )
         for name, spec in plan.specs.items()
     }
     shared = Section(save.agreement.trees, tensors)

@@ -18,6 +18,8 @@ from ckptmgr.format.index import Tile
 
 # Below this, a further writer would only add a tiny file.
 MIN_SHARE = 32 << 10
+# The checksums of more replicated bytes than this go to their writers' sections, not to the index.
+MAX_INDEXED = 4 << 30
 
 Ranks = tuple[int, ...]
 
@@ -56,7 +58,7 @@ class RankPlan(msgspec.Struct, array_like=True):
 
 
 class GlobalPlan(msgspec.Struct, array_like=True):
-    """What all ranks learn: each tensor's class, those that every rank holds whole, and buffers."""
+    """What all ranks learn: each tensor's class, those that the index itself lists, and buffers."""
 
     classes: dict[str, int]
     everywhere: list[int]
@@ -73,6 +75,8 @@ class SavePlan:
     groups: list[Ranks] = field(default_factory=list)
     tilings: list[list[Tile]] = field(default_factory=list)
     tiling_of: dict[str, int] = field(default_factory=dict)
+    #: Tensors that every rank holds whole, but that the sections of their writers list.
+    indexed_by_rank: set[str] = field(default_factory=set)
 
 
 def make_plan(
@@ -94,6 +98,7 @@ def make_plan(
             holders.append(_holders(spec, signatures[name], variants, local_shards))
         plan.global_plan.classes[name] = class_of[key]
     replicated = _hand_out(plan, holders)
+    _keep_index_small(plan)
     tiles = _divide_all(plan, replicated, local_shards, data_parallel)
     _number_tilings(plan, holders, tiles)
     return plan
@@ -175,6 +180,16 @@ def _hand_out(plan: SavePlan, holders: Sequence[Mapping[Box, Ranks]]) -> list[li
                 plan.rank_plans[rank].held.setdefault(number, []).append(held)
     plan.groups = list(group_of)
     return replicated
+
+
+def _keep_index_small(plan: SavePlan) -> None:
+    """Rank 0 would gather these checksums, and whoever opens the checkpoint would read them all."""
+    everywhere = set(plan.global_plan.everywhere)
+    specs = [plan.specs[name] for name, n in plan.global_plan.classes.items() if n in everywhere]
+    nbytes = sum(prod(spec.shape) * ITEMSIZE[spec.dtype] for spec in specs)
+    if len(plan.rank_plans) > 1 and nbytes > MAX_INDEXED:
+        plan.indexed_by_rank = {spec.name for spec in specs}
+        plan.global_plan.everywhere.clear()
 
 
 def _divide_all(

@@ -218,7 +218,8 @@ class Routing:
 
     def _is_sharded(self, node: Node) -> bool:
         names = (each[1] for each in tree.nodes(node) if each[0] == "tensor")
-        return any(self.saved.tensor(name, None).tiling is not None for name in names)
+        entries = (self.saved.tensor(name, None) for name in names)
+        return any(entry.tiling is not None and not entry.replicated for entry in entries)
 
     def _is_divided(self, node: Node) -> bool:
         return self._has_markers and any(

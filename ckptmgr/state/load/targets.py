@@ -123,7 +123,8 @@ class Targets:
     ) -> bool:
         local = tensors.local_part(live)
         self.check_usable(local, path)
-        self.check_placement(entry.placement, live, path)
+        if not entry.replicated:
+            self.check_placement(entry.placement, live, path)
         must = must or local is not live
         try:
             _, shape, blocks = local_blocks(live, per_rank=self.rank is not None)

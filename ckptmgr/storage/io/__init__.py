@@ -22,5 +22,6 @@ Both:
 
 - `resources`: the threads and buffers that are kept between operations.
 - `budget`: the limit on working memory.
+- `scaling`: the size of shards and the requests in flight, for a job's number of ranks.
 - `progress`: byte counts, timings and the progress bar.
 """
