@@ -16,4 +16,5 @@ Only an async save uses these:
 - `overlap.py`: holds back the optimizer's step until that copy is complete.
 - `background.py`: the thread and the future.
 - `decoupled.py`, `worker.py`: the trainer's side of the writer process, and the process itself.
+- `reachability.py`: whether that process could open the store.
 """

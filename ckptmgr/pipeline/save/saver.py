@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.checkpoint import Checkpoint, Stats, checkpoint_of
@@ -20,7 +22,7 @@ from ckptmgr.pipeline.memory import devices_of
 from ckptmgr.pipeline.save.agreement import agree
 from ckptmgr.pipeline.save.background import Background, SaveFuture
 from ckptmgr.pipeline.save.commit import Commit, Committer
-from ckptmgr.pipeline.save.decoupled import WriterProcess, check_reachable
+from ckptmgr.pipeline.save.decoupled import WriterProcess
 from ckptmgr.pipeline.save.indexing import (
     Contribution,
     Save,
@@ -32,7 +34,7 @@ from ckptmgr.pipeline.save.labels import read_labels, step_or_none
 from ckptmgr.pipeline.save.layout import Planner
 from ckptmgr.pipeline.save.nan_sample import NanSample
 from ckptmgr.pipeline.save.overlap import StepGuard
-from ckptmgr.pipeline.save.snapshot import COPY_THREADS, Snapshot
+from ckptmgr.pipeline.save.snapshot import COPY_THREADS, Snapshot, staged_bounds
 from ckptmgr.pipeline.save.source import ShardSource
 from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.state.save.capture import capture
@@ -62,10 +64,9 @@ class Saver(ForkSafe):
 
     def _reset(self) -> None:
         # A forked child gets its own: its parent's staging buffer and process may be in use.
-        decoupled = self._context.config.writer.decoupled
-        self._staging = StagingBuffer(shared=decoupled)
+        self._staging = StagingBuffer()
         backend = self._replicated.primary.backend
-        self._process = WriterProcess(self._context, backend, self._staging) if decoupled else None
+        self._process = WriterProcess(self._context, backend, self._staging)
         self._lock = threading.RLock()
         self._holder: int | None = None
         self._remove_guards()
@@ -121,8 +122,7 @@ class Saver(ForkSafe):
         with self._turn() as is_nested:
             if is_nested:
                 return
-            if self._process is not None:
-                self._process.close()
+            self._process.close()
             self._staging.close()
             self._pool.close()
 
@@ -168,10 +168,9 @@ class Saver(ForkSafe):
     def _snapshot(self, stack: ExitStack, save: Save, overlap: bool) -> tuple[Snapshot, StepGuard]:
         if not isinstance(overlap, bool):
             raise ConfigError(f"overlap must be True or False, not {overlap!r}")
-        if self._process is not None:
-            check_reachable(self._replicated.primary.backend)
         guard = StepGuard(save.captured.optimizers if overlap else (), save.layout.tensors)
         with save.progress.phase("snapshot"):
+            self._process.prepare(staged_bounds(save.layout)[-1], torch.cuda.is_initialized())
             snapshot = Snapshot(save.layout, self._staging, self._pool, guard.deferred)
             snapshot.copy_now()
         stack.callback(guard.release)
@@ -217,12 +216,9 @@ class Saver(ForkSafe):
         self, stack: ExitStack, save: Save, snapshot: Snapshot, guard: StepGuard
     ) -> Checkpoint:
         def write(commit: Commit) -> None:
-            if self._process is None:
+            scope = CancelScope(save.collective.check)
+            if not scope.run(self._process.write, snapshot.extents, commit):
                 self._committer.write(commit, snapshot.sources)
-            else:
-                CancelScope(save.collective.check).run(
-                    self._process.write, snapshot.extents, commit
-                )
             guard.check()
             save.sample.read_whole(snapshot.sources)
 

@@ -13,7 +13,7 @@ from ckptmgr.pipeline.save.layout import ShardLayout
 from ckptmgr.pipeline.save.packing import Shard
 from ckptmgr.pipeline.save.source import ShardSource
 from ckptmgr.pipeline.save.staging import Extent, StagingBuffer
-from ckptmgr.storage.io.sources import steps
+from ckptmgr.storage.io.sources import MemorySource, steps
 from ckptmgr_aio.device import CopyBatch, DeviceCopier
 from ckptmgr_aio.pool import Pool, run_all
 
@@ -35,19 +35,17 @@ class Snapshot:
     def __init__(
         self, layout: ShardLayout, staging: StagingBuffer, pool: Pool, deferred: Container[int]
     ) -> None:
-        self._shards, self._pool = layout.shards, pool
+        self._shards, self._staging, self._pool = layout.shards, staging, pool
         views = [layout.views(shard) for shard in self._shards]
         self._devices = devices_of(view for shard in views for view in shard)
         self._copier = DeviceCopier(self._devices)
-        sizes = [shard.size + -shard.size % PAGESIZE for shard in self._shards]
-        *starts, total = accumulate(sizes, initial=0)
+        *starts, total = staged_bounds(layout)
         memory = staging.reserve(total, next((d for d in self._devices if d.type == "cuda"), None))
         self.extents = [
             Extent(shard.name, at, shard.size, shard.block)
             for shard, at in zip(self._shards, starts, strict=True)
         ]
         self._memory = [memory[each.start : each.start + each.size] for each in self.extents]
-        self.sources = [each.source(memory) for each in self.extents]
         self._now: _Views = [[*shard] for shard in views]
         self._later: _Views = []
         if deferred:
@@ -55,6 +53,11 @@ class Snapshot:
                 _take_out(now, shard, deferred)
                 for now, shard in zip(self._now, self._shards, strict=True)
             ]
+
+    @property
+    def sources(self) -> list[MemorySource]:
+        """The files, where the staging buffer lies now. It may move once all is copied."""
+        return [each.source(self._staging.view) for each in self.extents]
 
     def copy_now(self) -> None:
         views, self._now = self._now, []
@@ -75,6 +78,11 @@ class Snapshot:
                     for start, stop in steps(0, shard.size, _CHUNK):
                         jobs.append(partial(source.fill, memory[start:stop], start))
             run_all(self._pool, jobs, limit=threads)
+
+
+def staged_bounds(layout: ShardLayout) -> list[int]:
+    """Where each shard starts in the staging buffer, and last the bytes that all take."""
+    return [*accumulate((s.size + -s.size % PAGESIZE for s in layout.shards), initial=0)]
 
 
 def _queue_device_copies(

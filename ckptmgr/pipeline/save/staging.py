@@ -10,13 +10,14 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from ckptmgr.storage.io.sources import MemorySource
-from ckptmgr_aio.buffers import aligned_buffer
+from ckptmgr.storage.io.sources import MemorySource, steps
+from ckptmgr_aio.buffers import address_of, aligned_buffer, copy_bytes
 
 if TYPE_CHECKING:
     import torch
 
 _MADV_WIPEONFORK = 18
+_MOVED_AT_ONCE = 32 << 20
 
 
 class Extent(NamedTuple):
@@ -32,10 +33,10 @@ class Extent(NamedTuple):
 
 
 class StagingBuffer:
-    """Page-aligned memory that only grows. If `shared`, another process can map `descriptor`."""
+    """Page-aligned memory that only grows. After `share`, another process can map `descriptor`."""
 
-    def __init__(self, shared: bool) -> None:
-        self._shared = shared
+    def __init__(self) -> None:
+        self._shared: mmap.mmap | None = None
         self._descriptor: int | None = None
         self._view = memoryview(b"")
         self._unpin: Callable[[], object] | None = None
@@ -53,17 +54,37 @@ class StagingBuffer:
             self._close_descriptor = self._at_the_latest(partial(os.close, self._descriptor))
         return self._descriptor
 
+    @property
+    def view(self) -> memoryview:
+        return self._view
+
     def reserve(self, nbytes: int, pin_for: "torch.device | None") -> memoryview:
         """At least `nbytes`, pinned if a device is given. Earlier views must be out of use."""
         if nbytes > len(self._view):
             self._release()
-            # Untouched pages are free, so a state that grows a little costs no new mapping.
-            self._view = self._allocate(nbytes + nbytes // 64 + (1 << 20))
+            self._view = _private(_with_room(nbytes))
         if pin_for is not None and self._unpin is None:
             from ckptmgr_aio.device import pin
 
             self._unpin = self._at_the_latest(pin(self._view, pin_for))
         return self._view
+
+    def share(self, nbytes: int, *, keep: bool) -> None:
+        """Have at least `nbytes` in shared memory, with their content if `keep`.
+
+        Earlier views are void afterwards. If it raises `OSError`, nothing has changed.
+        """
+        if self._shared is not None and nbytes <= len(self._view):
+            return
+        size = max(_with_room(nbytes), os.fstat(self.descriptor).st_size)
+        os.ftruncate(self.descriptor, size)
+        shared = mmap.mmap(self.descriptor, size)
+        old, new = self._view, memoryview(shared)
+        self._release()
+        self._view, self._shared = new, shared
+        for start, stop in steps(0, nbytes if keep else 0, _MOVED_AT_ONCE):
+            copy_bytes(new[start:stop], old[start:stop])
+            _free(old[start:stop])
 
     def close(self) -> None:
         self._release()
@@ -80,18 +101,33 @@ class StagingBuffer:
         finalizer.atexit = False
         return finalizer
 
-    def _allocate(self, nbytes: int) -> memoryview:
-        if self._shared:
-            os.ftruncate(self.descriptor, nbytes)
-            return memoryview(mmap.mmap(self.descriptor, nbytes))
-        view = aligned_buffer(nbytes)
-        if sys.platform == "linux" and isinstance(view.obj, mmap.mmap):
-            # Or each fork of a data loader's worker would make the next snapshot copy every page.
-            with suppress(OSError):
-                view.obj.madvise(_MADV_WIPEONFORK)
-        return view
-
     def _release(self) -> None:
         if self._unpin is not None:
             self._unpin()
-        self._view, self._unpin = memoryview(b""), None
+        if self._shared is not None and hasattr(mmap, "MADV_REMOVE"):
+            # A data loader's forked workers map it too, and would keep its pages in use.
+            with suppress(OSError):
+                self._shared.madvise(mmap.MADV_REMOVE)
+        self._view, self._shared, self._unpin = memoryview(b""), None, None
+
+
+def _with_room(nbytes: int) -> int:
+    """Untouched pages are free, so a state that grows a little costs no new mapping."""
+    return nbytes + nbytes // 64 + (1 << 20)
+
+
+def _private(nbytes: int) -> memoryview:
+    view = aligned_buffer(nbytes)
+    if sys.platform == "linux" and isinstance(view.obj, mmap.mmap):
+        # Or each fork of a data loader's worker would make the next snapshot copy every page.
+        with suppress(OSError):
+            view.obj.madvise(_MADV_WIPEONFORK)
+    return view
+
+
+def _free(part: memoryview) -> None:
+    """Give the pages of a part of private memory back, so that a move takes no more memory."""
+    if isinstance(region := part.obj, mmap.mmap):
+        with suppress(OSError):
+            start = address_of(part) - address_of(memoryview(region))
+            region.madvise(mmap.MADV_DONTNEED, start, len(part))

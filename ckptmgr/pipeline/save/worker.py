@@ -8,29 +8,39 @@ import queue
 import signal
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from ckptmgr.errors import CheckpointError, StorageError
+from ckptmgr.errors import CheckpointError, ConfigError, StorageError
 from ckptmgr.pipeline.save.staging import Extent
 from ckptmgr.storage.backends import Backend
+from ckptmgr.storage.commit.claim import claim_visible
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Reuse
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr_aio.cancel import CancelScope
 
 STOP = "stop"
+#: The first message of the process. It must run the same code as the trainer.
+READY = f"ckptmgr {sys.modules['ckptmgr'].__version__} in {os.path.realpath(__file__)}"
+# How long the look for the trainer's claim is retried.
+_LOOKING_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
 class Job:
-    """The files of one save, within the staging buffer."""
+    """The files of one save, within the staging buffer.
+
+    With `claim`, a prefix and a number, it writes only if it sees that claim of the trainer.
+    """
 
     folder: str
     checkpoint_id: str
     extents: list[Extent]
     reuse: Reuse
+    claim: tuple[str, int] | None
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,11 @@ class _Worker:
         self._sending = threading.Lock()
 
     def run(self) -> None:
+        if settings := self._connection.recv():
+            import fsspec.config
+
+            fsspec.config.conf.clear()
+            fsspec.config.conf.update(settings[0])
         backend, config, cache, level = self._connection.recv()
         threading.Thread(target=self._listen, daemon=True).start()
         logger = logging.getLogger("ckptmgr")
@@ -56,6 +71,7 @@ class _Worker:
         logger.addHandler(logging.handlers.QueueHandler(self))  # type: ignore[arg-type]
         backend._report_retries(lambda detail: self.put_nowait(Retried(detail)))
         transfer = Transfer(config, cache)
+        self.put_nowait(READY)
         while True:
             job = self._jobs.get()
             try:
@@ -74,6 +90,8 @@ class _Worker:
             self._connection.send(message)
 
     def _write(self, transfer: Transfer, backend: Backend, job: Job) -> Any:
+        if job.claim is not None and not _sees_claim(backend, *job.claim, job.checkpoint_id):
+            raise ConfigError(f"it does not see the trainer's files in {backend.url}")
         if (size := os.fstat(self._staging).st_size) != len(self._memory):
             self._memory = memoryview(mmap.mmap(self._staging, size))
         sources = [extent.source(self._memory) for extent in job.extents]
@@ -98,10 +116,19 @@ class _Worker:
             os._exit(0)
 
 
+def _sees_claim(backend: Backend, prefix: str, number: int, checkpoint_id: str) -> bool:
+    deadline = time.monotonic() + _LOOKING_SECONDS
+    try:
+        scope = CancelScope(lambda: time.monotonic() > deadline)
+        return scope.run(claim_visible, backend, prefix, number, checkpoint_id)
+    except OSError:
+        return False
+
+
 def main() -> None:
     """Serve the trainer whose pid, socket and staging buffer are the arguments, until it goes."""
     # A scheduler signals every process of the job, and the trainer's last save is still to come.
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
-    parent, connection, staging = map(int, sys.argv[1:])
+    parent, connection, staging = map(int, sys.argv[1:4])
     _Worker(parent, Connection(connection), staging).run()

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from ckptmgr import CheckpointManager, StorageError, UnsupportedTypeError
+from ckptmgr.pipeline.save import staging
 from ckptmgr.pipeline.save.source import ShardSource
-from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.storage.io.transfer import Transfer
 from tests.support.processes import run_process
 from tests.support.training import assert_same, make_objs, run_script, state_of, train
@@ -51,10 +51,8 @@ def test_the_next_save_waits_for_the_one_in_flight(tmp_path, writes):
 
 def test_the_snapshot_is_reused_and_written_with_no_further_copy(tmp_path, monkeypatch):
     allocations, filled, memories = [], [], []
-    allocate, fill, write = StagingBuffer._allocate, ShardSource.fill, Transfer.write
-    monkeypatch.setattr(
-        StagingBuffer, "_allocate", lambda *a: (allocations.append(1), allocate(*a))[1]
-    )
+    allocate, fill, write = staging._private, ShardSource.fill, Transfer.write
+    monkeypatch.setattr(staging, "_private", lambda *a: (allocations.append(1), allocate(*a))[1])
     monkeypatch.setattr(ShardSource, "fill", lambda *a: (filled.append(len(a[1])), fill(*a)))
 
     def note(self, backend, folder, checkpoint_id, sources, *rest):

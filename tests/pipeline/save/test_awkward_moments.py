@@ -117,7 +117,8 @@ def test_a_callback_may_save_while_the_next_save_is_waiting(tmp_path):
 def test_a_staging_buffer_that_is_never_closed_is_unpinned_and_freed(monkeypatch):
     unpinned = []
     monkeypatch.setattr("ckptmgr_aio.device.pin", lambda mem, _: lambda: unpinned.append(len(mem)))
-    staging = StagingBuffer(shared=True)
+    staging = StagingBuffer()
+    staging.share(1 << 20, keep=False)
     size, descriptor = len(staging.reserve(100, torch.device("cuda:0"))), staging.descriptor
     del staging
     gc.collect()
