@@ -33,6 +33,7 @@ from ckptmgr.storage.catalog.names import (
     manifest_among,
     number_in_name,
 )
+from ckptmgr.storage.catalog.relisting import Relisting
 from ckptmgr.storage.catalog.replica import Replica, open_replica
 
 if TYPE_CHECKING:
@@ -80,6 +81,12 @@ class CatalogEntry:
         return self.status not in ("absent", "unfinished")
 
     @property
+    def is_plain(self) -> bool:
+        """A whole checkpoint with no late metrics, to which nothing is being done."""
+        is_busy = self.claimed or self.condemned
+        return self.status == "ok" and not (is_busy or self.partial or self.late.files)
+
+    @property
     def half_removed(self) -> bool:
         return self.status == "unfinished" and self.condemned
 
@@ -121,9 +128,12 @@ class Catalog:
         self.backend = backend
         self.layout = RunLayout(prefix)
         self.config = config
+        self.relisting = Relisting(backend, self.layout)
         #: The last listing, and the last entry seen for each number in it.
         self.last: Names | None = None
         self.known: dict[int, CatalogEntry] = {}
+        #: Holds each number of `known` whose entry is not plain. Even a long run has few.
+        self.unusual: set[int] = set()
         self.damage = Damage()
         #: Where the work in this location reports its events.
         self.emit: Emit = ignore
@@ -132,16 +142,17 @@ class Catalog:
         self._warned: set[str] = set()
         self._pool: Pool | None = None
 
-    def names(self, *, run_only: bool = True) -> Names:
-        """List the run, in one request."""
-        names = self.layout.parse(self.backend.list(""))
+    def names(self, *, run_only: bool = True, again: bool = False) -> Names:
+        """List the run, in one request. Each save does so `again`, which spares what it can."""
+        names = self.relisting.after(self.last) if again else None
+        names = names or self.layout.parse(self.backend.list(""))
         if names.is_checkpoint and run_only:
             raise ConfigError(
                 f"{self.backend.url} is a checkpoint's own folder, not a run. Open the folder "
                 "above it, or read it with ckptmgr.load or ckptmgr.restore"
             )
         self.last = names
-        for number in self.known.copy().keys() - names.finals:
+        for number in set(self.known) - names.finals:
             self.known.pop(number, None)
         return names
 
@@ -158,7 +169,7 @@ class Catalog:
                 break
             has_tmp = True
         self.known.pop(number, None)  # Keeps the keys ordered by when they were last seen.
-        self.known[number] = entry
+        self._remember(entry)
         return entry
 
     def look_all(self, numbers: Iterable[int], names: Names) -> list[CatalogEntry]:
@@ -223,7 +234,7 @@ class Catalog:
         )
 
     def note_commit(self, number: int, replica: Replica, pinned: bool) -> None:
-        self.known[number] = self.entry_of(number, replica, pinned)
+        self._remember(self.entry_of(number, replica, pinned))
         self.damage.forget(number, replica.folder)
         self.supported[replica.manifest.id] = True
 
@@ -258,6 +269,12 @@ class Catalog:
     def close(self) -> None:
         if self._pool is not None:
             self._pool.close()
+
+    def _remember(self, entry: CatalogEntry) -> None:
+        # First, and for good: whoever copies `known` and then `unusual` misses none.
+        if not entry.is_plain:
+            self.unusual.add(entry.number)
+        self.known[entry.number] = entry
 
     def _broken_link(self, number: int) -> str | None:
         """The target, if the folder is a link that leads nowhere. If remote, as last listed."""

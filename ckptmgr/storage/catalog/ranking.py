@@ -64,8 +64,13 @@ class Branches:
     def __init__(self, history: History | None) -> None:
         self.history = history
 
+    @property
+    def may_lose(self) -> bool:
+        """False if no checkpoint at all is losing."""
+        return self.history is not None and bool(self.history.losing)
+
     def is_losing(self, entry: CatalogEntry) -> bool:
-        if self.history is None or not self.history.losing:
+        if self.history is None or not self.may_lose:
             return False
         return (own := history_of(entry)) is not None and self.history.rejects(own)
 

@@ -33,9 +33,11 @@ def take_next(sweep: Sweep, checkpoint_id: str, at_least: int) -> int:
     catalog = sweep.catalog
     for attempt in range(_TRIES):
         started = time.monotonic()
-        number = max(catalog.names().top + 1, at_least)
+        # A guess is as good as a listing that has aged: the one after the claim decides.
+        top = None if attempt else catalog.relisting.likely_top(catalog.last)
+        number = max((catalog.names().top if top is None else top) + 1, at_least)
         if _create(catalog, number, checkpoint_id):
-            names = catalog.names()
+            names = catalog.names(again=True)
             if names.top <= number and number not in names.finals and _is_alone(sweep, number):
                 return number
             catalog.backend.remove(f"{catalog.layout.tmp(number)}/{CLAIM}")

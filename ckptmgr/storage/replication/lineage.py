@@ -191,6 +191,10 @@ class _MirrorBranches(Branches):
         super().__init__(history)
         self._lineage, self._url = lineage, catalog.backend.url
 
+    @property
+    def may_lose(self) -> bool:
+        return self.history is not None
+
     def is_losing(self, entry: CatalogEntry) -> bool:
         if self.history is None or (own := history_of(entry)) is None:
             return False

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime, timezone
 from functools import partial
+from itertools import filterfalse
 
 from ckptmgr.errors import (
     CheckpointError,
@@ -67,11 +68,13 @@ class Pruning:
         self._given = branches
         self._now = datetime.now(timezone.utc)
         self._fresh: dict[int, CatalogEntry] = {}
-        self._cached = {
-            number: entry
-            for number, entry in catalog.known.copy().items()
-            if entry.status != "unfinished" and not entry.claimed and not entry.condemned
-        }
+        self._cached = catalog.known.copy()
+        self._unusual = self._cached.keys() & catalog.unusual.copy()
+        for number in list(self._unusual):
+            entry = self._cached[number]
+            if entry.status == "unfinished" or entry.claimed or entry.condemned:
+                self._unusual.remove(number)
+                del self._cached[number]
 
     def after_commit(self, committed: CatalogEntry | None) -> list[CatalogEntry]:
         """What to remove, now that the newest checkpoint is known to be whole."""
@@ -81,7 +84,7 @@ class Pruning:
         self._look(names.finals & names.tmps)
         if kept_by_number(self._rule, ()) is None:
             self._look(names.finals - self._cached.keys())
-        is_scored_late = any(entry.late.files for entry in self._cached.values())
+        is_scored_late = any(self._cached[number].late.files for number in self._unusual)
         if waits_for_metrics(self._rule) or (is_scored_late and reads_metrics(self._rule)):
             unseen_yet, is_due = (
                 names.finals - self._fresh.keys(),
@@ -139,15 +142,17 @@ class Pruning:
         Both are newest first, except that the newest without NaN leads those that are kept.
         """
         numbers = sorted(self._names.finals - self._losing())
-        there = [n for n in numbers if (entry := self._entry(n)) is None or entry.exists]
-        intact = [number for number in there if self._counts(number)]
+        doubtful = self._doubtful()
+        there = _without(numbers, {n for n, entry in doubtful.items() if not entry.exists})
+        unsound = {n for n in doubtful if not self._counts(n)} | self._catalog.damage.numbers
+        intact = _without(there, unsound)
         if not intact:
             return [], []
         # One that was never seen counts as good. It comes first, so that it is looked at.
         last_good = next((n for n in reversed(intact) if not self._saw_nan(n)), intact[-1])
         keepers = self._select(intact) | {intact[-1], last_good}
         # A lost record may have corrected a good score, so that score displaces no other.
-        sure = [n for n in intact if (e := self._entry(n)) is None or not e.late.problems]
+        sure = _without(intact, {n for n, entry in doubtful.items() if entry.late.problems})
         if len(sure) < len(intact) and reads_metrics(self._rule):
             keepers |= self._select(sure)
         # A damaged checkpoint displaces no other, but stays as long as an intact one would.
@@ -157,10 +162,18 @@ class Pruning:
             others.update([n for n in there if not self._saw_nan(n)][-1:])
         kept = keepers | others | {there[-1], *self._spare}
         ordered = [last_good, *sorted(keepers - {last_good}, reverse=True)]
-        return ordered, [n for n in reversed(numbers) if n not in kept]
+        return ordered, _without(numbers, kept)[::-1]
+
+    def _doubtful(self) -> dict[int, CatalogEntry]:
+        """All the entries that may not count as an intact checkpoint with sound metrics."""
+        if False in self._catalog.supported.copy().values():
+            return self._cached | self._fresh
+        return {number: self._cached[number] for number in self._unusual} | self._fresh
 
     def _best(self, keepers: list[int]) -> set[int]:
         """Those whose scores push others out. A score may have been corrected since it was read."""
+        if not reads_metrics(self._rule):
+            return set()
         entries = filter(None, map(self._entry, keepers))
         return ranked_best(self._rule, [e.checkpoint for e in entries if e.checkpoint], _BEST)
 
@@ -168,8 +181,10 @@ class Pruning:
         entries = self._cached | self._fresh
         branches = self._given
         if branches is None:
-            newest = sorted(self._names.finals & entries.keys(), reverse=True)
-            branches = Branches(next(filter(None, (history_of(entries[n]) for n in newest)), None))
+            newest = map(entries.get, sorted(self._names.finals, reverse=True))
+            branches = Branches(next(filter(None, map(history_of, newest)), None))
+        if not branches.may_lose:
+            return set()
         if self._look(branches.suspects(self._names.finals - entries.keys())):
             entries |= self._fresh
         return {n for n in self._names.finals & entries.keys() if branches.is_losing(entries[n])}
@@ -253,3 +268,7 @@ class Pruning:
         else:
             return True
         return False
+
+
+def _without(numbers: list[int], unwanted: set[int]) -> list[int]:
+    return list(filterfalse(unwanted.__contains__, numbers)) if unwanted else numbers

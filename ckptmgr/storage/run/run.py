@@ -134,7 +134,7 @@ class Run:
         if rule is None and last is not None and last.tmps <= {committed} and not last.has_clock:
             return
         entry = None if committed is None else self.catalog.known.get(committed)
-        names = self.catalog.names()
+        names = self.catalog.names(again=True)
         self._sweep_quietly(names)
         if rule is not None:
             pruning = Pruning(self.catalog, rule, names, spare, branches)
