@@ -48,5 +48,5 @@ bench: .venv/.bench .servers
 	touch $@
 
 .venv/.bench: .venv/.dev
-	$(INSTALL) matplotlib s3torchconnector
+	$(INSTALL) matplotlib s3torchconnector torch_checkpointing
 	touch $@

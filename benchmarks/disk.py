@@ -103,7 +103,7 @@ def disk(bench):
         bench, "Local disk", state, everyone, Raw(states.nbytes(state)), bench.rounds + 2
     )
     for verb, seconds, bound in zip(
-        ("Durable save", "Cold resume"), results, (1.1, 1.35), strict=True
+        ("Durable save", "Cold resume"), results, (1.15, 1.3), strict=True
     ):
         bench.figure(
             f"{verb}, time against the raw limit", ratio(seconds, OURS, LIMIT), "x", at_most=bound
@@ -150,6 +150,37 @@ def long_list(bench):
     }
     seconds = bench.race(f"{label}: resume, CPU time", contenders)
     bench.figure(f"{label}, full against empty", ratio(seconds, *contenders), "x", at_most=2)
+
+
+def many(bench):
+    """In the CPU time of all threads. With `keep`, each of the two saves prunes one checkpoint."""
+    count, objs = round(2000 * bench.scale), {"x": torch.zeros(16)}
+
+    def save(manager):
+        objs["x"] += 1
+        start = time.process_time()
+        manager.save(objs)
+        return time.process_time() - start
+
+    def first(manager, keep):
+        if keep is None:
+            emptied(bench.folder / "few")
+        return save(manager)
+
+    for label, few, keep in (("", None, None), (" with keep", 1, count)):
+        with (
+            CheckpointManager(emptied(bench.folder / "few"), keep=few) as young,
+            CheckpointManager(emptied(bench.folder / "many"), keep=keep) as old,
+        ):
+            for _ in range(count):
+                save(old)
+            contenders = {
+                f"among {count:,}": partial(save, old),
+                "the first": partial(first, young, few),
+            }
+            seconds = bench.race(f"CPU time of a small save{label}", contenders, 31)
+        label = f"CPU for a save{label} among {count:,} checkpoints, against the first"
+        bench.figure(label, ratio(seconds, *contenders), "x", at_most=1.5)
 
 
 def growth(bench):

@@ -123,7 +123,7 @@ def minio(bench):
     for label, seconds, other, bound in (
         ("save", saves, BARE, 1.25),
         ("save", saves, "DCP through fsspec", 0.5),
-        ("cold resume", loads, BARE, 1.35),
+        ("cold resume", loads, BARE, 1.25),
         ("cold resume", loads, "s3torchconnector", 0.5),
     ):
         if other in seconds:

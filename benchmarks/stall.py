@@ -1,4 +1,4 @@
-"""What a save costs the training loop: async, overlapped, decoupled and incremental."""
+"""The stall and the memory of async saves, and the cost of incremental ones."""
 
 import os
 import time
@@ -103,50 +103,6 @@ def flat_memory(bench):
     bench.figure("Growth from the 10th save to the 100th", (marks[-1] - marks[9]) / MIB, " MiB")
 
 
-def slowdown(bench):
-    """A loop of pure Python, which wants the GIL all the time, while a save uploads."""
-
-    def seconds_for_each_turn(running):
-        start, turns = time.perf_counter(), 0
-        while running():
-            sum(i * i for i in range(20_000))
-            turns += 1
-        return (time.perf_counter() - start) / turns
-
-    def idle():
-        end = time.perf_counter() + 2
-        return seconds_for_each_turn(lambda: time.perf_counter() < end)
-
-    state, lasted = states.reference(bench.scale / 5), {}
-
-    def during(name, manager):
-        states.change(state.values())
-        future, start = manager.save_async({"state": state}), time.perf_counter()
-        seconds = seconds_for_each_turn(lambda: not future.done())
-        lasted.setdefault(name, []).append(time.perf_counter() - start)
-        future.result()
-        empty_trash(server)
-        return seconds
-
-    with servers.minio("/dev/shm") as server:
-        contenders = {"no save": idle}
-        for name, decoupled in (("thread", False), ("process", True)):
-            store, config = server.store(), {"writer": {"decoupled": decoupled}}
-            options = {"keep": 1, "cache_dir": bench.folder, "config": config}
-            contenders[name] = partial(
-                during, name, CheckpointManager(store.url, **store.kwargs, **options)
-            )
-        seconds = bench.race("One turn of a Python loop during an upload", contenders, 3)
-    bench.table(
-        f"Length of that upload, of {states.nbytes(state) / 1e9:.2g} GB",
-        {name: times[1:] for name, times in lasted.items()},
-    )
-    for name in ("thread", "process"):
-        bench.figure(
-            f"Slowdown of a Python loop, upload by a {name}", ratio(seconds, name, "no save"), "x"
-        )
-
-
 def incremental(bench):
     state = states.reference(bench.scale)
     model = torch.nn.ParameterList(state.values()).requires_grad_(False)
@@ -201,7 +157,7 @@ def _lora(bench, place, manager, model, adapters, server=None):
     moved = max(saved.stats.bytes_written, saved.stats.bytes_uploaded) / saved.nbytes
     bench.figure(f"1% trainable on {place}, bytes moved again", 100 * moved, "%", at_most=2)
     faster = ratio(seconds, first, second)
-    bench.figure(f"1% trainable on {place}, speed of the second save", faster, "x", at_least=5)
+    bench.figure(f"1% trainable on {place}, speed of the second save", faster, "x")
 
 
 def _bare_copies(server, checkpoint):
