@@ -152,8 +152,9 @@ class WriterProcess:
     def _write(self, child: "_Child", extents: list[Extent], commit: Commit) -> None:
         is_trusted = self._is_required or child.sees_the_store
         claim = None if is_trusted else (self._context.prefix, commit.number)
+        ranks = commit.collective.size
+        job = Job(commit.folder, commit.checkpoint_id, extents, commit.reuse, ranks, claim)
         try:
-            job = Job(commit.folder, commit.checkpoint_id, extents, commit.reuse, claim)
             child.connection.send(job)
             outcome = self._await(child)
         except (EOFError, OSError) as error:

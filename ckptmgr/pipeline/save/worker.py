@@ -40,6 +40,7 @@ class Job:
     checkpoint_id: str
     extents: list[Extent]
     reuse: Reuse
+    ranks: int
     claim: tuple[str, int] | None
 
 
@@ -96,9 +97,8 @@ class _Worker:
             self._memory = memoryview(mmap.mmap(self._staging, size))
         sources = [extent.source(self._memory) for extent in job.extents]
         progress = Progress()
-        records = CancelScope(self._stop.is_set).run(
-            transfer.write, backend, job.folder, job.checkpoint_id, sources, progress, job.reuse
-        )
+        scope, to = CancelScope(self._stop.is_set), (backend, job.folder, job.checkpoint_id)
+        records = scope.run(transfer.write, *to, sources, progress, job.reuse, job.ranks)
         return records, job.reuse.checks, progress.stats(), progress.damage
 
     def _listen(self) -> None:
