@@ -5,6 +5,7 @@ the real `SaveSchedule`. To make them wait, one rank is held up.
 """
 
 import resource
+import sys
 import time
 from unittest import mock
 
@@ -34,6 +35,8 @@ def rate(crowd, function):
 def coordination(bench):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # Each thread that wants the GIL wakes this often, and there are thousands.
+    sys.setswitchinterval(5)
     size = max(int(1024 * bench.scale), 4)
     crowd, state, write = Crowd(size), {"weight": torch.ones(4)}, Committer.write
     managers = [CheckpointManager(bench.folder / "run", progress=False) for _ in range(size)]

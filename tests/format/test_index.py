@@ -16,7 +16,7 @@ from tests.support.fake import build_checkpoint
 MANIFEST = build_checkpoint(ranks=[{}, {}]).manifest
 SECTION = {
     "objects": {"own": ["tensor", "own"]},
-    "tensors": {"own": ["int64", [], [[[], [], 0, 16]], None]},
+    "tensors": {"own": ["int64", [], [[[], [], 0, 16]], None, None]},
     "pieces": {"tiled": [[[0, 0], [2, 2], 0, 0]]},
     "files": [record_of("rank.safetensors", bytes(24))],
 }
@@ -24,8 +24,8 @@ INDEX = {
     "shared": {
         "objects": {"model": ["dict", {"w": ["tensor", "w"], "t": ["tensor", "tiled"]}]},
         "tensors": {
-            "w": ["float32", [2, 3], [[[0, 0], [1, 3], 0, 8], [[1, 0], [1, 3], 0, 20]], None],
-            "tiled": ["float32", [4, 2], [], 0],
+            "w": ["float32", [2, 3], [[[0, 0], [1, 3], 0, 8], [[1, 0], [1, 3], 0, 20]], None, None],
+            "tiled": ["float32", [4, 2], [], 0, None],
         },
         "files": [record_of("model.safetensors", bytes(32)), record_of("files/o/x", b"")],
     },

@@ -2,6 +2,7 @@
 
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,7 +54,8 @@ class Crowd:
     def __init__(self, size):
         self._server = dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
         self._requests = [[] for _ in range(size)]
-        self._worlds = [self._world(rank, size) for rank in range(size)]
+        with ThreadPoolExecutor(32) as pool:
+            self._worlds = list(pool.map(self._world, range(size), [size] * size))
 
     def run(self, function):
         """Each rank's requests in `function(rank)`. Managers and schedules act as that rank."""
