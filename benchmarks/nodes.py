@@ -8,12 +8,13 @@ import torch.distributed as dist
 from xxhash import xxh3_64_intdigest
 
 from benchmarks import states
-from benchmarks.harness import race, ratio, timed
+from benchmarks.harness import MIB, extra_peak, race, ratio, timed
 from ckptmgr import CheckpointManager
 from tests.support import servers
 from tests.support.processes import run_nodes
 
 LINK_RATE = 100e6
+BUDGET_MIB = 128
 PEERS, ALONE = "peer reads", "peer_reads off, empty caches"
 
 
@@ -60,6 +61,9 @@ def _from_bucket(rank, folder, scale, url, free, slow, rounds):
     warm = job.resume(url, **free)[1].bytes_downloaded
     job.wipe()
     cold = job.resume(url, **free)[1].bytes_downloaded / job.nbytes
+    job.wipe()
+    tight = partial(job.resume, url, **free, config={"memory_budget": BUDGET_MIB * MIB})
+    peak = extra_peak(tight)[1]
 
     def after_a_loss():
         # A resume fills every cache. After a save, each holds only what its node wrote.
@@ -72,7 +76,7 @@ def _from_bucket(rank, folder, scale, url, free, slow, rounds):
         job.wipe()
         return job.resume(url, **slow, config={"peer_reads": False})[0]
 
-    return warm, cold, job.nbytes, race({PEERS: after_a_loss, ALONE: alone}, rounds)
+    return warm, cold, peak, job.nbytes, race({PEERS: after_a_loss, ALONE: alone}, rounds)
 
 
 def _from_disk(rank, folder, scale, run):
@@ -90,10 +94,12 @@ def nodes(bench):
         store = server.store()
         bucket = store.url, store.kwargs, store.through(link).kwargs
         found = run_nodes(list(on("abcd")), _from_bucket, scale, *bucket, min(bench.rounds, 3))
-    warm, cold, sizes, seconds = zip(*found, strict=True)
+    warm, cold, peaks, sizes, seconds = zip(*found, strict=True)
     label = "Bytes from the store for a cold resume on 4 nodes, against the state"
     bench.figure(label, sum(cold), "x", at_most=1.05)
     bench.figure("Bytes from the store after a restart that lost no node", sum(warm), at_most=0)
+    label = f"Extra peak memory of a rank in a cold resume, with a budget of {BUDGET_MIB} MiB"
+    bench.figure(label, max(peaks), " MiB", at_most=BUDGET_MIB)
     read = run_nodes(list(on("aabb")), _from_disk, scale, bench.folder / "shared")
     label = "Bytes from a shared disk for a node of 2 ranks, against the state"
     bench.figure(label, max(sum(read[:2]), sum(read[2:])), "x", at_most=1.1)

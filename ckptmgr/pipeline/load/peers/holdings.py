@@ -3,9 +3,10 @@
 import errno
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import starmap
 from pathlib import Path
 
 from ckptmgr.distributed.link import PeerError
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 #: By file name, the ranges that have data.
 Extents = dict[str, list[Range]]
+#: Nodes, and what each of them has.
+Groups = list[tuple[tuple[int, ...], Extents]]
 NOTHING = memoryview(b"")
 
 
@@ -46,24 +49,41 @@ def _extents(path: Path) -> list[Range]:
     return extents
 
 
+def group_scans(by_node: Sequence[Extents]) -> Groups:
+    """The scans of all nodes, with each file named once for all the nodes that have as much of it.
+
+    Every rank gets this, and after one resume every node has every file of replicated state.
+    """
+    holders: dict[tuple[str, tuple[Range, ...]], list[int]] = {}
+    for node, files in enumerate(by_node):
+        for name, extents in files.items():
+            holders.setdefault((name, tuple(extents)), []).append(node)
+    groups: dict[tuple[int, ...], Extents] = {}
+    for (name, ranges), nodes in holders.items():
+        groups.setdefault(tuple(nodes), {})[name] = list(ranges)
+    return list(groups.items())
+
+
 class Holdings:
     """The scans of all nodes. Every rank has the same."""
 
-    def __init__(self, by_node: Sequence[Extents]) -> None:
-        self._files: dict[str, list[tuple[int, list[Range]]]] = {}
-        for node, files in enumerate(by_node):
+    def __init__(self, groups: Groups) -> None:
+        self._files: dict[str, list[tuple[tuple[int, ...], list[Range]]]] = {}
+        for nodes, files in groups:
             for name, extents in files.items():
-                self._files.setdefault(name, []).append((node, extents))
+                self._files.setdefault(name, []).append((nodes, extents))
 
     def with_all(self, name: str, start: int, stop: int) -> list[int]:
         """The nodes that have all of a range."""
-        held = self._files.get(name, ())
-        return [node for node, has in held if any(a <= start and stop <= b for a, b in has)]
+        return self._with(name, lambda first, last: first <= start and stop <= last)
 
     def with_some(self, name: str, start: int, stop: int) -> list[int]:
         """The nodes that have any of a range."""
+        return self._with(name, lambda first, last: first < stop and start < last)
+
+    def _with(self, name: str, serves: Callable[[int, int], bool]) -> list[int]:
         held = self._files.get(name, ())
-        return [node for node, has in held if any(a < stop and start < b for a, b in has)]
+        return sorted(node for nodes, has in held if any(starmap(serves, has)) for node in nodes)
 
 
 def serve_file(folders: Sequence[Path], resources: IOResources, channel: Channel) -> None:

@@ -12,10 +12,14 @@ from itertools import pairwise
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from ckptmgr.storage.io.requests import Range
+from ckptmgr.config import MIB
+from ckptmgr.storage.io.requests import Blocks, Range
 
 #: By the label of a read and the name of a file, the ranges of whole blocks that a rank wants.
 Wants = dict[str, dict[str, list[Range]]]
+
+# About how many ranges rank 0 compares in a second.
+_MOST_RANGES = 200_000
 
 
 class Overlaps(msgspec.Struct, array_like=True):
@@ -33,6 +37,20 @@ class Route:
     children: Sequence[int] = ()
     #: Whether the piece enters its node here, and so is cached here.
     enters: bool = True
+
+
+def to_announce(blocks: Blocks, world_size: int) -> dict[str, list[Range]]:
+    """The ranges of a read that a rank offers to share.
+
+    A large job that reshards has millions of short ones, which at most a neighbour wants too.
+    Each rank reads those for itself.
+    """
+    many = world_size * sum(map(len, blocks.values())) > _MOST_RANGES
+    found = {
+        record.name: [(a, b) for a, b in ranges if not many or b - a >= min(MIB, record.size)]
+        for record, ranges in blocks.items()
+    }
+    return {name: found[name] for name in sorted(found) if found[name]}
 
 
 def find_overlaps(groups: Sequence[tuple[list[int], Wants]]) -> list[Overlaps]:

@@ -18,9 +18,11 @@ from ckptmgr.format.files import FileRecord
 from ckptmgr.pipeline.load.peers import routes
 from ckptmgr.pipeline.load.peers.holdings import (
     Extents,
+    Groups,
     Holdings,
     PeerSource,
     Receiver,
+    group_scans,
     scan,
     serve_file,
 )
@@ -117,7 +119,7 @@ class Session:
             own = scan(self._folders) if collective.rank in leaders else {}
             found = collective.gather(own, Extents)
             scans = [found[rank] for rank in leaders] if found else []
-            self._holdings = Holdings(collective.decide(lambda: scans, list[Extents]))
+            self._holdings = Holdings(collective.decide(lambda: group_scans(scans), Groups))
         if index := self._terms.index:
             everyone = routes.Overlaps(
                 {"index": {index.name: [(0, index.size, 0)]}}, {0: list(range(collective.size))}
@@ -137,10 +139,7 @@ class Session:
         """
         collective = self._collective
         blocks = {label: whole_block_ranges(reads[label]) for label in sorted(reads)}
-        wants = {
-            label: dict(sorted((record.name, ranges) for record, ranges in files.items()))
-            for label, files in blocks.items()
-        }
+        wants = {label: routes.to_announce(blocks[label], collective.size) for label in blocks}
         groups = collective.gather_distinct(wants, routes.Wants)
         found = routes.find_overlaps(groups)
         same = collective.decide(

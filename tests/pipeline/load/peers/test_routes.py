@@ -1,8 +1,10 @@
 import random
+from collections import namedtuple
 
 import pytest
 
 from ckptmgr.pipeline.load.peers import routes
+from ckptmgr.pipeline.load.peers.holdings import Holdings, group_scans
 from ckptmgr.storage.io.requests import without
 
 
@@ -40,3 +42,25 @@ def test_overlaps_are_the_ranges_that_two_ranks_or_more_want():
     ]
     assert found == [[(3, 5, [0, 1, 2])], [(3, 5, [0, 1, 2]), (5, 8, [1, 2])]]
     assert without([(0, 5), (8, 9), (10, 14)], [(1, 2), (4, 11)]) == [(0, 1), (2, 4), (11, 14)]
+
+
+def test_a_file_is_named_once_however_many_nodes_have_it():
+    scans = [{"f": [(0, 9)], "g": [(0, 4)]} for _ in range(128)]
+    scans[5]["f"] = [(0, 2), (6, 9)]
+    groups = group_scans(scans)
+    assert sorted(name for _, files in groups for name in files) == ["f", "f", "g"]
+    holdings, everyone = Holdings(groups), list(range(128))
+    assert holdings.with_some("f", 1, 4) == holdings.with_all("f", 6, 8) == everyone
+    assert (
+        holdings.with_all("f", 1, 4) == holdings.with_some("f", 2, 6) == everyone[:5] + everyone[6:]
+    )
+    assert holdings.with_some("g", 4, 5) == holdings.with_some("h", 0, 1) == []
+
+
+def test_a_large_job_shares_only_long_ranges_and_whole_files():
+    record = namedtuple("Record", "name size")
+    short = [(at << 17, (at << 17) + (1 << 16)) for at in range(300)]
+    long, whole = (1 << 29, 1 << 30), (0, 99)
+    blocks = {record("f", 1 << 30): [*short, long], record("g", 99): [whole]}
+    assert routes.to_announce(blocks, 8) == {"f": [*short, long], "g": [whole]}
+    assert routes.to_announce(blocks, 1024) == {"f": [long], "g": [whole]}
