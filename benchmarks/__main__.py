@@ -30,6 +30,7 @@ SECTIONS = {
     "reading": "reading",
     "averaging": "reading",
     "ranks": "ranks",
+    "nodes": "nodes",
     "trainer": "trainer",
     "simulation": "simulation",
     "coordination": "coordination",
