@@ -13,7 +13,7 @@ import msgspec
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.link import PeerError
 from ckptmgr.distributed.nodes import Nodes
-from ckptmgr.distributed.peers import Peers
+from ckptmgr.distributed.peers import Handler, Peers
 from ckptmgr.format.files import FileRecord
 from ckptmgr.pipeline.load.peers import routes
 from ckptmgr.pipeline.load.peers.holdings import (
@@ -62,6 +62,12 @@ class _Piece:
     stop: int
     route: routes.Route
 
+    def place(self) -> tuple[int, Key]:
+        """Its place in the order of all ranks, which is random so that all nodes serve at once."""
+        # A compressed file stays together: a frame that two pieces share waits in memory for both.
+        start = 0 if self.record.is_compressed else self.key[2]
+        return routes.lot(self.record.name, start), self.key
+
 
 @dataclass
 class _Read:
@@ -98,7 +104,7 @@ class Session:
         self._node = nodes.of_rank[collective.rank]
         config = resources.config
         self._relay = Relay(config.request_timeout, lambda rank: rank in self._peers.hung_up)
-        services = {
+        services: dict[str, Handler] = {
             "file": partial(serve_file, folders, resources),
             "piece": self._relay.serve_piece,
             "leave": self._relay.serve_leave,
@@ -212,7 +218,7 @@ class Session:
                         lot = routes.lot(record.name, start)
                         route = routes.route(rank, node, audiences[audience], holders, lot)
                         read.shared.append(_Piece((label, record.name, start), record, stop, route))
-            read.shared.sort(key=lambda piece: (routes.lot(*piece.key[1:]), piece.key))
+            read.shared.sort(key=_Piece.place)
             offers += [piece.key for piece in read.shared if piece.route.children]
             if read.shared:
                 self._reads.append(read)
