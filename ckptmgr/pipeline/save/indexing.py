@@ -49,12 +49,15 @@ class Contribution(msgspec.Struct, array_like=True):
     entry: RankEntry
     requires: set[str]
     saw_nan: bool = False
+    bytes_saved_by_compression: int = 0
 
 
 def features_of(section: Section) -> set[str]:
     """The names of the features that a reader of `section` must know."""
     dtypes = {entry.dtype for entry in section.tensors.values()}
     names = {name for name, feature in FEATURES.items() if dtypes.intersection(feature.dtypes)}
+    if any(record.is_compressed for record in section.files):
+        names.add("zstd")
     by_tag = {tag: name for name, feature in FEATURES.items() for tag in feature.tags}
     for root in section.objects.values():
         # Searching a tree's JSON is far quicker than walking it, and rules out nearly every tree.
@@ -92,7 +95,8 @@ def write_section(committer: Committer, commit: Commit, save: Save) -> Contribut
     else:
         name = index.section_name(save.collective.rank)
         entry = RankEntry(file=_write(committer, commit, name, own))
-    return Contribution(shared, entry, features_of(own), save.sample.saw_nan)
+    saved = sum(record.plain.size - record.size for record in records.values())
+    return Contribution(shared, entry, features_of(own), save.sample.saw_nan, saved)
 
 
 def write_index(
@@ -122,7 +126,11 @@ def write_index(
     joined = Index(shared, [c.entry for c in contributions], plan.tilings, save.captured.is_list)
     requires = features_of(shared).union(*(c.requires for c in contributions))
     manifest = manifest_of(commit, save, _write(committer, commit, index.INDEX, joined), requires)
-    return msgspec.structs.replace(manifest, saw_nan=any(c.saw_nan for c in contributions))
+    return msgspec.structs.replace(
+        manifest,
+        saw_nan=any(c.saw_nan for c in contributions),
+        bytes_saved_by_compression=sum(c.bytes_saved_by_compression for c in contributions),
+    )
 
 
 def manifest_of(commit: Commit, save: Save, record: FileRecord, requires: set[str]) -> Manifest:

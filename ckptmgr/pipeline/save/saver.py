@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -22,6 +22,7 @@ from ckptmgr.pipeline.memory import devices_of
 from ckptmgr.pipeline.save.agreement import agree
 from ckptmgr.pipeline.save.background import Background, SaveFuture
 from ckptmgr.pipeline.save.commit import Commit, Committer
+from ckptmgr.pipeline.save.compressing import to_store
 from ckptmgr.pipeline.save.decoupled import WriterProcess
 from ckptmgr.pipeline.save.indexing import (
     Contribution,
@@ -39,7 +40,7 @@ from ckptmgr.pipeline.save.source import ShardSource
 from ckptmgr.pipeline.save.staging import StagingBuffer
 from ckptmgr.state.save.capture import capture
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.io.sources import FileSource
+from ckptmgr.storage.io.sources import FileSource, Source
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.device import DeviceCopier, wait_for_pinned
@@ -80,9 +81,7 @@ class Saver(ForkSafe):
                 ShardSource(shard, tensors, copier)
                 for shard, tensors in zip(save.layout.shards, views, strict=True)
             ]
-            return self._store(
-                save, partial(self._committer.write, sources=save.sample.watching(sources))
-            )
+            return self._store(save, partial(self._write, save, save.sample.watching(sources)))
 
     def save_async(
         self, objs: Any, step: Any, metrics: Any, metadata: Any, overlap: bool
@@ -218,7 +217,7 @@ class Saver(ForkSafe):
         def write(commit: Commit) -> None:
             scope = CancelScope(save.collective.check)
             if not scope.run(self._process.write, snapshot.extents, commit):
-                self._committer.write(commit, snapshot.sources)
+                self._write(save, snapshot.sources, commit)
             guard.check()
             save.sample.read_whole(snapshot.sources)
 
@@ -226,6 +225,10 @@ class Saver(ForkSafe):
             with save.progress.phase("overlap"):
                 guard.copy(snapshot.copy_rest)
             return self._store(save, write)
+
+    def _write(self, save: Save, sources: Sequence[Source], commit: Commit) -> None:
+        pairs = zip(sources, save.layout.shards, strict=True)
+        self._committer.write(commit, [to_store(source, shard.widths) for source, shard in pairs])
 
     def _store(self, save: Save, write_shards: Callable[[Commit], None]) -> Checkpoint:
         committer, writer = self._committer, self._context.config.writer

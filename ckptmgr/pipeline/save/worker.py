@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ckptmgr.errors import CheckpointError, ConfigError, StorageError
+from ckptmgr.pipeline.save.compressing import to_store
 from ckptmgr.pipeline.save.staging import Extent
 from ckptmgr.storage.backends import Backend
 from ckptmgr.storage.commit.claim import claim_visible
@@ -95,7 +96,7 @@ class _Worker:
             raise ConfigError(f"it does not see the trainer's files in {backend.url}")
         if (size := os.fstat(self._staging).st_size) != len(self._memory):
             self._memory = memoryview(mmap.mmap(self._staging, size))
-        sources = [extent.source(self._memory) for extent in job.extents]
+        sources = [to_store(each.source(self._memory), each.widths) for each in job.extents]
         progress = Progress()
         scope, to = CancelScope(self._stop.is_set), (backend, job.folder, job.checkpoint_id)
         records = scope.run(transfer.write, *to, sources, progress, job.reuse, job.ranks)
