@@ -165,6 +165,10 @@ def with_a_bad_peer(rank, folder, run):
     found["bad bytes"] = on_rank_1(lambda view: memoryview(bytes(len(view))))
     found["too many"] = on_rank_1(lambda view: memoryview(bytes(len(view) + 1)))
     found["raises"] = on_rank_1(lambda view: 1 / 0)
+    with pytest.MonkeyPatch.context() as patch:
+        if rank == 1:
+            patch.setenv("GLOO_SOCKET_IFNAME", "missing")
+        found["unreachable"] = on_rank_1(lambda view: view, request_timeout=1)
     first, pids = threading.Lock(), [None] * 3
     dist.all_gather_object(pids, os.getpid())
     if rank == 0:
