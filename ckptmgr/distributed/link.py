@@ -137,7 +137,8 @@ class Link:
 
     def _failed(self, cause: object) -> PeerError:
         self.close()
-        return PeerError(str(cause).partition("\n")[0].partition("] ")[2] or str(cause))
+        message = str(cause).partition("\n")[0].partition("] ")[2] or str(cause)
+        return PeerError(message.partition(". This is typically")[0])  # Without gloo's guesses.
 
 
 class _Groups(ForkSafe):
