@@ -84,7 +84,9 @@ def train_and_evaluate(store, log, kills, seed):
             processes[which].join()
             if kill < kills:
                 processes[which] = _start(*roles[which])
-        steps = max(steps_in(log / "saved"), default=0) + 3
+        # Not from the log: many kills in a row may each come between a commit and its line.
+        with CheckpointManager(store.url, **store.kwargs) as manager:
+            steps = max((checkpoint.step for checkpoint in manager.list()), default=0) + 3
         for role in (_train, store, log, steps), (_evaluate, store, log, 0):
             processes.append(_start(*role))
             processes[-1].join(600)
