@@ -145,7 +145,7 @@ def resume(size, rank, tensors, index_bytes, section_bytes):
 def run(crowd, measure):
     """`measure(what, rank, call, *args)` runs each stage on each of the two real ranks."""
     size, config, counts = crowd.size, CheckpointConfig(), {}
-    ranks = {rank: (Planner(config, 32 * MIB), tensors_of(rank, size)) for rank in (0, OTHER)}
+    ranks = {rank: (Planner(config, is_local=False), tensors_of(rank, size)) for rank in (0, OTHER)}
     for what in ("first save", "repeated save"):
         saved = {}
         for rank, (planner, tensors) in ranks.items():

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -16,6 +17,7 @@ from ckptmgr.pipeline.save.fingerprint import DIGEST_SIZE, tensor_digests
 from ckptmgr.pipeline.save.packing import Scope, Shard, ShardGroup, WriteItem, pack
 from ckptmgr.pipeline.save.plan import GlobalPlan, LocalShards, RankPlan, SavePlan, Spec, make_plan
 from ckptmgr.state.records import LocalTensor
+from ckptmgr.storage.io.scaling import shard_size
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,9 @@ class _Planned:
 class Planner:
     """While no rank's tensors change their names or shapes, a save plans nothing anew."""
 
-    def __init__(self, config: CheckpointConfig, shard_size: int) -> None:
+    def __init__(self, config: CheckpointConfig, *, is_local: bool) -> None:
         self._data_parallel = config.writer.data_parallel
-        self._shard_size = shard_size
+        self._shard_size = partial(shard_size, config, is_local=is_local)
         self._last: _Planned | None = None
 
     def lay_out(self, collective: Collective, tensors: Sequence[LocalTensor]) -> ShardLayout:
@@ -68,7 +70,12 @@ class Planner:
             last = self._last = self._plan(collective, shared, specs, local_shards, key)
             _confirm(collective, shared, last)
         numbers = last.numbers.copy()
-        own_shards = pack(_own_items(own, len(shared)), collective.rank, self._shard_size, numbers)
+        own_shards = pack(
+            _own_items(own, len(shared)),
+            collective.rank,
+            self._shard_size(collective.size),
+            numbers,
+        )
         return ShardLayout([*shared, *own], [*last.shards, *own_shards], last.plan)
 
     def _plan(
@@ -92,7 +99,7 @@ class Planner:
         rank_plan = collective.scatter([] if plan is None else plan.rank_plans, RankPlan)
         numbers: Counter[str] = Counter()
         kinds = _shared_items(shared, global_plan, rank_plan)
-        shards = pack(kinds, collective.rank, self._shard_size, numbers)
+        shards = pack(kinds, collective.rank, self._shard_size(collective.size), numbers)
         checked: dict[int, list[tuple[int, Box]]] = {}
         position = (
             {tensor.name: i for i, tensor in enumerate(shared)} if collective.size > 1 else {}

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -11,7 +12,6 @@ from typing import Any
 
 import torch
 
-from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import ConfigError
 from ckptmgr.format.checkpoint import Checkpoint, Stats, checkpoint_of
 from ckptmgr.format.files import describe
@@ -50,17 +50,22 @@ from ckptmgr_aio.pool import Pool
 
 logger = logging.getLogger(__name__)
 
+# A shorter wait for the previous save is not worth a warning.
+_LONG_WAIT_SECONDS = 1.0
+
 
 class Saver(ForkSafe):
     """An async save is the blocking one, run on a snapshot and on another thread."""
 
     def __init__(self, context: Context, replicated: ReplicatedRun) -> None:
         self._context, self._replicated = context, replicated
-        self._planner = Planner(context.config, _shard_size(context.config, replicated))
+        is_local = all(run.backend.local_path is not None for run in replicated.runs)
+        self._planner = Planner(context.config, is_local=is_local)
         self._committer = Committer(context, replicated)
         self._background = Background()
         self._pool = Pool(COPY_THREADS, "ckptmgr-copy")
         self._guards: list[StepGuard] = []
+        self._has_warned_of_wait = False
         super().__init__()
 
     def _reset(self) -> None:
@@ -73,8 +78,8 @@ class Saver(ForkSafe):
         self._remove_guards()
 
     def save(self, objs: Any, step: Any, metrics: Any, metadata: Any) -> Checkpoint:
-        with self._turn_to_save(), ExitStack() as stack:
-            save = self._prepare(stack, objs, step, metrics, metadata, self._context.shows_bars)
+        with self._turn_to_save(self._context.shows_bars) as progress, ExitStack() as stack:
+            save = self._prepare(stack, objs, step, metrics, metadata, progress)
             views = [save.layout.views(shard) for shard in save.layout.shards]
             copier = DeviceCopier(devices_of(view for shard in views for view in shard))
             sources = [
@@ -87,10 +92,10 @@ class Saver(ForkSafe):
         self, objs: Any, step: Any, metrics: Any, metadata: Any, overlap: bool
     ) -> Future[Checkpoint]:
         future, stack = SaveFuture(), ExitStack()
-        with self._turn_to_save():
+        # A bar from the background would garble the training's own output.
+        with self._turn_to_save(bars=False) as progress:
             try:
-                # A bar from the background would garble the training's own output.
-                save = self._prepare(stack, objs, step, metrics, metadata, bars=False)
+                save = self._prepare(stack, objs, step, metrics, metadata, progress)
                 snapshot, guard = self._snapshot(stack, save, overlap)
                 self._background.start(future, partial(self._finish, stack, save, snapshot, guard))
             except BaseException:
@@ -150,15 +155,34 @@ class Saver(ForkSafe):
                     self._holder = None
 
     @contextmanager
-    def _turn_to_save(self) -> Iterator[None]:
+    def _turn_to_save(self, bars: bool) -> Iterator[Progress]:
+        progress, start, must_wait = (
+            Progress(bars),
+            time.perf_counter(),
+            not self._background.is_idle,
+        )
         with self._turn() as is_nested:
             if is_nested:
                 raise ConfigError(
                     "A save was called in the middle of another, as from a signal handler. "
                     "Save from the training loop instead: SaveSchedule tells it of a signal."
                 )
+            if must_wait:
+                self._note_wait(progress, time.perf_counter() - start)
             with self._background.raising_failure_afterwards():
-                yield
+                yield progress
+
+    def _note_wait(self, progress: Progress, seconds: float) -> None:
+        progress.spent("wait", seconds)
+        if seconds >= _LONG_WAIT_SECONDS and self._context.leads and not self._has_warned_of_wait:
+            self._has_warned_of_wait = True
+            logger.warning(
+                "The training waited %.1f s for the previous save to %s, since saves come faster "
+                "than they are stored. Save less often, or to a local disk with the store as a "
+                "mirror. Later waits show only in stats.seconds['wait']",
+                seconds,
+                self._context.run_url,
+            )
 
     def _remove_guards(self) -> None:
         while self._guards:
@@ -178,7 +202,13 @@ class Saver(ForkSafe):
         return snapshot, guard
 
     def _prepare(
-        self, stack: ExitStack, objs: Any, step: Any, metrics: Any, metadata: Any, bars: bool
+        self,
+        stack: ExitStack,
+        objs: Any,
+        step: Any,
+        metrics: Any,
+        metadata: Any,
+        progress: Progress,
     ) -> Save:
         context = self._context
         # What can fail on one rank alone runs within the collective, which tells the others.
@@ -190,7 +220,7 @@ class Saver(ForkSafe):
                 f"{context.run_url} was rolled back, and a save of the state in memory would undo "
                 "that. Call resume first"
             )
-        progress = Progress(bars)
+        collective.follow(progress)
         with progress.phase("capture"):
             wait_for_pinned(metrics.values() if isinstance(metrics, Mapping) else ())
             labels = read_labels(step, metrics, metadata)
@@ -270,12 +300,3 @@ def _show(stats: Stats) -> None:
     logger.log(
         level, message, stats.bytes_written, stats.bytes_uploaded, stats.bytes_reused, phases
     )
-
-
-def _shard_size(config: CheckpointConfig, replicated: ReplicatedRun) -> int:
-    """A disk is fastest with few files. One request should carry a shard, and many be in flight."""
-    if config.shard_size is not None:
-        return config.shard_size
-    if all(run.backend.local_path is not None for run in replicated.runs):
-        return 256 * MIB
-    return max(min(32 * MIB, config.memory_budget // 16), MIB)
