@@ -21,7 +21,7 @@ from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.save.commit import Commit
 from ckptmgr.pipeline.save.reachability import check_reachable, doubt_about, fsspec_settings
 from ckptmgr.pipeline.save.staging import Extent, StagingBuffer
-from ckptmgr.pipeline.save.worker import READY, STOP, Job, Retried
+from ckptmgr.pipeline.save.worker import READY, STOP, Job, Moved, Retried
 from ckptmgr.storage.backends import Backend
 from ckptmgr_aio.cancel import Cancelled, check_cancelled, is_cancelled
 from ckptmgr_aio.forks import Creator
@@ -156,7 +156,7 @@ class WriterProcess:
         job = Job(commit.folder, commit.checkpoint_id, extents, commit.reuse, ranks, claim)
         try:
             child.connection.send(job)
-            outcome = self._await(child)
+            outcome = self._await(child, commit)
         except (EOFError, OSError) as error:
             raise StorageError(
                 f"The writer process died (exit status {self.close()}) while it stored "
@@ -179,12 +179,14 @@ class WriterProcess:
         commit.progress.count("downloaded", stats.bytes_downloaded)
         commit.files += records
 
-    def _await(self, child: "_Child") -> Any:
+    def _await(self, child: "_Child", commit: Commit) -> Any:
         stopped: Exception | None = None
         while True:
             message = child.receive()
             if isinstance(message, logging.LogRecord):
                 logging.getLogger(message.name).handle(message)
+            elif isinstance(message, Moved):
+                commit.progress.advance(0)
             elif isinstance(message, Retried):
                 self._context.events.emit("retried", None, message.detail)
             elif not isinstance(message, str | None):  # The only text is `READY`.

@@ -52,6 +52,11 @@ class Retried:
     detail: str
 
 
+@dataclass(frozen=True)
+class Moved:
+    """The writer process has moved bytes since it last said so, and so is not stuck."""
+
+
 class _Worker:
     def __init__(self, parent: int, connection: Connection, staging: int) -> None:
         self._parent, self._connection, self._staging = parent, connection, staging
@@ -59,6 +64,7 @@ class _Worker:
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._sending = threading.Lock()
+        self._progress = Progress()
 
     def run(self) -> None:
         if settings := self._connection.recv():
@@ -87,7 +93,7 @@ class _Worker:
             self.put_nowait(outcome)
 
     def put_nowait(self, message: object) -> None:
-        """Send an outcome, a log record or a `Retried` to the trainer."""
+        """Send an outcome, a log record, a `Retried` or a `Moved` to the trainer."""
         with self._sending:
             self._connection.send(message)
 
@@ -97,7 +103,7 @@ class _Worker:
         if (size := os.fstat(self._staging).st_size) != len(self._memory):
             self._memory = memoryview(mmap.mmap(self._staging, size))
         sources = [to_store(each.source(self._memory), each.widths) for each in job.extents]
-        progress = Progress()
+        progress = self._progress = Progress()
         scope, to = CancelScope(self._stop.is_set), (backend, job.folder, job.checkpoint_id)
         records = scope.run(transfer.write, *to, sources, progress, job.reuse, job.ranks)
         return records, job.reuse.checks, progress.stats(), progress.damage
@@ -105,7 +111,11 @@ class _Worker:
     def _listen(self) -> None:
         # The trainer's forked children inherit the socket, so its death may bring no end of file.
         try:
+            moves = 0
             while os.getppid() == self._parent:
+                if moves != self._progress.moves:
+                    moves = self._progress.moves
+                    self.put_nowait(Moved())
                 if not self._connection.poll(0.1):
                     continue
                 if isinstance(message := self._connection.recv(), Job):
