@@ -1,0 +1,77 @@
+"""A rank that is alive but stuck, and a store that is slower than the saves."""
+
+import logging
+import socket
+import threading
+import time
+
+import torch
+
+from ckptmgr import CheckpointManager
+from ckptmgr.pipeline.save import saver
+from ckptmgr.storage.io.transfer import Transfer
+from tests.support.threads import run_threads
+
+
+class Stuck:
+    """On rank 1, the method named `where` waits until `released` is set."""
+
+    def __init__(self, rank, where, released):
+        self.where, self.released = where if rank == 1 else None, released
+
+    def state_dict(self):
+        if self.where == "state_dict":
+            assert self.released.wait(60)
+        return {}
+
+    def load_state_dict(self, state):
+        if self.where == "load_state_dict":
+            assert self.released.wait(60)
+
+
+class Warnings(logging.Handler):
+    """Sets `enough` once `count` threads have warned."""
+
+    def __init__(self, count):
+        super().__init__(logging.WARNING)
+        self.count, self.texts, self.enough = count, [], threading.Event()
+
+    def emit(self, record):
+        if f"rank 1 on {socket.gethostname()} has made no progress" in record.getMessage():
+            self.texts.append(record.getMessage())
+            if len(self.texts) == self.count:
+                self.enough.set()
+
+
+def test_every_rank_warns_of_a_stuck_one_with_its_stack_and_the_save_goes_on(tmp_path, monkeypatch):
+    warnings = Warnings(3)
+    monkeypatch.setattr(logging.getLogger("ckptmgr"), "handlers", [warnings])
+    managers = [CheckpointManager(tmp_path, config={"coordination_timeout": 2}) for _ in range(3)]
+    saved = run_threads(3, lambda r: managers[r].save([Stuck(r, "state_dict", warnings.enough)]))
+    assert [checkpoint.number for checkpoint in saved] == [0] * 3
+    (text,) = set(warnings.texts)
+    assert "for 2 s in save, phase capture" in text and "in state_dict" in text
+
+
+def test_the_wait_for_the_previous_save_is_a_phase_and_warns_once(tmp_path, monkeypatch, caplog):
+    write, turn, waits = Transfer.write, saver.Saver._turn, threading.Semaphore(0)
+
+    def held_until_the_next_call(transfer, backend, folder, checkpoint_id, sources, *rest):
+        if sources[0].name == "index.json":
+            assert waits.acquire(timeout=60)
+            time.sleep(0.05)
+        return write(transfer, backend, folder, checkpoint_id, sources, *rest)
+
+    def noted_turn(self):
+        if not self._background.is_idle:
+            waits.release()
+        return turn(self)
+
+    monkeypatch.setattr(Transfer, "write", held_until_the_next_call)
+    monkeypatch.setattr(saver.Saver, "_turn", noted_turn)
+    monkeypatch.setattr(saver, "_LONG_WAIT_SECONDS", 0.05)
+    with CheckpointManager(tmp_path) as manager:
+        futures = [manager.save_async({"x": torch.ones(2)}) for _ in range(3)]
+    first, *later = (future.result().stats.seconds for future in futures)
+    assert "wait" not in first and all(seconds["wait"] >= 0.05 for seconds in later)
+    assert caplog.text.count("for the previous save") == 1
