@@ -136,8 +136,9 @@ def test_resume_steps_back_from_damage_but_not_when_given_the_number(open_manage
 
 def test_an_unchanged_shard_is_reused_and_outlives_its_source(open_manager, store, tmp_path):
     frozen = torch.randn(100_000)
-    open_manager().save({"frozen": frozen, "n": torch.zeros(4)})
-    second = open_manager(keep=1).save({"frozen": frozen, "n": torch.ones(4)})
+    manager = open_manager(keep=1)
+    manager.save({"frozen": frozen, "n": torch.zeros(4)})
+    second = manager.save({"frozen": frozen, "n": torch.ones(4)})
     if store.kind in ("disk", "s3", "gcs", "azure"):
         assert second.stats.bytes_reused > frozen.nbytes
         assert second.stats.bytes_uploaded + second.stats.bytes_written < frozen.nbytes // 20

@@ -161,13 +161,13 @@ def test_the_release_reads_format_1_and_neither_reads_nor_prunes_format_2(
         manager.save({"x": torch.ones(2)}, step=1, metrics={"loss": 0.5}, metadata={"a": "é"})
         manager.save({"x": THIRD})
     snippet = """
-        import pathlib, sys, ckptmgr, torch
-        from ckptmgr.format import dtypes, manifest, tree
+        import sys, ckptmgr
+        from ckptmgr.format import dtypes, tree
 
         print(*sorted(tree._ARGUMENTS), *sorted(dtypes.DTYPES))
         manager = ckptmgr.CheckpointManager(sys.argv[1], keep=1)
-        data = pathlib.Path(sys.argv[1], "checkpoint.0/manifest.json").read_bytes()
-        assert manifest.encode_manifest(manifest.decode_manifest(data, "")) == data
+        first = manager.verify(0)
+        assert (first.step, first.metrics, first.metadata) == (1, {"loss": 0.5}, {"a": "é"})
         assert manager.load(0)["x"].tolist() == [1, 1]
         try:
             manager.resume({"x": None})

@@ -210,6 +210,7 @@ def a_save_waits_for_copies_into_pinned_memory(folder):
         manager.save({"array": arriving(4, 100).numpy()[1:]})
         assert (manager.load()["array"] == 4).all()
         assert manager.save({"x": 0}, metrics={"loss": arriving(5, 1)}).metrics == {"loss": 5}
+        assert manager.set_metrics(0, {"wer": arriving(6, 1)}).metrics == {"wer": 6}
 
 
 @scenario

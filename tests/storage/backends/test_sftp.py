@@ -49,7 +49,11 @@ def relayed(sftp_store):
         relay.shutdown()
 
 
-@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.filterwarnings(
+    "error::pytest.PytestUnhandledThreadExceptionWarning",
+    # paramiko's own thread, which dies aloud if the connection breaks while it sends requests.
+    "ignore:.*_prefetch_thread:pytest.PytestUnhandledThreadExceptionWarning",
+)
 @pytest.mark.parametrize("stalls", [False, True])
 def test_every_verb_outlives_a_broken_connection(relayed, opened, stalls):
     store, relay = relayed
