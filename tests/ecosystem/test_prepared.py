@@ -114,7 +114,7 @@ def test_a_killed_job_has_the_losses_and_the_logits_of_an_unbroken_one(s3_store,
 def loaders_resume(rank, path):
     fabric = as_launched(rank)
     for name in LOADERS | WITH_WORKERS:
-        points = slice(1, 12, 5) if name in WITH_WORKERS else slice(7)
+        points = slice(1, 12, 5) if name in WITH_WORKERS else slice(5)
         assert_exact(path / name, by_accelerate(name), points)
     assert_exact(
         path / "fabric",

@@ -28,9 +28,8 @@ def test_a_job_moves_in_falls_back_and_goes_on_without_sharding(launch, disk_sto
     assert run(first, store=disk_store, kill_at=8) == [KILLED] * 2
 
     with CheckpointManager(disk_store.url) as manager:
-        shards = sorted(Path(manager.latest().path).glob("optimizer.*.safetensors"))
-    assert len(shards) == 2  # one of each rank
-    shards[1].write_bytes(bytes(shards[1].stat().st_size))
+        (of_rank_1,) = Path(manager.latest().path).glob("optimizer.rank1.*.safetensors")
+    of_rank_1.write_bytes(bytes(of_rank_1.stat().st_size))
     shutil.copytree(first[0] / "out", second[0] / "out")
     # As in Transformers' examples. That folder has no weights, and stands for the run's newest.
     assert run(second, store=disk_store, resume="out/checkpoint-6") == [0, 0]

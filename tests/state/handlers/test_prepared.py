@@ -63,7 +63,7 @@ LOADERS = {
     "stream": (lambda: DataLoader(Stream(), 3), {"dispatch_batches": False}),
 }
 WITH_WORKERS = {
-    "workers": (lambda: shuffled(range(26), num_workers=1), {}),
+    "workers": (lambda: shuffled(range(26), num_workers=1, generator=seeded()), {}),
     "persistent": (lambda: shuffled(range(26), num_workers=1, persistent_workers=True), {}),
 }
 

@@ -78,7 +78,9 @@ class Order:
     """Stands in for a loader's sampler within its iterator, and notes what that has given."""
 
     def __init__(self, base: Any) -> None:
-        self._base, self._sampler = base, torchdata.index_sampler(base)
+        self._sampler = torchdata.index_sampler(base)
+        #: Found beforehand: workers ask for indices while this hides the loader's own sampler.
+        self.generators = _generators_of(base)
         self._replay: Iterator[Any] | None = None
         #: The generators before the epoch's first index, or None if that is yet to come.
         self.start: States | None = None
@@ -94,7 +96,7 @@ class Order:
         yield from replay or self._draw()
 
     def _draw(self) -> Iterator[Any]:
-        self.start = _global_states() | _states(_generators_of(self._base))
+        self.start = _global_states() | _states(self.generators)
         self.asked, self.checksum = 1, 0
         for batch in self._sampler:
             with suppress(TypeError, OverflowError):  # Other keys have no stable bytes.
@@ -163,6 +165,8 @@ class Recorder:
             generator = torch.Generator().manual_seed(torchdata.base_seed(base))
             torchdata.drop_iterator(base)
         self._start = _global_states() | _states(_generators_of(base))
+        if self._order is not None:
+            self._order.generators = _generators_of(base)
         with self._making_iterator(generator):
             return self._fetch(iter(base))
 
