@@ -7,12 +7,13 @@ import logging
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from ckptmgr.config import CheckpointConfig, read_config
+from ckptmgr.errors import ConfigError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.pipeline.closer import Closer
 from ckptmgr.pipeline.context import CacheDir, Context
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
+    from ckptmgr.pipeline.nodes.run import NodeLocalRun
     from ckptmgr.pipeline.save.saver import Saver
 
 logger = logging.getLogger(__name__)
@@ -52,10 +54,13 @@ class CheckpointManager:
         config: A `CheckpointConfig`, a dict, or the path of a JSON file.
         allow_pickle: Lets other types be saved, and loaded, with pickle, which can run code.
         progress: Whether long work shows a bar. By default, when stderr is a terminal.
+        node_local: Whether `path` is a folder on each node's own disk. Each node then keeps its
+            ranks' files, and those of `peer_copies` other nodes.
         on_event: Called with each `CheckpointEvent`, in order, on a thread of the manager.
     """
 
     _saver: Saver | None = None
+    _nodes: NodeLocalRun | None = None
 
     def __init__(
         self,
@@ -72,6 +77,7 @@ class CheckpointManager:
         config: Config = None,
         allow_pickle: bool = False,
         progress: bool | None = None,
+        node_local: bool = False,
         on_event: EventHandler | None = None,
     ) -> None:
         self._events = events = Events(on_event)
@@ -92,8 +98,18 @@ class CheckpointManager:
             "allow_pickle": allow_pickle,
             "progress": progress,
         }
-        self._replicated = ReplicatedRun(path, emit=events.emit, **where)
+        #: What the verbs that only read see: in a node-local run, this node and the mirrors.
+        self._visible = self._replicated = ReplicatedRun(path, emit=events.emit, **where)
         self._context = Context(run_url=self._replicated.primary.backend.url, events=events, **how)
+        if not isinstance(node_local, bool):
+            raise ConfigError(f"node_local must be True or False, not {node_local!r}")
+        if node_local:
+            from ckptmgr.pipeline.nodes.run import NodeLocalRun
+
+            self._nodes = NodeLocalRun(
+                self._visible, self._context, path, emit=events.emit, **where
+            )
+            self._replicated = self._nodes
         self._closer = Closer(self, self._context, self._replicated)
         # A copy may be opened in another working folder, so it gets no relative path.
         where["mirrors"] = [
@@ -102,7 +118,7 @@ class CheckpointManager:
             else normalize_url(each)
             for each in mirrors
         ]
-        how["cache_dir"] = self._context.cache_dir
+        how |= {"cache_dir": self._context.cache_dir, "node_local": node_local}
         self._reopen = partial(CheckpointManager, normalize_url(path), **where | how)
 
     def save(
@@ -152,7 +168,8 @@ class CheckpointManager:
 
         with self._events_of("resume"):
             self._join()
-            selection = self._replicated.select(number)
+            select = self._nodes.select_for_resume if self._nodes else self._replicated.select
+            selection = select(number)
             resumed = resume_objects(self._context, selection, objs, strict)
             if resumed is None and not missing_ok:
                 raise selection.empty_error()
@@ -174,7 +191,7 @@ class CheckpointManager:
 
         with self._events_of("load"):
             self._join()
-            selection = self._replicated.select(number)
+            selection = self._visible.select(number)
             loaded = load_objects(self._context, selection, keys)
             self._replicated.lineage.resumed(selection, in_place=False)
             return loaded
@@ -184,22 +201,22 @@ class CheckpointManager:
         from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
 
         self._join()
-        return CheckpointReader(self._replicated.select(number), self._context)
+        return CheckpointReader(self._visible.select(number), self._context)
 
     def list(self) -> builtins.list[Checkpoint]:
         """The committed checkpoints, oldest first."""
-        return self._replicated.list()
+        return self._visible.list()
 
     def latest(self) -> Checkpoint | None:
         """The checkpoint that a resume would try first, or None if the run is empty."""
-        return self._replicated.latest()
+        return self._visible.latest()
 
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Checkpoint | None:
         """The checkpoint with the lowest `metric`, or with `mode="max"` the highest.
 
         If none has it, this warns and gives None, which `resume` takes for the newest. See `find`.
         """
-        return self._replicated.best(metric, mode)
+        return self._visible.best(metric, mode)
 
     def find(
         self,
@@ -214,7 +231,7 @@ class CheckpointManager:
         """
         search = Search(step, best, mode)
         self._join()
-        return self._replicated.find(search)
+        return self._visible.find(search)
 
     def follow(
         self,
@@ -229,7 +246,7 @@ class CheckpointManager:
         It passes over those that have the metric `unscored`, looks every `interval` seconds, and
         ends after `timeout` seconds with nothing new. It only reads.
         """
-        return self._replicated.follow(after, unscored, timeout, interval)
+        return self._visible.follow(after, unscored, timeout, interval)
 
     def set_metrics(self, number: int | Checkpoint, metrics: Mapping[str, Any]) -> Checkpoint:
         """Add metrics to a checkpoint, from any process. For one name the later call wins.
@@ -242,8 +259,8 @@ class CheckpointManager:
             from ckptmgr_aio.device import wait_for_pinned
 
             wait_for_pinned(metrics.values())
-        with self._replicated.explaining_steps(number):
-            return self._replicated.set_metrics(number, read_labels(None, metrics, None).metrics)
+        with self._visible.explaining_steps(number):
+            return self._visible.set_metrics(number, read_labels(None, metrics, None).metrics)
 
     def rollback(self, number: int | Checkpoint) -> Checkpoint:
         """Verify an older checkpoint, and commit it again as the newest. It removes nothing.
@@ -256,6 +273,10 @@ class CheckpointManager:
         self._join()
         self._closer.arm(self._saver)
         with self._events_of("rollback"):
+            if self._nodes:
+                from ckptmgr.pipeline.nodes.rollback import PartRollback
+
+                return PartRollback(self._context, self._nodes, number).run()
             return Rollback(self._context, self._replicated, number).run()
 
     def prune(
@@ -266,21 +287,23 @@ class CheckpointManager:
         The newest and the pinned always stay. With `verify`, the newest is read through first.
         """
         with self._events_of("prune"):
+            if self._nodes:
+                self._join()
             return self._replicated.prune(keep, dry_run=dry_run, verify=verify)
 
     def delete(self, number: int | Checkpoint) -> None:
         """Remove one checkpoint. Its number is never used again."""
-        with self._replicated.explaining_steps(number):
+        with self._changing(number):
             self._replicated.delete(number)
 
     def pin(self, number: int | Checkpoint) -> None:
         """Protect a checkpoint from pruning and deletion."""
-        with self._replicated.explaining_steps(number):
+        with self._changing(number):
             self._replicated.pin(number)
 
     def unpin(self, number: int | Checkpoint) -> None:
         """Undo `pin`."""
-        with self._replicated.explaining_steps(number):
+        with self._changing(number):
             self._replicated.unpin(number)
 
     def verify(self, number: int | Checkpoint | None = None) -> Checkpoint:
@@ -293,7 +316,7 @@ class CheckpointManager:
 
         A save counts as dead once its claim is `older_than`, by default `claim_timeout`.
         """
-        return self._replicated.gc(older_than)
+        return self._visible.gc(older_than)
 
     def wait(self) -> None:
         """Finish the pending save and the copies to mirrors, and raise if either failed."""
@@ -351,6 +374,12 @@ class CheckpointManager:
             raise
         self._flush_events()
 
+    def _changing(self, number: int | Checkpoint) -> AbstractContextManager[None]:
+        """In a node-local run a change is a collective call, so it follows the pending save."""
+        if self._nodes:
+            self._join()
+        return self._visible.explaining_steps(number)
+
     def _flush_events(self) -> None:
         # There, the handler may be waiting for the very save that has called this.
         if self._saver is None or not self._saver.is_within:
@@ -359,10 +388,16 @@ class CheckpointManager:
     def _saving(self) -> Saver:
         saver = self._saver
         if saver is None:
-            from ckptmgr.pipeline.save.saver import Saver
+            if self._nodes:
+                from ckptmgr.pipeline.nodes.commit import PartSaver
 
+                saver = PartSaver(self._context, self._nodes)
+            else:
+                from ckptmgr.pipeline.save.saver import Saver
+
+                saver = Saver(self._context, self._replicated)
             # Atomic, so that two threads which save for the first time get the same one.
-            saver = vars(self).setdefault("_saver", Saver(self._context, self._replicated))
+            saver = vars(self).setdefault("_saver", saver)
         self._closer.arm(saver)
         return saver
 

@@ -11,7 +11,17 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, TypeVar
 
 from ckptmgr.config import deepspeed
-from ckptmgr.config.values import Parser, choice, count, flag, flag_or_auto, nearest, seconds, size
+from ckptmgr.config.values import (
+    Parser,
+    choice,
+    count,
+    count_from_zero,
+    flag,
+    flag_or_auto,
+    nearest,
+    seconds,
+    size,
+)
 from ckptmgr.errors import ConfigError
 
 KIB = 1 << 10
@@ -129,6 +139,10 @@ class CheckpointConfig(_Block):
     coordination_timeout: float = _setting(600.0, seconds())
     # Whether the ranks of a resume give each other blocks. "auto": where that is faster.
     peer_reads: bool | Literal["auto"] = _setting("auto", flag_or_auto)
+    # In a node-local run, how many other nodes keep a copy of each node's files.
+    peer_copies: int = _setting(1, count_from_zero)
+    # A mirror gets a checkpoint only if it is this much younger than the last one there.
+    mirror_interval: float = _setting(0.0, seconds(zero_ok=True))
 
     @staticmethod
     def read(source: Any) -> "CheckpointConfig":

@@ -112,5 +112,11 @@ def is_ignored(block: str, key: Any, value: Any) -> bool:
         return True
     if key not in _UNUSED.get(block, ()):
         return False
-    logger.info("Ignoring %s.%s, which only DeepSpeed uses", block or "checkpoint", key)
+    hint = ". To save to each node's own disk, pass node_local=True to the manager"
+    logger.info(
+        "Ignoring %s.%s, which only DeepSpeed uses%s",
+        block or "checkpoint",
+        key,
+        hint if key == "use_node_local_storage" else "",
+    )
     return True

@@ -56,12 +56,16 @@ def _number(value: Any) -> float | None:
     return None
 
 
-def count(value: Any) -> int:
-    """A whole number from 1 up."""
+def count(value: Any, least: int = 1) -> int:
+    """A whole number from `least` up."""
     number = _number(value)
-    if number is None or number < 1 or not number.is_integer():
-        raise ValueError("must be a whole number, 1 or more")
+    if number is None or number < least or not number.is_integer():
+        raise ValueError(f"must be a whole number, {least} or more")
     return int(number)
+
+
+def count_from_zero(value: Any) -> int:
+    return count(value, 0)
 
 
 def seconds(*, zero_ok: bool = False) -> Parser:

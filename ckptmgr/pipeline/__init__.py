@@ -2,6 +2,7 @@
 
 - `save/`: from live objects to a committed checkpoint.
 - `load/`: from a checkpoint to live objects or plain values.
+- `nodes/`: node-local runs, which extend both paths.
 - `context.py`: the settings, the cache and the transfer threads that both paths share.
 - `events.py`: hands a manager's events to `on_event`, on a thread of their own.
 - `closer.py`: finishes the copies of a manager that is dropped, or still open at exit.

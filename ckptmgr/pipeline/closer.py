@@ -52,13 +52,18 @@ class Closer(ForkSafe):
             # Rank 0 alone copies to the mirrors, or the ranks would race for the same claims.
             if self._context.leads:
                 self._replicated.wait()
+            else:
+                self._replicated.follow_wait()
         finally:
             if saver is not None:
                 saver.wait()
 
     def _finish(self) -> None:
         with self._lock:
-            self.wait(self._saver)
+            try:
+                self.wait(self._saver)
+            finally:
+                self._replicated.at_exit()
         self._context.events.flush()
 
     def _dropped(self) -> None:

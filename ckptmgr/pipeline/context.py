@@ -4,10 +4,12 @@ import os
 import sys
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.distributed.collective import Collective
+from ckptmgr.distributed.nodes import Nodes
 from ckptmgr.distributed.world import find_world, global_rank
 from ckptmgr.errors import ConfigError
 from ckptmgr.pipeline.events import Events
@@ -15,6 +17,15 @@ from ckptmgr.storage.cache.cache import Cache, anchored, open_cache
 from ckptmgr.storage.io.transfer import Transfer
 
 CacheDir = str | os.PathLike[str] | Literal[False] | None
+
+
+class NodeLocal(Protocol):
+    """What the load path knows of a node-local run, once its resume has surveyed the nodes."""
+
+    @property
+    def nodes(self) -> Nodes: ...
+
+    def folders_of(self, checkpoint_id: str) -> list[Path]: ...
 
 
 @dataclass(kw_only=True)
@@ -30,6 +41,7 @@ class Context:
     allow_pickle: bool = False
     progress: bool | None = None
     events: Events = field(default_factory=Events)
+    node_local: NodeLocal | None = field(default=None, init=False)
     _rank: int | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:

@@ -177,6 +177,11 @@ class Loader(Generic[R]):
 
         def locate() -> tuple[ReadPlan, _Reads]:
             read_plan = ReadPlan(saved, recipe.targets)
+            spread = replicas[0].spread
+            if spread and sum(spread.sizes.values()) < checkpoint.nbytes:
+                # Nodes were lost. Whether that matters is known before any object has changed.
+                reads = _reads(saved, recipe, read_plan).values()
+                saved.reader.check_sizes([record for read in reads for record, _ in read])
             return read_plan, _reads(saved, recipe, read_plan) if peers else {}
 
         # Only the read stops at another rank's failure: a mismatch is each rank's own to raise.

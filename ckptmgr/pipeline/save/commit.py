@@ -85,12 +85,16 @@ class _Written(Struct, array_like=True):
     host: str
 
 
-class _Full(Struct):
+class Full(Struct):
     """Rank 0's answer when a rank found the disk full. `why` is for the ranks that did not."""
 
     has_room: bool
     why: str
     leftovers: str
+
+
+#: The manifest's bytes, and the checkpoint's path.
+Published = tuple[bytes, str]
 
 
 class _TryAgain(Exception):
@@ -135,7 +139,7 @@ class Committer(ForkSafe):
         def attempt(may_retry: bool) -> Checkpoint:
             commit, report = self.begin(collective, progress, cleanup), None
             commit.may_retry = may_retry
-            with _noting_full(commit):
+            with noting_full(commit):
                 report = write(commit)
             self._report_damage(commit)
             return self.publish(commit, partial(manifest_of, commit), report, kind)
@@ -180,7 +184,7 @@ class Committer(ForkSafe):
         still `write`. The commit sets the manifest's `id`, `nbytes` and `history`.
         """
 
-        def publish() -> tuple[bytes, str]:
+        def publish() -> Published:
             if commit.claim is None:
                 raise CoordinationError("Only rank 0, which holds the claim, can publish")
             manifest = manifest_of([report for _, (report,), _ in reports])
@@ -193,15 +197,15 @@ class Committer(ForkSafe):
                 history=self._replicated.history_for(commit.number),
                 nbytes=sum(sizes.values()),
             )
-            checkpoint = commit.claim.publish(data := encode_manifest(filled), sizes)
+            path = self._publish(commit, commit.claim, data := encode_manifest(filled), sizes)
             if commit.reuse.previous is None:
                 self._damage.forbids_reuse = False
-            return data, checkpoint.path
+            return data, path
 
-        def on_rank_0() -> tuple[bytes, str] | _Full:
+        def on_rank_0() -> Published | Full:
             full = {rank: why for rank, (_, _, why) in enumerate(reports) if why}
             if not full:
-                with _noting_full(commit):
+                with noting_full(commit):
                     return publish()
             return self._make_room(commit, *min(full.items(), default=(0, str(commit.full))))
 
@@ -213,8 +217,9 @@ class Committer(ForkSafe):
                 (mine, written), tuple[tuple[dict[str, int], list[kind], str], _Written]
             )
             reports = [report for report, _ in gathered]
-            answer = commit.collective.decide(on_rank_0, tuple[bytes, str] | _Full)
-        if isinstance(answer, _Full):
+            answer = commit.collective.decide(on_rank_0, Published | Full)
+        answer = self._complete(commit, answer)
+        if isinstance(answer, Full):
             if answer.has_room:
                 raise _TryAgain
             if commit.full is not None:
@@ -232,11 +237,22 @@ class Committer(ForkSafe):
         with_stats = replace(saved, stats=commit.progress.stats())
         slowest = _slowest([written for _, written in gathered])
         self._context.events.emit("saved", with_stats, f"Saved {path}{slowest}")
+        self._committed(commit, saved)
+        return saved
+
+    def _publish(self, commit: Commit, claim: Claim, data: bytes, sizes: dict[str, int]) -> str:
+        """On rank 0. Returns the checkpoint's path."""
+        return claim.publish(data, sizes).path
+
+    def _complete(self, commit: Commit, answer: Published | Full) -> Published | Full:
+        """On every rank, with rank 0's answer. Only a node-local commit has more to do."""
+        return answer
+
+    def _committed(self, commit: Commit, saved: Checkpoint) -> None:
         if commit.claim is not None:
             # The other ranks have their answer, and go on meanwhile.
             with commit.progress.phase("prune"):
                 self._replicated.committed(saved, self._prunes)
-        return saved
 
     def _claim(self, commit: Commit) -> _Claimed:
         replicated = self._replicated
@@ -258,14 +274,14 @@ class Committer(ForkSafe):
             self._context.events.emit("damaged", record, found[0])
             found.clear()
 
-    def _make_room(self, commit: Commit, rank: int, error: str) -> _Full:
+    def _make_room(self, commit: Commit, rank: int, error: str) -> Full:
         """On rank 0. Every rank has reported, so none is writing, and the save's files can go."""
         if commit.claim is not None:
             commit.claim.abandon()
         if commit.may_retry and self._replicated.make_room():
-            return _Full(True, "", "")
+            return Full(True, "", "")
         why = f"rank {rank} failed in save: StorageError: {error}"
-        return _Full(False, why, describe_leftovers(self._replicated.primary))
+        return Full(False, why, describe_leftovers(self._replicated.primary))
 
     def _check_folder(self, claimed: _Claimed, rank: int) -> None:
         """In another folder this rank's files would be lost, or replace those of a checkpoint."""
@@ -321,7 +337,7 @@ def _slowest(ranks: Sequence[_Written]) -> str:
 
 
 @contextmanager
-def _noting_full(commit: Commit) -> Iterator[None]:
+def noting_full(commit: Commit) -> Iterator[None]:
     """End the block if the disk is full, and leave the error for the ranks to agree on."""
     try:
         yield

@@ -15,6 +15,7 @@ from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.save.commit import Commit, Committer
 from ckptmgr.retention import as_number
 from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.catalog.selection import Opened
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous, Reuse
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
@@ -47,23 +48,31 @@ class Rollback:
                 raise ConfigError("writer.type is mock, which stores nothing. Use another writer")
             self._replicated.primary.backend.check_writable()
             numbers = collective.gather(as_number(self._asked), int)
-            collective.decide(lambda: self._choose(collective, numbers), None)
-            commit = self._committer.begin(collective, self._progress, cleanup)
-            if collective.rank == 0:
-                self._write(commit)
+            commit = self._begin(collective, numbers, cleanup)
             again = self._committer.publish(commit, self._manifest)
         self._replicated.lineage.must_resume = True
         logger.info("Rolled back to checkpoint %d, as %s", as_number(self._asked), again.path)
         return again
 
-    def _choose(self, collective: Collective, numbers: list[int]) -> None:
-        """Take the first replica of which every byte is intact."""
+    def _begin(self, collective: Collective, numbers: list[int], cleanup: ExitStack) -> Commit:
+        """Collective: verify the checkpoint, claim a number, and write the files."""
+        collective.decide(lambda: self._choose(collective, numbers), None)
+        commit = self._committer.begin(collective, self._progress, cleanup)
+        if collective.rank == 0:
+            self._write(commit)
+        return commit
+
+    def _open(self, numbers: list[int]) -> Opened:
         if len(set(numbers)) > 1:
             raise ConfigError(
                 f"The ranks want to roll back to different checkpoints: {sorted(set(numbers))}. "
                 "Pass the same number on every rank"
             )
-        self._old, replicas = next(self._selection.readable())
+        return next(self._selection.readable())
+
+    def _choose(self, collective: Collective, numbers: list[int]) -> None:
+        """Take the first replica of which every byte is intact."""
+        self._old, replicas = self._open(numbers)
         damage = []
         for replica in replicas:
             try:

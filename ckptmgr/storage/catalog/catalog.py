@@ -144,8 +144,7 @@ class Catalog:
 
     def names(self, *, run_only: bool = True, again: bool = False) -> Names:
         """List the run, in one request. Each save does so `again`, which spares what it can."""
-        names = self.relisting.after(self.last) if again else None
-        names = names or self.layout.parse(self.backend.list(""))
+        names = self._listing(again)
         if names.is_checkpoint and run_only:
             raise ConfigError(
                 f"{self.backend.url} is a checkpoint's own folder, not a run. Open the folder "
@@ -269,6 +268,10 @@ class Catalog:
     def close(self) -> None:
         if self._pool is not None:
             self._pool.close()
+
+    def _listing(self, again: bool) -> Names:
+        names = self.relisting.after(self.last) if again else None
+        return names or self.layout.parse(self.backend.list(""))
 
     def _remember(self, entry: CatalogEntry) -> None:
         # First, and for good: whoever copies `known` and then `unusual` misses none.

@@ -25,7 +25,7 @@ from ckptmgr.storage.io.block_sources import (
     StoreSource,
     missing_file,
 )
-from ckptmgr.storage.io.fetcher import Copies, fetch, verdict
+from ckptmgr.storage.io.fetcher import Copies, fetch, not_in_part, verdict
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.requests import ReadRequests, Sink, cut, whole_block_ranges
 from ckptmgr.storage.io.resources import DRIVER_COPIES, IOResources, whole_blocks
@@ -150,15 +150,19 @@ class Reader:
         for copy in self._copies.best_first():
             try:
                 with as_storage_error("list", copy.url):
-                    listed = copy.backend.list(copy.folder, recursive=True)
+                    listed = () if copy.spread else copy.backend.list(copy.folder, recursive=True)
             except StorageError as error:
                 problems.append((copy, error))
                 continue
             sizes = {entry.name: entry.size for entry in listed if not entry.is_folder}
+            sizes |= copy.spread.sizes if copy.spread else {}
             unseen = [record for record in unseen if sizes.get(record.name) != record.size]
             if not unseen:
                 return
-            problems.append((copy, _wrong_size(copy.url, unseen[0], sizes.get(unseen[0].name))))
+            if copy.is_part and unseen[0].name not in sizes:
+                problems.append((copy, not_in_part(copy, unseen[0].name)))
+            else:
+                problems.append((copy, _wrong_size(copy.url, unseen[0], sizes.get(unseen[0].name))))
         # The last copy's complaint is about a file that no earlier one had either.
         raise verdict(problems[::-1])
 
@@ -231,7 +235,8 @@ class Reader:
         """The sources in the order to try, and what adds blocks to the cache.
 
         The cache and then the other nodes come before the first remote copy, or last if there is
-        none. `to_cache` is how many bytes the read may add to the cache.
+        none. In a node-local run they follow this node's part. `to_cache` is how many bytes the
+        read may add to the cache.
         """
         common = self._resources, self._progress
         sources: list[BlockSource] = []
@@ -248,7 +253,8 @@ class Reader:
         keep = cache.keep if cache else None
         if self._peers is not None:
             remote = (i for i, source in enumerate(sources) if isinstance(source, StoreSource))
-            sources.insert(next(remote, len(sources)), self._peers.source(keep))
+            is_spread = self._copies.all[0].spread is not None
+            sources.insert(1 if is_spread else next(remote, len(sources)), self._peers.source(keep))
         return sources, keep
 
 

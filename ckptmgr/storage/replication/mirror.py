@@ -171,6 +171,8 @@ class Mirror(ForkSafe):
         self._changed = threading.Condition()
         self._asked = self._done = self._behind = 0
         self._running = self._stopping = self._thorough = self._has_copied = False
+        #: From a `wait` until the newest has arrived, `mirror_interval` does not hold it back.
+        self._owes_newest = False
         self._progress = time.monotonic()
         self._newest: int | None = None
         self._failure: Exception | None = None
@@ -196,6 +198,7 @@ class Mirror(ForkSafe):
             self._asked += 1
             self._stopping = False
             self._thorough |= thorough
+            self._owes_newest |= thorough
             self._changed.notify_all()
             if not self._running:
                 # Python 3.12 starts no thread at exit. Then `wait` makes the pass itself.
@@ -302,8 +305,11 @@ class Mirror(ForkSafe):
         }
         self._ahead = self._find_ahead(ours, theirs)
         self._refused.discard(newest)
-        if self._is_due(newest):
+        numbers = self._thinned(numbers, newest, ours, theirs)
+        if newest in numbers and self._is_due(newest):
             self._replicate(newest)
+        with self._changed:
+            self._owes_newest &= self._asked != ticket or newest not in self._copied
         self._behind = 0 if self._asked == ticket else self._behind
         older = [number for number in numbers if number < newest and self._is_due(number)]
         self._compare([number for number in older if number in theirs.finals], ours, theirs)
@@ -322,6 +328,26 @@ class Mirror(ForkSafe):
             self._primary.run.catalog.look_all(numbers[:_RECENT], ours)
         self._newest = newest = next((n for n in numbers if self._is_checkpoint(n, ours)), -1)
         return numbers, newest
+
+    def _thinned(self, numbers: list[int], newest: int, ours: Names, theirs: Names) -> list[int]:
+        """Those of `numbers` that `mirror_interval` lets the mirror hold."""
+        interval, source = self.run.config.mirror_interval, self._primary.run.catalog
+        if not interval:
+            return numbers
+        last = next(
+            filter(None, map(self.run.catalog.record_of, sorted(theirs.finals)[::-1])), None
+        )
+
+        def goes(number: int) -> bool:
+            entry = source.known.get(number) or source.look(number, ours)
+            if entry.pinned or number != newest:
+                return entry.pinned
+            if self._owes_newest or last is None or entry.checkpoint is None:
+                return True
+            # A clock that was set back must not stop the copies.
+            return not 0 <= (entry.checkpoint.created - last.created).total_seconds() < interval
+
+        return [number for number in numbers if number in theirs.finals or goes(number)]
 
     def _merge(self, numbers: list[int], ours: Names, theirs: Names, thorough: bool) -> None:
         source, rule = self._primary.run, self._primary.rule

@@ -48,7 +48,9 @@ class PeerReads:
 
     @property
     def nodes(self) -> Nodes:
-        """Collective, the first time. The folder that tells them apart is the cache's."""
+        """Collective, the first time. The cache's folder tells them apart, or the run's."""
+        if self.context.node_local is not None:
+            return self.context.node_local.nodes
         # Before Python 3.12, all instances would wait on the one lock of a `cached_property`.
         if self._nodes is None:
             self._nodes = find_nodes(self.collective, self._node_folder())
@@ -63,10 +65,11 @@ class PeerReads:
 
     def folders(self, checkpoint_id: str, terms: Terms) -> list[Path]:
         """The folders on this node that may hold files of the checkpoint, to serve to others."""
-        cache = self.context.cache
-        if cache is None or terms.shared_disk:
+        cache, node_local = self.context.cache, self.context.node_local
+        if terms.shared_disk:
             return []
-        return list(cache.folders_of(checkpoint_id, peers=True))
+        parts = node_local.folders_of(checkpoint_id) if node_local else []
+        return [*parts, *(cache.folders_of(checkpoint_id, peers=True) if cache else ())]
 
     def _pays(self, terms: Terms, always: bool) -> bool:
         if terms.shared_disk and len(self.nodes) == self.collective.size:
@@ -77,14 +80,15 @@ class PeerReads:
     def _terms(self, replica: Replica | None) -> tuple[Terms | None, bool]:
         """The terms, and whether they hold even for a job on a single node."""
         config = self.context.config
-        if replica is None or config.peer_reads is False:
+        if replica is None or (config.peer_reads is False and replica.spread is None):
             return None, False
         manifest, disk = replica.manifest, replica.backend.local_path
         largest = min(self.context.transfer.resources.chunk, config.memory_budget // 128)
         size = whole_blocks(min(max(manifest.nbytes // 64, MIB), 8 * MIB, largest))
         # All ranks read the index, which counts once that adds a hundredth to the bytes read.
         costly = 100 * manifest.index.size * self.collective.size > manifest.nbytes
-        terms = Terms(size, disk is not None, manifest.index if costly else None)
+        is_shared = disk is not None and replica.spread is None
+        terms = Terms(size, is_shared, manifest.index if costly else None)
         cache = self.context.cache
         slow = is_on_network(disk) if disk else (cache is None or manifest.nbytes > cache.limit)
         return terms, config.peer_reads is True or slow

@@ -1,0 +1,11 @@
+"""Node-local runs: each node keeps a part of every checkpoint on its own disk.
+
+- `run`: `NodeLocalRun`, the `ReplicatedRun` whose primary is the parts of all nodes.
+- `parts`: what one node holds, and how the parts of all nodes join.
+- `catalog`: `JobCatalog`, which shows the joined parts as one location.
+- `job`: `JobRun`, whose pins and removals rank 0 decides and every node carries out.
+- `commit`: `PartCommitter`, the commit in which every node publishes a part.
+- `peer_copies`: copies a rank's files to other nodes, within that commit.
+- `uploads`: copies to a mirror, in which every node uploads its share.
+- `rollback`: a rollback whose files come from all nodes.
+"""
