@@ -169,7 +169,8 @@ class Committer(ForkSafe):
             scope, write = CancelScope(commit.collective.check), self._context.transfer.write
             to = self._backend, commit.folder, commit.checkpoint_id
             reusing = commit.reuse if reuse else None
-            commit.files += scope.run(write, *to, sources, commit.progress, reusing)
+            ranks = commit.collective.size
+            commit.files += scope.run(write, *to, sources, commit.progress, reusing, ranks)
 
     def publish(
         self,
