@@ -137,6 +137,8 @@ class CheckpointConfig(_Block):
     claim_timeout: float = _setting(900.0, seconds())
     cache_size_limit: int = _setting(100 * GIB, size(0))
     coordination_timeout: float = _setting(600.0, seconds())
+    # All ranks raise when one is alive but makes no progress for this long. None: they wait.
+    stall_timeout: float | None = _setting(None, seconds())
     # Whether the ranks of a resume give each other blocks. "auto": where that is faster.
     peer_reads: bool | Literal["auto"] = _setting("auto", flag_or_auto)
     # In a node-local run, how many other nodes keep a copy of each node's files.

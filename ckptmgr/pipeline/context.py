@@ -71,7 +71,8 @@ class Context:
         """A collective call among this manager's ranks."""
         world = find_world(self.process_group)
         self._rank = world.rank
-        return Collective(world, verb, self.config.coordination_timeout, step)
+        config = self.config
+        return Collective(world, verb, config.coordination_timeout, step, config.stall_timeout)
 
     @property
     def leads(self) -> bool:
