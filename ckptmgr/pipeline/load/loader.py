@@ -118,6 +118,7 @@ class Loader(Generic[R]):
 
     def _search(self) -> tuple[Checkpoint, Any] | None:
         progress = Progress(self.context.shows_bars)
+        self.collective.follow(progress)
         candidates = self.selection.readable()
         opened: Opened | None = None
 
@@ -156,6 +157,7 @@ class Loader(Generic[R]):
                 raise CheckpointNotFoundError(f"{own[0].path} is another checkpoint here")
             alone = self.collective.size == 1
             reader = self.context.transfer.reader(own[1], progress, share=not alone, peers=peers)
+            reader.ranks = self.collective.size
             return own, SavedCheckpoint(reader, alone=alone)
 
         def together(work: Callable[[], T]) -> T:

@@ -29,6 +29,7 @@ from ckptmgr.storage.io.fetcher import Copies, fetch, not_in_part, verdict
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.requests import ReadRequests, Sink, cut, whole_block_ranges
 from ckptmgr.storage.io.resources import DRIVER_COPIES, IOResources, whole_blocks
+from ckptmgr.storage.io.scaling import requests_in_flight
 from ckptmgr.storage.io.sources import Source, StoredSource
 
 
@@ -54,6 +55,8 @@ class Reader:
         self.url = copies[0].url
         #: The bytes of a series of reads that run side by side. Requests are sized for them all.
         self.series_bytes = 0
+        #: How many ranks read at once. They share a bound on their requests.
+        self.ranks = 1
         self._resources = resources
         self._copies = Copies(copies)
         self._progress = progress
@@ -205,7 +208,7 @@ class Reader:
             # Trainers that share must cut alike, so they go by the size of the whole checkpoint.
             expected = self.manifest.nbytes if share else max(total, self.series_bytes)
             size = _request_size(resources, expected, copying)
-            limit = resources.config.max_requests
+            limit = requests_in_flight(resources.config, self.ranks)
             if not copying:
                 # The idle buffers of the last save stay only as far as this read leaves room.
                 needed = DRIVER_COPIES * min(limit * size, total) + min(
