@@ -5,11 +5,13 @@ import socket
 import threading
 import time
 
+import pytest
 import torch
 
-from ckptmgr import CheckpointManager
+from ckptmgr import CheckpointManager, CoordinationError, PerRank
 from ckptmgr.pipeline.save import saver
 from ckptmgr.storage.io.transfer import Transfer
+from ckptmgr.storage.io.writer import DiskWriter
 from tests.support.threads import run_threads
 
 
@@ -51,6 +53,43 @@ def test_every_rank_warns_of_a_stuck_one_with_its_stack_and_the_save_goes_on(tmp
     assert [checkpoint.number for checkpoint in saved] == [0] * 3
     (text,) = set(warnings.texts)
     assert "for 2 s in save, phase capture" in text and "in state_dict" in text
+
+
+@pytest.mark.parametrize(("verb", "where"), [("save", "state_dict"), ("resume", "load_state_dict")])
+def test_with_stall_timeout_every_rank_raises(tmp_path, verb, where):
+    released = threading.Event()
+    CheckpointManager(tmp_path).save([Stuck(0, None, None)])
+
+    def on_rank(rank):
+        manager = CheckpointManager(tmp_path, config={"stall_timeout": 1.5})
+        try:
+            with pytest.raises(CoordinationError) as raised:
+                getattr(manager, verb)([Stuck(rank, where, released)])
+        finally:
+            released.set()
+        return str(raised.value)
+
+    for text in run_threads(3, on_rank):
+        assert f"rank 1 on {socket.gethostname()} has made no progress for 1.5 s in {verb}" in text
+        assert f"in {where}" in text
+    assert len(CheckpointManager(tmp_path).list()) == 1
+
+
+def test_a_rank_that_keeps_moving_bytes_and_those_that_wait_for_it_are_not_stuck(
+    tmp_path, monkeypatch
+):
+    write = DiskWriter.write
+
+    def slowly(writer, sources, *rest):
+        for _ in range(30 * any(".rank1." in source.name for source in sources)):
+            writer.progress.advance(1)
+            time.sleep(0.1)
+        return write(writer, sources, *rest)
+
+    monkeypatch.setattr(DiskWriter, "write", slowly)
+    managers = [CheckpointManager(tmp_path, config={"stall_timeout": 2}) for _ in range(2)]
+    saved = run_threads(2, lambda rank: managers[rank].save({"own": PerRank(torch.ones(2))}))
+    assert saved[0].number == 0 and saved[1].stats.seconds["write"] > 2
 
 
 def test_the_wait_for_the_previous_save_is_a_phase_and_warns_once(tmp_path, monkeypatch, caplog):
