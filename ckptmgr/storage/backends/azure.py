@@ -17,7 +17,7 @@ from azure.storage.blob.aio import BlobClient
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.azure_client import Client
 from ckptmgr.storage.backends.base import Entry
-from ckptmgr.storage.backends.bucket import BucketBackend, Page
+from ckptmgr.storage.backends.bucket import BucketBackend, Page, Wanted
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.loop import Watch, get_loop
 from ckptmgr.storage.backends.retry import Failure, FailureKind
@@ -98,7 +98,7 @@ class AzureBackend(BucketBackend[Client]):
             self._has_real_folders = True
         return Page([*map(_entry, root.iterfind("Blobs/*"))], root.findtext("NextMarker"))
 
-    def _get(self, path: str, wanted: range) -> bytes:
+    def _get(self, path: str, wanted: Wanted) -> bytes:
         key = self._key(path)
         return self._call("read", path, lambda c, w: c.get(key, w, wanted), FailureKind.ABSENT)
 

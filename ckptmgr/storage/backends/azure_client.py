@@ -11,7 +11,7 @@ from adlfs.utils import close_credential
 from azure.core.pipeline import PipelineContext, PipelineRequest, transport
 from azure.storage.blob.aio import ContainerClient, ExponentialRetry
 
-from ckptmgr.storage.backends.bucket import range_header, read_response
+from ckptmgr.storage.backends.bucket import Wanted, range_header, read_response
 from ckptmgr.storage.backends.loop import Body, Watch, close_on_loop
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
@@ -68,7 +68,9 @@ class Client:
             retry_policy=self._policy,
         )
 
-    async def get(self, key: str, watch: Watch, wanted: range | None = None, **query: str) -> bytes:
+    async def get(
+        self, key: str, watch: Watch, wanted: Wanted | None = None, **query: str
+    ) -> bytes:
         headers = {} if wanted is None else {"x-ms-range": range_header(wanted)}
         request = self._request("GET", key, headers, **query)
         async with (await self._send(request, stream=True)).internal_response as response:

@@ -79,6 +79,12 @@ class Backend(ABC):
     def read(self, path: str, start: int, stop: int) -> bytes:
         """The bytes `start:stop`, fewer only if the file ends. Raises `FileNotFoundError`."""
 
+    def read_into(self, path: str, start: int, view: memoryview) -> int:
+        """Like `read`, into `view`. Returns the count of bytes, and keeps no reference to it."""
+        data = memoryview(self.read(path, start, start + len(view)))[: len(view)]
+        view[: len(data)] = data
+        return len(data)
+
     @abstractmethod
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
         """Store a file durably, replacing any that is there.

@@ -44,6 +44,17 @@ class Page:
     next_token: str | None
 
 
+@dataclass
+class Wanted:
+    """A range of a file. With `into`, its bytes go there and not into the result of the call."""
+
+    start: int
+    stop: int
+    into: memoryview | None = None
+    #: The bytes that have gone `into` it.
+    count: int = 0
+
+
 class BucketBackend(RemoteBackend[C]):
     """fsspec's driver supplies credentials, endpoint and session; each call is one literal request.
 
@@ -77,7 +88,7 @@ class BucketBackend(RemoteBackend[C]):
     def _page(self, folder: str, prefix: str, recursive: bool, token: str | None) -> Page: ...
 
     @abstractmethod
-    def _get(self, path: str, wanted: range) -> bytes: ...
+    def _get(self, path: str, wanted: Wanted) -> bytes: ...
 
     @abstractmethod
     def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None: ...
@@ -114,8 +125,18 @@ class BucketBackend(RemoteBackend[C]):
 
     def read(self, path: str, start: int, stop: int) -> bytes:
         if stop <= start:  # HTTP has no empty range, and an absent file must still raise.
-            return self._get(path, range(1))[:0]
-        return self._get(path, range(start, stop))
+            return self._get(path, Wanted(0, 1))[:0]
+        return self._get(path, Wanted(start, stop))
+
+    def read_into(self, path: str, start: int, view: memoryview) -> int:
+        if not view:
+            return super().read_into(path, start, view)
+        wanted = Wanted(start, start + len(view), view)
+        try:
+            self._get(path, wanted)
+        finally:
+            wanted.into = None  # A driver's reference cycles may keep `wanted` alive.
+        return wanted.count
 
     def write(self, path: str, data: bytes | memoryview, *, parents: bool = True) -> None:
         view = flat(data)
@@ -201,12 +222,12 @@ class BucketBackend(RemoteBackend[C]):
             raise
 
 
-def range_header(wanted: range) -> str:
+def range_header(wanted: Wanted) -> str:
     return f"bytes={wanted.start}-{min(wanted.stop, 1 << 62) - 1}"
 
 
 async def read_response(
-    response: aiohttp.ClientResponse, watch: Watch, wanted: range | None
+    response: aiohttp.ClientResponse, watch: Watch, wanted: Wanted | None
 ) -> bytes:
     """The `wanted` bytes of a file, or the whole body of an error or of any other response."""
     chunks, status = response.content.iter_any(), response.status
@@ -224,7 +245,7 @@ async def read_range(
     status: int,
     length: int | None,
     content_range: str | None,
-    wanted: range,
+    wanted: Wanted,
 ) -> bytes:
     """The wanted bytes of an answer, which starts where its Content-Range says, even with a 200.
 
@@ -240,9 +261,20 @@ async def read_range(
                 FailureKind.TRANSIENT, f"{content_range!r} came for {range_header(wanted)!r}"
             )
     skip = wanted.start - first
-    if length is None:
-        return (await watch.gather(chunks, None, skip))[: wanted.stop - wanted.start]
-    return await watch.gather(chunks, max(0, min(length - skip, wanted.stop - wanted.start)), skip)
+    most = wanted.stop - wanted.start
+    size = None if length is None else max(0, min(length - skip, most))
+    if wanted.into is None:
+        return (await watch.gather(chunks, size, skip))[:most]
+    wanted.count = 0
+
+    def place(part: memoryview) -> None:
+        if (into := wanted.into) is not None:  # Else the caller has given up, and has it back.
+            part = part[: most - wanted.count]
+            into[wanted.count : wanted.count + len(part)] = part
+            wanted.count += len(part)
+
+    await watch.receive(chunks, size, skip, place)
+    return b""
 
 
 def _even_parts(parts: Iterator[memoryview], size: int, part_size: int) -> Iterator[memoryview]:

@@ -14,7 +14,7 @@ from google.auth import exceptions as auth
 from ckptmgr._compat.gcsfs import open_session
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Entry
-from ckptmgr.storage.backends.bucket import BucketBackend, Page, range_header
+from ckptmgr.storage.backends.bucket import BucketBackend, Page, Wanted, range_header
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.gcs_client import Answer, Checker, Client, Upload, quoted
 from ckptmgr.storage.backends.loop import Watch
@@ -119,7 +119,7 @@ class GCSBackend(BucketBackend[Client]):
         ]
         return Page(entries, answer.get("nextPageToken"))
 
-    def _get(self, path: str, wanted: range) -> bytes:
+    def _get(self, path: str, wanted: Wanted) -> bytes:
         tail = f"o/{quoted(self._key(path))}"
         headers = {"Range": range_header(wanted), "Accept-Encoding": "identity"}
 

@@ -20,7 +20,7 @@ from gcsfs.checkers import get_consistency_checker
 from yarl import URL
 
 from ckptmgr.config import MIB
-from ckptmgr.storage.backends.bucket import read_response
+from ckptmgr.storage.backends.bucket import Wanted, read_response
 from ckptmgr.storage.backends.loop import Body, Watch, close_on_loop
 from ckptmgr.storage.backends.retry import Failure, FailureKind, kind_of_status
 
@@ -63,7 +63,7 @@ class Client:
         timeout: float,
         view: memoryview = _NO_BODY,
         headers: Mapping[str, str] | None = None,
-        wanted: range | None = None,
+        wanted: Wanted | None = None,
     ) -> Answer:
         """One request. `wanted` is the range to read, of an object's content."""
         signed = {"Content-Type": "application/octet-stream", **(headers or {})}

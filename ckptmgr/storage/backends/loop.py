@@ -117,16 +117,25 @@ class Watch:
         """The `size` bytes after `skip`, copied once; with no size, all. A short body raises."""
         # A BytesIO writes into the bytes that it alone holds, and hands them over uncopied.
         result = io.BytesIO(bytes(size or 0))
+        await self.receive(chunks, size, skip, result.write)
+        return result.getvalue()
+
+    async def receive(
+        self,
+        chunks: AsyncIterator[bytes],
+        size: int | None,
+        skip: int,
+        use: Callable[[memoryview], object],
+    ) -> None:
+        """Pass the bytes that `gather` would give to `use`, as they come."""
+        count = 0
         async for chunk in chunks:
             self.tick()
-            view = memoryview(chunk)[skip:]
-            skip = max(0, skip - len(chunk))
-            result.write(view if size is None else view[: size - result.tell()])
-        if size is not None and result.tell() < size:
-            raise Failure(
-                FailureKind.TRANSIENT, f"the body ended after {result.tell()} of {size} bytes"
-            )
-        return result.getvalue()
+            view = memoryview(chunk)[skip:][: None if size is None else size - count]
+            skip, count = max(0, skip - len(chunk)), count + len(view)
+            use(view)
+        if size is not None and count < size:
+            raise Failure(FailureKind.TRANSIENT, f"the body ended after {count} of {size} bytes")
 
 
 class Body(io.BytesIO):

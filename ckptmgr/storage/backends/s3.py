@@ -17,7 +17,7 @@ from botocore.parsers import ResponseParserError
 from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
 from ckptmgr.storage.backends.base import Entry
-from ckptmgr.storage.backends.bucket import BucketBackend, Page, range_header, read_range
+from ckptmgr.storage.backends.bucket import BucketBackend, Page, Wanted, range_header, read_range
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.loop import Body, Watch
 from ckptmgr.storage.backends.retry import Failure, FailureKind
@@ -210,7 +210,7 @@ class S3Backend(BucketBackend[Client]):
         folder, _, name = path.rpartition("/")
         return next((e.size for e in self.list(folder) if e.name == name and not e.is_folder), None)
 
-    def _get(self, path: str, wanted: range) -> bytes:
+    def _get(self, path: str, wanted: Wanted) -> bytes:
         key = self._key(path)
 
         async def get(client: Client, watch: Watch) -> bytes:

@@ -16,13 +16,13 @@ from typing import Protocol
 
 from ckptmgr.errors import CheckpointError, CorruptCheckpointError, StorageError
 from ckptmgr.format.files import FileRecord, spans
+from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.os_errors import storage_error
 from ckptmgr.storage.cache.entry import CachedFiles
 from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.progress import ByteCounter, Progress
 from ckptmgr.storage.io.requests import Blocks, ReadRequest, Sink
 from ckptmgr.storage.io.resources import SLACK, IOResources
-from ckptmgr_aio.buffers import copy_bytes
 from ckptmgr_aio.cancel import check_cancelled
 
 _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -138,10 +138,7 @@ class StoreSource(_Source):
             # Bytes can go bad on the way. Only those that are bad twice are bad in the store.
             for _ in range(2):
                 for start, stop in request.missing:
-                    memory = self.replica.backend.memory_to_read(stop - start)
-                    with self.resources.downloads.take(0, extra=memory):
-                        check_cancelled()
-                        self._download(request, start, stop)
+                    self._download(request, start, stop)
 
     @contextmanager
     def _turn(self, request: ReadRequest) -> Iterator[None]:
@@ -161,17 +158,19 @@ class StoreSource(_Source):
         yield
 
     def _download(self, request: ReadRequest, start: int, stop: int) -> None:
-        record, replica = request.record, self.replica
-        with _reading(replica.url, record):
-            data = memoryview(replica.backend.read(replica.path(record.name), start, stop))
-        self.progress.count("downloaded", len(data))
-        keep = self.cache.keep if self.cache else None
-        for at, end in spans(record, start, stop, self.resources.chunk):
-            # The buffer is aligned for the cache, writable for the sink, and warm for both.
-            part = data[at - start : end - start]
-            with self.resources.chunks.take(end - at + SLACK) as buffer:
-                copy_bytes(buffer[: len(part)], part)
-                request.offer(at, end, buffer[: len(part)], replica.url, keep)
+        record, replica, size = request.record, self.replica, stop - start
+        backend = replica.backend
+        memory = backend.memory_to_read(size)
+        if type(backend).read_into is not Backend.read_into:
+            memory = max(memory - size, 0)  # Its result is this buffer, and no copy of it.
+        # The buffer is aligned for the cache, and writable for the sink.
+        with self.resources.downloads.take(size, extra=memory) as buffer:
+            check_cancelled()
+            with _reading(replica.url, record):
+                count = backend.read_into(replica.path(record.name), start, buffer)
+            self.progress.count("downloaded", count)
+            keep = self.cache.keep if self.cache else None
+            request.offer(start, stop, buffer[:count], replica.url, keep)
 
 
 def missing_file(where: str, name: str) -> CorruptCheckpointError:

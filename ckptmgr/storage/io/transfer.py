@@ -49,6 +49,7 @@ class Transfer:
         Nothing is still running when this returns or raises.
         """
         _check_names(sources, backend.url_of(folder))
+        self.resources.downloads.trim(0)  # The buffers of a resume are of no more use.
         total = sum(source.size for source in sources)
         kind = self.config.writer.type
         with progress.bar("Saving", total):

@@ -63,6 +63,18 @@ def test_a_read_gives_the_range_or_as_much_as_there_is(backend):
     assert backend.read("a/empty", 0, 100) == b""
 
 
+def test_a_read_into_memory_gives_the_same_and_keeps_no_hold_on_it(backend):
+    backend.write("file", DATA)
+    for start, size in [(999, 200_001), (7, 0), (len(DATA) - 1, 5), (len(DATA) + 9, 1)]:
+        memory, expected = bytearray(size + 2), DATA[start : start + size]
+        with memoryview(memory)[1:-1] as view:
+            assert backend.read_into("file", start, view) == len(expected)
+        assert memory == (b"\0" + expected).ljust(size + 2, b"\0")
+        memory.clear()  # A BufferError if a view were still held.
+    with pytest.raises(FileNotFoundError):
+        backend.read_into("absent", 0, memoryview(bytearray(9)))
+
+
 def test_a_write_replaces_and_keeps_no_hold_on_the_memory(backend):
     backend.write("file", DATA)
     memory = bytearray(DATA[:4000])
