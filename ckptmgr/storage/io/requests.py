@@ -15,6 +15,8 @@ Sink = Callable[[FileRecord, int, memoryview], None]
 
 # What is verified and handed on at once. The sink then finds it in the CPU's cache.
 _SLICE = 2 * MIB
+# Each slice that is kept costs a direct write to the local cache, and the request waits for it.
+_KEPT_SLICE = 8 * MIB
 
 
 class ReadRequest:
@@ -43,7 +45,7 @@ class ReadRequest:
         The others stay missing.
         """
         taken = 0
-        for at, end in spans(self.record, start, stop, _SLICE):
+        for at, end in spans(self.record, start, stop, _KEPT_SLICE if keep else _SLICE):
             for first, last in self._good(at, end, view[at - start : end - start], where):
                 for sink in filter(None, (keep, self._sink)):
                     sink(self.record, first, view[first - start : last - start])
