@@ -89,7 +89,8 @@ class WriterConfig(_Block):
     io_buffer_double: bool = _setting(True, flag)
     io_multiplier: int = _setting(1, count)
     show_statistics: bool = _setting(False, flag)
-    decoupled: bool = _setting(False, flag)
+    # None: for large snapshots, wherever a second process can open the store.
+    decoupled: bool | None = _setting(None, flag)
     data_parallel: Literal["replica", "socket", "machine"] = _setting(
         "replica", choice("replica", "socket", "machine")
     )
