@@ -102,7 +102,8 @@ def save(collective, planner, tensors):
     """Plan and index one save. Gives the rank's section, its files and, on rank 0, the index."""
     layout = planner.lay_out(collective, tensors)
     captured = SimpleNamespace(per_rank={}, is_list=False)
-    state = Save(collective, None, Labels(None, {}, {}), captured, Agreement({}, []), layout, None)
+    labels, sample = Labels(None, {}, {}), SimpleNamespace(saw_nan=False)
+    state = Save(collective, None, labels, captured, Agreement({}, []), layout, None, sample)
     commit = Commit(collective, None, files=[record(s.name, s.size) for s in layout.shards])
     written = []
 
