@@ -25,7 +25,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 soak: .venv/.dev .servers
-	$(BIN)/python -m tests.soak --steps 5000 --kills 1000
+	$(BIN)/python -m tests.soak --steps 5000 --kills 1000 --node-kills 300
 
 check-release: .venv/.dev
 	PYTHON=$(PYTHON) bash tests/check_release.sh

@@ -30,6 +30,7 @@ SECTIONS = {
     "reading": "reading",
     "averaging": "reading",
     "ranks": "ranks",
+    "node_local": "node_local",
     "nodes": "nodes",
     "trainer": "trainer",
     "simulation": "simulation",

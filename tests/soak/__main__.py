@@ -1,4 +1,4 @@
-"""Runs the soak tests: `python -m tests.soak --steps 5000 --kills 1000`."""
+"""Runs the soak tests: `python -m tests.soak --steps 5000 --kills 1000 --node-kills 300`."""
 
 import argparse
 import os
@@ -43,19 +43,31 @@ def run_kills(kills, kinds, seed):
     print(f"No acknowledged checkpoint was lost in {kills} kills (seed {seed})")
 
 
+def run_node_kills(kills, seed):
+    from tests.soak import nodes  # On demand, since it imports torch.distributed.
+
+    with tempfile.TemporaryDirectory(prefix="ckptmgr-soak-") as folder:
+        began = time.monotonic()
+        report("node-local", nodes.soak(Path(folder), kills, seed), began)
+    print(f"No acknowledged checkpoint was lost in {kills} kills of nodes (seed {seed})")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=0, help="of the model test")
     parser.add_argument("--kills", type=int, default=0, help="in all, shared among the stores")
+    parser.add_argument("--node-kills", type=int, default=0, help="of a node-local run")
     parser.add_argument("--stores", nargs="+", choices=["disk", "s3"], default=["disk", "s3"])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    if options.steps <= 0 and options.kills <= 0:
-        parser.error("give --steps, --kills or both")
+    if max(options.steps, options.kills, options.node_kills) <= 0:
+        parser.error("give --steps, --kills or --node-kills")
     if options.steps > 0:
         run_model(options.steps, options.seed)
     if options.kills > 0:
         run_kills(options.kills, options.stores, options.seed)
+    if options.node_kills > 0:
+        run_node_kills(options.node_kills, options.seed)
 
 
 if __name__ == "__main__":
