@@ -125,7 +125,9 @@ def save(collective, planner, tensors):
 
 def resume(size, rank, tensors, index_bytes, section_bytes):
     """Find every piece that a rank needs on the same layout. Gives the index files that it read."""
-    manifest = SimpleNamespace(world_size=size, index=record(INDEX, 0), nbytes=1 << 50)
+    manifest = SimpleNamespace(
+        world_size=size, index=record(INDEX, 0), nbytes=1 << 50, bytes_saved_by_compression=0
+    )
     index, opened = decode_index(index_bytes, manifest, ""), {}
 
     def section(holder):
