@@ -79,7 +79,7 @@ class WriterProcess:
             return False
         try:
             child = self._running()
-            self._staging.share(self._nbytes, keep=True)
+            self._staging.share(self._nbytes, keep=True, moved=lambda: commit.progress.advance(0))
             if not child.is_ready_within(_START_SECONDS):
                 return False
         except Exception as error:

@@ -70,10 +70,11 @@ class StagingBuffer:
             self._unpin = self._at_the_latest(pin(self._view, pin_for))
         return self._view
 
-    def share(self, nbytes: int, *, keep: bool) -> None:
+    def share(self, nbytes: int, *, keep: bool, moved: Callable[[], object] = lambda: None) -> None:
         """Have at least `nbytes` in shared memory, with their content if `keep`.
 
-        Earlier views are void afterwards. If it raises `OSError`, nothing has changed.
+        It calls `moved` as the content moves. Earlier views are void afterwards. If it raises
+        `OSError`, nothing has changed.
         """
         if self._shared is not None and nbytes <= len(self._view):
             return
@@ -86,6 +87,7 @@ class StagingBuffer:
         for start, stop in steps(0, nbytes if keep else 0, _MOVED_AT_ONCE):
             copy_bytes(new[start:stop], old[start:stop])
             _free(old[start:stop])
+            moved()
 
     def close(self) -> None:
         self._release()
