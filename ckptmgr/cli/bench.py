@@ -1,11 +1,11 @@
 """bench: the speed of saves and loads on the user's own store."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from typer import Argument, Option
 
@@ -32,6 +32,10 @@ def bench(
         str, Option("--size", metavar="SIZE", help="The size of the checkpoint.")
     ] = "500MB",
     rounds: Annotated[int, Option("--rounds", metavar="N", min=1, help="How often.")] = 3,
+    compression: Annotated[
+        str | None,
+        Option("--compression", metavar="zstd", help="Compare compressed with plain checkpoints."),
+    ] = None,
     as_json: opt.Json = False,
 ) -> None:
     """Measure save and load speed on your own store.
@@ -43,37 +47,48 @@ def bench(
     Examples:
       ckptmgr bench /mnt/nvme
       ckptmgr bench s3://bucket/scratch --size 2GB --rounds 5
+      ckptmgr bench s3://bucket/scratch --compression zstd
     """
-    from statistics import median
-
     nbytes = _size(size)
     settings = replace(opt.settings(store.config), incremental=False)
     if settings.writer.type == "mock":
         raise ConfigError("writer.type is 'mock', which stores nothing that could be loaded")
-    with store.open(path) as run, own_folder(run, "bench") as name:
+    configs = [settings]
+    if compression is not None:
+        configs = [replace(settings, compression=each) for each in (None, cast(Any, compression))]
+    with store.open(path) as run, own_folder(run, "bench") as name, ExitStack() as stack:
         from ckptmgr.manager import CheckpointManager
 
-        with CheckpointManager(
-            f"{path.rstrip('/')}/{name}" if not path.endswith("://") else path + name,
-            prefix=store.prefix,
-            storage_options=opt.storage_options(store.storage),
-            backend=store.backend,
-            cache_dir=False,
-            process_group=False,
-            config=settings,
-            progress=out.shows_bars(),
-        ) as manager:
-            times = _measure(manager, nbytes, rounds)
-    results: dict[str, dict[str, Any]] = {
-        what: {"seconds": seconds, "median": median(seconds)} for what, seconds in times.items()
-    }
-    for what in ("save", "load"):
-        results[what]["bytes_per_second"] = nbytes / results[what]["median"]
+        managers = [
+            stack.enter_context(
+                CheckpointManager(
+                    f"{path.rstrip('/')}/{name}" if not path.endswith("://") else path + name,
+                    prefix=store.prefix,
+                    storage_options=opt.storage_options(store.storage),
+                    backend=store.backend,
+                    cache_dir=False,
+                    process_group=False,
+                    config=config,
+                    progress=out.shows_bars(),
+                )
+            )
+            for config in configs
+        ]
+        results = _measure(managers, nbytes, rounds)
     if as_json:
-        out.say_json({"path": run.backend.url, "nbytes": nbytes, "rounds": rounds, **results})
+        head = {"path": run.backend.url, "nbytes": nbytes, "rounds": rounds}
+        out.say_json(head | results[0] | ({"compressed": results[1]} if results[1:] else {}))
         return
     out.say(f"{out.size_text(nbytes)} in {run.backend.url}, {out.counted(rounds, 'round')}")
-    out.table(_COLUMNS, [_row(what, result) for what, result in results.items()])
+    rows = [
+        _row(label + (", compressed" if config.compression else ""), result[what])
+        for what, label in _LABELS.items()
+        for config, result in zip(configs, results, strict=True)
+    ]
+    out.table(_COLUMNS, rows)
+    if configs[-1].compression:
+        stored = results[-1]["stored_nbytes"]
+        out.say(f"Compressed, it takes {out.size_text(stored)}: {stored / nbytes:.0%} of its size")
 
 
 def _size(text: str) -> int:
@@ -92,13 +107,17 @@ def _size(text: str) -> int:
     return nbytes - nbytes % 4
 
 
-def _measure(manager: "CheckpointManager", nbytes: int, rounds: int) -> dict[str, list[float]]:
+def _measure(
+    managers: Sequence["CheckpointManager"], nbytes: int, rounds: int
+) -> list[dict[str, Any]]:
+    """The results of each manager. They take turns, since the speed of a store drifts."""
     import torch
     from xxhash import xxh3_128_digest
 
     sizes = [min(_TENSOR_BYTES, nbytes - at) for at in range(0, nbytes, _TENSOR_BYTES)]
+    # Normally distributed, so that they compress as trained weights do.
     tensors = [
-        torch.rand(size // 4, generator=torch.Generator().manual_seed(at))
+        torch.randn(size // 4, generator=torch.Generator().manual_seed(at))
         for at, size in enumerate(sizes)
     ]
     objs = {"model": {f"layer{at}": tensor for at, tensor in enumerate(tensors)}}
@@ -107,36 +126,50 @@ def _measure(manager: "CheckpointManager", nbytes: int, rounds: int) -> dict[str
         return [xxh3_128_digest(tensor.numpy().data) for tensor in tensors]
 
     expected = digests()
-    times: dict[str, list[float]] = {what: [] for what in _LABELS}
-
-    @contextmanager
-    def timed(what: str) -> Iterator[None]:
-        start = perf_counter()
-        yield
-        times[what].append(perf_counter() - start)
-
+    all_times: list[dict[str, list[float]]] = [{what: [] for what in _LABELS} for _ in managers]
+    stored = []
     # Untimed: a training pays for imports, connections and fresh buffers only once.
-    warm = manager.save_async(objs).result()
-    manager.resume(objs, warm)
-    manager.delete(warm)
-    for _ in range(rounds):
-        with timed("save"):
+    for manager in managers:
+        warm = manager.save_async(objs).result()
+        stored.append(warm.nbytes)
+        manager.resume(objs, warm)
+        manager.delete(warm)
+    for manager, times in rounds * list(zip(managers, all_times, strict=True)):
+        with _timed(times["save"]):
             saved = manager.save(objs)
         for tensor in tensors:
             tensor.zero_()
-        with timed("load"):
+        with _timed(times["load"]):
             manager.resume(objs, saved)
         if digests() != expected:
             raise out.Failure(f"{saved.path} loaded with other values than were saved")
         manager.delete(saved)
-        with timed("async_blocked"):
+        with _timed(times["async_blocked"]):
             future = manager.save_async(objs)
         manager.delete(future.result())
-    return times
+    return [_summary(times, nbytes, size) for times, size in zip(all_times, stored, strict=True)]
 
 
-def _row(what: str, result: dict[str, Any]) -> list[out.Cell]:
+@contextmanager
+def _timed(seconds: list[float]) -> Iterator[None]:
+    start = perf_counter()
+    yield
+    seconds.append(perf_counter() - start)
+
+
+def _summary(times: dict[str, list[float]], nbytes: int, stored: int) -> dict[str, Any]:
+    from statistics import median
+
+    results: dict[str, Any] = {
+        what: {"seconds": seconds, "median": median(seconds)} for what, seconds in times.items()
+    }
+    for what in ("save", "load"):
+        results[what]["bytes_per_second"] = nbytes / results[what]["median"]
+    return results | {"stored_nbytes": stored}
+
+
+def _row(label: str, result: dict[str, Any]) -> list[out.Cell]:
     seconds = (result["median"], min(result["seconds"]), max(result["seconds"]))
     speed = result.get("bytes_per_second")
     rate = "" if speed is None else f"{out.size_text(speed)}/s"
-    return [_LABELS[what], *(f"{each:.3f} s" for each in seconds), rate]
+    return [label, *(f"{each:.3f} s" for each in seconds), rate]

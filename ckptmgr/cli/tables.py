@@ -26,6 +26,7 @@ _COLUMNS = (
     Column("step", right=True),
     Column("age", right=True),
     Column("size", right=True),
+    Column("compression"),
     Column("state"),
 )
 _GAP = 2
@@ -58,6 +59,12 @@ def list_entries(
 
 def status_of(entry: "CatalogEntry") -> str:
     return "losing branch" if entry.losing and entry.status == "ok" else entry.status
+
+
+def compression_of(checkpoint: "Checkpoint") -> str:
+    if not (saved := checkpoint.bytes_saved_by_compression):
+        return ""
+    return f"saves {out.size_text(saved)} ({100 * saved // (checkpoint.nbytes + saved)}%)"
 
 
 def amount_of(checkpoints: Sequence["Checkpoint"]) -> str:
@@ -117,10 +124,10 @@ def _cells(row: _Row, best: "Checkpoint | None") -> list[Cell]:
         marks += ["NaN"] * checkpoint.saw_nan + ["best"] * (checkpoint is best)
     state = Styled(", ".join(marks), STYLES.get(marks[0], "red") if marks else "")
     if checkpoint is None:
-        return [str(row.number), "", "", "", state]
+        return [str(row.number), "", "", "", "", state]
     step = "" if checkpoint.step is None else str(checkpoint.step)
     age, size = out.age_text(checkpoint.created), out.size_text(checkpoint.nbytes)
-    return [str(row.number), step, age, size, state]
+    return [str(row.number), step, age, size, compression_of(checkpoint), state]
 
 
 def _value(checkpoint: "Checkpoint | None", name: str, best: "Checkpoint | None") -> str:

@@ -127,6 +127,8 @@ class CheckpointConfig(_Block):
     # A shard is reused only if it was written or read back within this many saves.
     # None: 8 on a disk, 100 in a bucket.
     reverify_every: int | None = _setting(None, count)
+    # Store shards compressed, without loss.
+    compression: Literal["zstd"] | None = _setting(None, choice("zstd"))
     # Tensor bytes in one shard. None: 256 MiB if every location is local, else 32 MiB at most.
     shard_size: int | None = _setting(None, size(1))
     # Working memory of one save or load, beyond the snapshot of an async save.

@@ -22,6 +22,7 @@ class Stats:
     bytes_read: int = 0
     bytes_downloaded: int = 0
     bytes_from_cache: int = 0
+    bytes_saved_by_compression: int = 0
     bytes_from_peers: int = 0
 
 
@@ -47,6 +48,8 @@ class Checkpoint:
     saw_nan: bool = False
     #: If a rollback made this checkpoint, the id of the save that it repeats.
     rollback_of: str | None = None
+    #: By how much `nbytes` would be larger if no shard were compressed.
+    bytes_saved_by_compression: int = 0
     report: ResumeReport | None = field(default=None, compare=False, repr=False)
 
     def to_json(self) -> dict[str, Any]:
@@ -67,6 +70,7 @@ class Checkpoint:
             "pinned": self.pinned,
             "saw_nan": self.saw_nan,
             "rollback_of": self.rollback_of,
+            "bytes_saved_by_compression": self.bytes_saved_by_compression,
         }
 
 
@@ -85,4 +89,5 @@ def checkpoint_of(manifest: Manifest, number: int, path: str, pinned: bool = Fal
         pinned=pinned,
         saw_nan=manifest.saw_nan,
         rollback_of=manifest.rollback_of,
+        bytes_saved_by_compression=manifest.bytes_saved_by_compression,
     )

@@ -6,5 +6,6 @@
 - `context.py`: the settings, the cache and the transfer threads that both paths share.
 - `events.py`: hands a manager's events to `on_event`, on a thread of their own.
 - `closer.py`: finishes the copies of a manager that is dropped, or still open at exit.
+- `codec.py`: compresses the frames of a shard, and restores them.
 - `memory.py`: copies between tensors and row-major bytes.
 """

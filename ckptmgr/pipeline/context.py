@@ -50,6 +50,10 @@ class Context:
             raise ConfigError(f"allow_pickle must be True or False, not {self.allow_pickle!r}")
         if not isinstance(self.progress, bool | None):
             raise ConfigError(f"progress must be True, False or None, not {self.progress!r}")
+        if self.config.compression:
+            from ckptmgr.pipeline.codec import require_zstandard
+
+            require_zstandard('compression="zstd"')  # Now, and not hours later at the first save.
         if self._open_cache() is not None:  # Touches nothing, and raises now for a wrong argument.
             self.cache_dir = anchored(self.cache_dir)
 

@@ -96,6 +96,7 @@ def write_section(committer: Committer, commit: Commit, save: Save) -> Contribut
         name = index.section_name(save.collective.rank)
         entry = RankEntry(file=_write(committer, commit, name, own))
     saved = sum(record.plain.size - record.size for record in records.values())
+    commit.progress.count("saved_by_compression", saved)
     return Contribution(shared, entry, features_of(own), save.sample.saw_nan, saved)
 
 

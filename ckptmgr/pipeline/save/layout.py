@@ -57,6 +57,7 @@ class Planner:
     def __init__(self, config: CheckpointConfig, *, is_local: bool) -> None:
         self._data_parallel = config.writer.data_parallel
         self._shard_size = partial(shard_size, config, is_local=is_local)
+        self._compress = config.compression is not None
         self._last: _Planned | None = None
 
     def lay_out(self, collective: Collective, tensors: Sequence[LocalTensor]) -> ShardLayout:
@@ -70,13 +71,17 @@ class Planner:
             last = self._last = self._plan(collective, shared, specs, local_shards, key)
             _confirm(collective, shared, last)
         numbers = last.numbers.copy()
-        own_shards = pack(
-            _own_items(own, len(shared)),
-            collective.rank,
-            self._shard_size(collective.size),
-            numbers,
-        )
+        own_shards = self._pack(_own_items(own, len(shared)), collective, numbers)
         return ShardLayout([*shared, *own], [*last.shards, *own_shards], last.plan)
+
+    def _pack(
+        self,
+        kinds: dict[ShardGroup, list[WriteItem]],
+        collective: Collective,
+        numbers: Counter[str],
+    ) -> list[Shard]:
+        size = self._shard_size(collective.size)
+        return pack(kinds, collective.rank, size, numbers, self._compress)
 
     def _plan(
         self,
@@ -99,7 +104,7 @@ class Planner:
         rank_plan = collective.scatter([] if plan is None else plan.rank_plans, RankPlan)
         numbers: Counter[str] = Counter()
         kinds = _shared_items(shared, global_plan, rank_plan)
-        shards = pack(kinds, collective.rank, self._shard_size(collective.size), numbers)
+        shards = self._pack(kinds, collective, numbers)
         checked: dict[int, list[tuple[int, Box]]] = {}
         position = (
             {tensor.name: i for i, tensor in enumerate(shared)} if collective.size > 1 else {}

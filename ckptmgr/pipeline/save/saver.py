@@ -295,7 +295,9 @@ class Saver(ForkSafe):
 def _show(stats: Stats) -> None:
     # The user asked for it, so it must show even where logging was never set up.
     level = logging.INFO if logger.isEnabledFor(logging.INFO) else logging.WARNING
-    phases = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in stats.seconds.items())
+    saved = stats.bytes_saved_by_compression
+    phases = f"{saved} saved by compression; " * bool(saved)
+    phases += ", ".join(f"{name} {seconds:.3f} s" for name, seconds in stats.seconds.items())
     message = "Save statistics: %d bytes written, %d uploaded, %d reused; %s"
     logger.log(
         level, message, stats.bytes_written, stats.bytes_uploaded, stats.bytes_reused, phases

@@ -10,7 +10,14 @@ from typing import Any, Literal
 from ckptmgr.format.checkpoint import Stats
 
 ByteCounter = Literal[
-    "written", "uploaded", "reused", "read", "downloaded", "from_cache", "from_peers"
+    "written",
+    "uploaded",
+    "reused",
+    "read",
+    "downloaded",
+    "from_cache",
+    "saved_by_compression",
+    "from_peers",
 ]
 
 

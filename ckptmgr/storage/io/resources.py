@@ -75,7 +75,8 @@ class IOResources(ForkSafe):
         # A shard for each request, and scratch for each core, which also bounds the busy threads.
         self.compressed = Budget(total // 3)
         self.coders = Budget(min(self.cores * 3 * self.coding_step, total // 4))
-        self.uploads = Budget(total)
+        reserved = self.compressed.total + self.coders.total if self.config.compression else 0
+        self.uploads = Budget(total - reserved)
         self.downloads = Budget(self.config.memory_budget - self._local)
         self.chunks = Budget(self.depth * capacity_for(self.chunk + SLACK))
 

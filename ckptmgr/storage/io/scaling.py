@@ -18,11 +18,14 @@ def requests_in_flight(config: CheckpointConfig, ranks: int) -> int:
 def shard_size(config: CheckpointConfig, ranks: int, *, is_local: bool) -> int:
     """A disk is fastest with few files. One request should carry a shard, and many be in flight.
 
-    A larger job gets larger shards, and so makes fewer requests for each byte.
+    A larger job gets larger shards, and so makes fewer requests for each byte. A shard is
+    compressed whole in memory, by one core, so then a disk gets the same shards as a bucket.
     """
+    if config.shard_size is not None and config.compression:
+        return min(config.shard_size, max(config.memory_budget // 4, MIB))
     if config.shard_size is not None:
         return config.shard_size
-    if is_local:
+    if is_local and not config.compression:
         return 256 * MIB
     small = max(min(32 * MIB, config.memory_budget // 16), MIB)
     grown = min(small * (ranks // _RANKS_PER_STEP), config.memory_budget // 8, _LARGEST_SHARD)
