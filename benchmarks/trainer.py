@@ -52,7 +52,9 @@ def _train(rank, folder, scale, rounds, contender):
     )
     trainer = Trainer(LlamaForCausalLM(config), args, train_dataset=rows(1000), callbacks=[Clock()])
     if manager is None:
-        trainer.accelerator.state.fsdp_plugin.set_state_dict_type(contender)
+        plugin = trainer.accelerator.state.fsdp_plugin
+        plugin.state_dict_config = plugin.optim_state_dict_config = None  # Those of another type.
+        plugin.set_state_dict_type(contender)
     else:
         attach(trainer, manager)
     trainer.train()

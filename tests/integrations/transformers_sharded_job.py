@@ -56,6 +56,7 @@ def arguments(strategy, **options):
         os.environ["LOCAL_WORLD_SIZE"] = os.environ["WORLD_SIZE"]
         torch.distributed.init_process_group("gloo")
         sizes = dict.fromkeys(("train_micro_batch_size_per_gpu", "train_batch_size"), "auto")
+        sizes["gradient_accumulation_steps"] = "auto"
         zero = {"stage": strategy, "reduce_bucket_size": 1000}
         options |= {"deepspeed": {"zero_optimization": zero, **sizes}}
     defaults = {"use_cpu": True, "disable_tqdm": True, "report_to": "none", "optim": "adamw_torch"}
