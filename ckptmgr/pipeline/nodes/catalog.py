@@ -83,8 +83,7 @@ class JobCatalog(Catalog):
         winner = self._winner(inventories, parts, entries)
         for part in sorted(parts, key=lambda part: (not part.confirmed, part.status != "ok")):
             history = history_of(entries[part.number, part.id])
-            is_lost = part.is_first and not self.is_complete(part)
-            if is_lost or part.number in listed or _is_off(history, winner):
+            if self._is_lost(part) or part.number in listed or _is_off(history, winner):
                 hidden.append(part)
             else:
                 listed[part.number] = part
@@ -110,6 +109,10 @@ class JobCatalog(Catalog):
         manifest = decode_manifest(part.manifest, self._url(part.number))
         return sum(part.sizes.values()) >= manifest.nbytes
 
+    def _is_lost(self, part: Part) -> bool:
+        """Whether it is a first save that never returned, and cannot be read."""
+        return part.is_first and not self.is_complete(part)
+
     def _listing(self, again: bool) -> Names:
         shown = self.shown
         return Names(frozenset(shown.listed), top=shown.top)
@@ -121,7 +124,9 @@ class JobCatalog(Catalog):
         entries: dict[tuple[int, str], CatalogEntry],
     ) -> History | None:
         """A save that was torn decides nothing, or it could outrank those that returned."""
-        counted = {(part.number, part.id) for part in parts if part.confirmed}
+        counted = {
+            (part.number, part.id) for part in parts if part.confirmed and not self._is_lost(part)
+        }
         heads: dict[str, Head] = {}
         for inventory in inventories:
             keys = [(part.number, part.id) for part in inventory.parts]

@@ -295,7 +295,7 @@ class Committer(ForkSafe):
                 raise CoordinationError(
                     f"{self._backend.url} on rank {rank} is not the same folder as {claimed.url} "
                     "on rank 0. All ranks must save to one place: use a shared file system or a "
-                    "bucket."
+                    "bucket. To save to each node's own disk, pass node_local=True."
                 )
 
     def _previous(self, claimed: _Claimed, rank: int) -> Previous | None:

@@ -7,13 +7,14 @@ import shutil
 import signal
 import time
 from functools import partialmethod
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import ckptmgr
-from ckptmgr import CheckpointManager, keep_best, keep_last
+from ckptmgr import CheckpointManager, PerRank, keep_best, keep_last
 from ckptmgr.distributed.peers import Channel
 from ckptmgr.errors import (
     CheckpointError,
@@ -256,6 +257,34 @@ def bad_bytes_and_a_full_disk(rank, root):
     assert not list((root / "abc"[rank]).glob("*.tmp/*/*.safetensors"))
 
 
+class Notes:
+    def __init__(self, text):
+        self.text = text
+
+    def serialize(self, folder):
+        Path(folder, "notes.txt").write_text(self.text)
+        Path(folder, "empty").touch()
+
+    def deserialize(self, folder):
+        self.text = Path(folder, "notes.txt").read_text()
+
+
+def compressed_shards_and_user_files(rank, root):
+    def open_at(node):
+        config = {"compression": "zstd", "peer_reads": False}
+        return open_run(root / node, config, mirrors=[root / "mirror"])
+
+    with open_at("abb"[rank]) as manager:
+        for step in range(2):
+            manager.save(state_at(step) | {"notes": PerRank(Notes(f"{rank}"))}, step=step)
+    assert is_whole(ckptmgr.load(root / "mirror", keys=["state"]), 1)
+    once(rank, wipe, root / "b", root / "mirror")
+    with open_at("cda"[rank]) as manager:
+        manager.resume(objs := state_at(-1) | {"notes": PerRank(notes := Notes(""))})
+    assert is_at(objs, 1) and notes.text == f"{rank}"
+    assert CheckpointManager(root / "mirror").verify().step == 1
+
+
 def every_scenario(rank, root, scenarios):
     for scenario in scenarios:
         try:
@@ -268,7 +297,7 @@ def every_scenario(rank, root, scenarios):
 @pytest.mark.parametrize(
     "scenarios",
     [
-        (lost_nodes, torn_saves, histories),
+        (lost_nodes, torn_saves, histories, compressed_shards_and_user_files),
         (collective_verbs, upload_of_a_damaged_copy, bad_bytes_and_a_full_disk),
     ],
     ids=["resumes", "changes"],
