@@ -26,10 +26,14 @@ _STEPS = {
 
 @dataclass(frozen=True)
 class Kill:
-    """`rank` dies after `seconds` of saving, or else before that `step` of its second save."""
+    """`rank` dies before that `step` of its second save, or else at a moment after so many `saves`.
+
+    `delay` counts in the time that the last call took, so that it suits a machine of any speed.
+    """
 
     rank: int
-    seconds: float | None = None
+    saves: int | None = None
+    delay: float = 0.0
     step: int | None = None
     is_async: bool = False
 
@@ -48,7 +52,7 @@ def life(rank, folders, notes, kill):
         time.sleep(0.15)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    manager = nodes.open_run(folders[rank], keep=1)
+    manager, began = nodes.open_run(folders[rank], keep=1), time.monotonic()
     record = manager.resume(objs := nodes.state_at(-1))
     first = 0 if record is None else record.step + 1
     require(nodes.is_at(objs, first - 1), f"Step {first - 1} was resumed with other values")
@@ -57,8 +61,9 @@ def life(rank, folders, notes, kill):
         return first
     threading.Thread(target=follow, daemon=True).start()
     for step in itertools.count(first):
-        if rank == kill.rank and step == first and kill.seconds is not None:
-            threading.Timer(kill.seconds, die).start()
+        if rank == kill.rank and step - first == kill.saves:
+            threading.Timer(kill.delay * (time.monotonic() - began), die).start()
+        began = time.monotonic()
         if rank == kill.rank and step == first + 1 and kill.step is not None:
             _die_at(kill.step, die)
         nodes.train(objs, step)
@@ -140,9 +145,8 @@ def soak(folder, kills, seed):
             shutil.rmtree(each, ignore_errors=True)
         holders = [(size, kept - wiped) for size, kept in holders]
         folders = chosen + draw.sample(chosen, draw.choice([0, 0, 1]))
-        kill = Kill(
-            draw.randrange(len(folders)), draw.uniform(0, 1.5), is_async=draw.random() < 0.3
-        )
+        moment = draw.choice([0, 1, 1, 2]), draw.uniform(0, 1.5)
+        kill = Kill(draw.randrange(len(folders)), *moment, is_async=draw.random() < 0.3)
         before = acknowledged(notes)
         require(launch(folders, notes, kill), "The kill did not come")
         holders = [*(holders if acknowledged(notes) == before else ()), (len(chosen), set(chosen))]
