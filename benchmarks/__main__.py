@@ -29,6 +29,7 @@ SECTIONS = {
     "listing": "remote",
     "reading": "reading",
     "averaging": "reading",
+    "compression": "compression",
     "ranks": "ranks",
     "node_local": "node_local",
     "nodes": "nodes",

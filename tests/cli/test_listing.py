@@ -35,7 +35,7 @@ def test_ls_shows_each_checkpoint_and_marks_the_odd_ones(cli, run_path):
 
 def test_ls_json_is_the_managers_records_with_nan_as_null(cli, run_path):
     records, listed = cli("ls", run_path, "--json").json, CheckpointManager(run_path).list()
-    assert set(records[0]) == {field.name for field in fields(Checkpoint)} - {"stats"}
+    assert set(records[0]) == {field.name for field in fields(Checkpoint)} - {"stats", "report"}
     assert [(r["id"], r["path"], r["created"]) for r in records] == [
         (c.id, c.path, c.created.isoformat()) for c in listed
     ]
