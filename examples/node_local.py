@@ -32,7 +32,8 @@ model = nn.parallel.DistributedDataParallel(
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 objs = {"model": model, "optimizer": optimizer, "rng": RNGState()}
 
-config = {"peer_copies": 1, "mirror_interval": 1800}
+# A save that is under way when a node dies fails on the others after coordination_timeout.
+config = {"peer_copies": 1, "mirror_interval": 1800, "coordination_timeout": 30}
 with CheckpointManager(
     args.path, node_local=True, mirrors=args.mirror, keep=2, config=config
 ) as manager:

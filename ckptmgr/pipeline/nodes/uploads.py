@@ -114,6 +114,7 @@ class ShareCopier(Copier):
         pool = Pool(1, "ckptmgr-mirror")
         try:
             while True:
+                future: futures.Future[Checkpoint | None]
                 future = pool.submit(copy_context().run, self._try, source)
                 # Asking shows `wait` that the copy still moves, while this node waits for others.
                 while not futures.wait([future], POLL_SECONDS).done:

@@ -277,6 +277,7 @@ def compressed_shards_and_user_files(rank, root):
     with open_at("abb"[rank]) as manager:
         for step in range(2):
             manager.save(state_at(step) | {"notes": PerRank(Notes(f"{rank}"))}, step=step)
+    dist.barrier()
     assert is_whole(ckptmgr.load(root / "mirror", keys=["state"]), 1)
     once(rank, wipe, root / "b", root / "mirror")
     with open_at("cda"[rank]) as manager:
