@@ -79,7 +79,7 @@ class _File:
         start, stop = self._starts[number : number + 2]
         covered = merged([(at, at + len(part)) for at, part in parts])
         # Two threads may both see it complete. Only one of them gets it from `pop`.
-        if covered == [(start, stop)] and self._parts.pop(number, None):
+        if covered == [(start, stop)] and self._parts.pop(number, None) is not None:
             whole = bytearray(stop - start)
             for at, part in parts:
                 whole[at - start : at - start + len(part)] = part
