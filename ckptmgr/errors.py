@@ -1,5 +1,8 @@
 """The errors of ckptmgr: one flat family, each member also the builtin that fits it."""
 
+from collections.abc import Sequence
+from typing import Any
+
 
 class CheckpointError(Exception):
     """The base of every error that ckptmgr raises on purpose."""
@@ -35,3 +38,9 @@ class CoordinationError(CheckpointError, RuntimeError):
 
 class ConfigError(CheckpointError, ValueError):
     """An argument or a configuration value is wrong."""
+
+
+def listed(names: Sequence[Any], limit: int = 8) -> str:
+    """Names for a message."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(repr(name)[:200] for name in names[:limit]) + more or "none"

@@ -25,8 +25,8 @@ from ckptmgr import (
     UnsupportedTypeError,
 )
 from ckptmgr.pipeline.load.read_plan import ReadPlan
-from ckptmgr.pipeline.memory import TORCH_DTYPES
 from ckptmgr.pipeline.save.source import ShardSource
+from ckptmgr.state.tensors import DTYPE_NAMES
 from tests.support.threads import run_threads
 from tests.support.training import assert_same, flip_bit, make_objs, run_script, state_of, train
 
@@ -43,7 +43,7 @@ def test_a_checkpoint_has_the_documented_files(tmp_path):
 
 def test_safetensors_opens_every_shard_of_every_dtype(tmp_path):
     raw = torch.randint(0, 2, (3, 16), dtype=torch.uint8)
-    values = {name: raw.clone().view(dtype) for name, dtype in TORCH_DTYPES.items()}
+    values = {name: raw.clone().view(dtype) for dtype, name in DTYPE_NAMES.items()}
     objs = {"all": values, "cut": torch.randn(5, 300_000), "a/b c": {"__metadata__": raw}}
     manager = CheckpointManager(tmp_path, config={"shard_size": 1 << 20})
     manager.save(objs)

@@ -10,10 +10,12 @@ import torch
 from ckptmgr.convert.slabs import SlabReader, batches, buffer_size
 from ckptmgr.format import tree
 from ckptmgr.format.boxes import whole
+from ckptmgr.format.dtypes import is_number
 from ckptmgr.format.files import DIGEST_SIZE, FileRecord
 from ckptmgr.pipeline.load.contents import SavedLeaf, SavedTensor
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.pipeline.memory import INTEGERS, TORCH_DTYPES
+from ckptmgr.pipeline.memory import INTEGERS
+from ckptmgr.state.tensors import TORCH_DTYPES
 from ckptmgr.storage.io.progress import Progress
 
 # What the arithmetic on one element takes in temporary tensors, at most.
@@ -105,8 +107,8 @@ class Comparison:
         if array_dtype and b.nbytes % TORCH_DTYPES[array_dtype].itemsize:
             array_dtype = None
         pair = Pair(a, b, array_dtype, differs)
-        is_tensor = item.kind in tree.TENSORS
-        if self._measure and (array_dtype or (is_tensor and _has_values(a) and _has_values(b))):
+        has_values = item.kind in tree.TENSORS and all(is_number(t.dtype) for t in (a, b) if t)
+        if self._measure and (array_dtype or has_values):
             pair.numbers = Numbers()
         return self._pairs.setdefault((a, b), pair)
 
@@ -169,15 +171,6 @@ class Comparison:
                 dtype = TORCH_DTYPES[pair.array_dtype]
                 x, y = None if x is None else x.clone().view(dtype), y.clone().view(dtype)
             _add(pair.numbers, x, y)
-
-
-def _has_values(tensor: SavedTensor | None) -> bool:
-    """False for packed and raw bits, on which torch does no arithmetic."""
-    if tensor is None:
-        return True
-    dtype = tensor.dtype
-    is_narrow = dtype[:-1] in ("int", "uint") and dtype[-1] != "8"
-    return not (dtype.startswith("bits") or dtype.endswith("_x2") or is_narrow)
 
 
 def _bits(flat: torch.Tensor) -> torch.Tensor:

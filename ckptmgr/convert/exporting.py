@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from ckptmgr.convert.safetensors_file import encode_header
 from ckptmgr.convert.torch_values import load_as_ckpt, load_for_export
 from ckptmgr.convert.trainer_folder import FILES, TRAINING
 from ckptmgr.convert.weights import Weights, float_dtype
-from ckptmgr.errors import ConfigError, UnsupportedTypeError
+from ckptmgr.errors import ConfigError, UnsupportedTypeError, listed
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.format.engines import WEIGHTS, engine_parts
@@ -32,7 +32,7 @@ from ckptmgr.format.safetensors_header import CODES, METADATA
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.load import key_paths
 from ckptmgr.pipeline.load.checkpoint_reader import contents_of, open_exactly
-from ckptmgr.pipeline.load.contents import Contents, SavedLeaf, SavedTensor, listed
+from ckptmgr.pipeline.load.contents import Contents, SavedLeaf, SavedTensor, grouped
 from ckptmgr.storage.backends import open_backend
 from ckptmgr.storage.backends.paths import Location, Options
 from ckptmgr.storage.io.progress import Progress
@@ -291,23 +291,10 @@ def _write_tensors(
                 files[file] = stream({key: weights.written(t) for key, t in own.items()}, own)
             output.write_folder([], lambda names: b"", files)
         else:
-            groups = _groups(written, shard_size)
+            groups = grouped(written, shard_size)
             shards = [stream(group) for group in groups]
             output.write_folder(shards, partial(_index, groups, total), rest.files)
     weights.warn_of_overflow()
-
-
-def _groups(tensors: Mapping[str, SavedTensor], shard_size: int) -> list[Tensors]:
-    """A tensor is never split, so one that is larger than a shard gets its own."""
-    groups: list[Tensors] = []
-    used = 0
-    for key, tensor in tensors.items():
-        if not groups or used + tensor.nbytes > shard_size:
-            groups.append({})
-            used = 0
-        groups[-1][key] = tensor
-        used += tensor.nbytes
-    return groups
 
 
 def _index(groups: list[Tensors], total: int, names: list[str]) -> bytes:

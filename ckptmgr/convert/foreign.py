@@ -17,10 +17,10 @@ from ckptmgr.errors import (
     ConfigError,
     CorruptCheckpointError,
     UnsupportedTypeError,
+    listed,
 )
 from ckptmgr.format.files import name_problem
 from ckptmgr.format.manifest import MANIFEST, parse_json
-from ckptmgr.pipeline.load.contents import listed
 from ckptmgr.storage.backends.os_errors import as_storage_error
 
 logger = logging.getLogger(__name__)

@@ -9,14 +9,13 @@ from functools import partial
 from ckptmgr.config import MIB
 from ckptmgr.convert.outputs import Stream
 from ckptmgr.convert.trainer_folder import FILES, INCOMPLETE, STATE_FILE, TORCH_FILES
-from ckptmgr.errors import ConfigError, CorruptCheckpointError, StateMismatchError
+from ckptmgr.errors import ConfigError, CorruptCheckpointError, StateMismatchError, listed
 from ckptmgr.format import tree
 from ckptmgr.format.engines import WEIGHTS, engine_parts
 from ckptmgr.format.files import FileRecord, name_problem, spans
 from ckptmgr.format.index import Node
 from ckptmgr.format.manifest import parse_json
-from ckptmgr.pipeline.load.contents import Contents, SavedLeaf, listed
-from ckptmgr.pipeline.load.partial import read_file
+from ckptmgr.pipeline.load.contents import Contents, SavedLeaf
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 
 #: The key in a module's metadata under which `Pretrained` stores its files.
@@ -97,11 +96,11 @@ def model_folder(contents: Contents, key: str, dtype: str | None) -> ModelFolder
         if (is_whole and name == ADAPTER_WEIGHTS) or not any(fnmatch(name, p) for p in _LEFT_OUT)
     }
     if dtype and _CONFIG in files:
-        files[_CONFIG] = _with_dtype(read_file(saved, records[_CONFIG]), dtype)
+        files[_CONFIG] = _with_dtype(saved.reader.read_bytes(records[_CONFIG]), dtype)
     adapters: dict[str, dict[str, str]] = {}
     if record := records.get(ADAPTER_KEYS):
         where = f"{saved.path}/{record.name}"
-        adapters = parse_json(read_file(saved, record), dict[str, dict[str, str]], where)
+        adapters = parse_json(saved.reader.read_bytes(record), dict[str, dict[str, str]], where)
         if any(map(name_problem, adapters)):
             raise CorruptCheckpointError(f"{where} names a file outside its folder")
     return ModelFolder(files, adapters, is_adapter, is_whole)

@@ -14,7 +14,7 @@ import torch
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format.safetensors_header import CODES, MAX_HEADER, METADATA, NAMES, Entry, read_header
 from ckptmgr.pipeline.load.contents import SavedTensor
-from ckptmgr.pipeline.memory import TORCH_DTYPES
+from ckptmgr.state.tensors import TORCH_DTYPES
 
 
 def encode_header(tensors: Mapping[str, SavedTensor], ties: Mapping[str, str]) -> bytes:

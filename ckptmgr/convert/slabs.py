@@ -9,9 +9,10 @@ import torch
 from ckptmgr.config import MIB
 from ckptmgr.format.boxes import flat_boxes
 from ckptmgr.pipeline.load.contents import SavedTensor
-from ckptmgr.pipeline.load.read_plan import ReadPlan, torch_dtype
+from ckptmgr.pipeline.load.read_plan import ReadPlan
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.records import Target
+from ckptmgr.state.tensors import torch_dtype
 from ckptmgr_aio.buffers import aligned_buffer, round_up
 
 # The largest element. A slab may start this much past the end of the last one.

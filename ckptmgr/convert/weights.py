@@ -12,9 +12,11 @@ from ckptmgr.errors import (
     ConfigError,
     StateMismatchError,
     UnsupportedTypeError,
+    listed,
 )
 from ckptmgr.format import tree
-from ckptmgr.pipeline.load.contents import Contents, SavedLeaf, SavedTensor, listed
+from ckptmgr.format.dtypes import is_number
+from ckptmgr.pipeline.load.contents import Contents, SavedLeaf, SavedTensor
 from ckptmgr.state.tensors import DTYPE_NAMES, TORCH_DTYPES
 
 logger = logging.getLogger(__name__)
@@ -180,7 +182,7 @@ class Weights:
 
 def _is_float(dtype: str) -> bool:
     """False for packed floats too, which torch cannot convert."""
-    return "float" in dtype and not dtype.endswith("_x2")
+    return "float" in dtype and is_number(dtype)
 
 
 def _family(tensor: SavedTensor) -> str:

@@ -1,5 +1,7 @@
 """The element types that a checkpoint can hold, by torch's names."""
 
+_NARROW = tuple(f"int{bits}" for bits in range(1, 8))
+
 # Name: bytes for each element, and its name in a safetensors header if it has one there.
 DTYPES: dict[str, tuple[int, str | None]] = {
     "bool": (1, "BOOL"),
@@ -32,3 +34,8 @@ DTYPES: dict[str, tuple[int, str | None]] = {
     **{f"{sign}int{bits}": (1, None) for sign in ("", "u") for bits in range(1, 8)},
 }
 ITEMSIZE = {name: size for name, (size, _) in DTYPES.items()}
+
+
+def is_number(dtype: str) -> bool:
+    """False for packed and raw bits, which torch can neither convert nor compute with."""
+    return not (dtype.startswith("bits") or dtype.endswith(("_x2", *_NARROW)))

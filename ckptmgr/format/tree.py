@@ -84,6 +84,11 @@ def label(key: Node) -> str:
     return key if type(key) is str else msgspec.json.encode(key).decode()
 
 
+def sendable(text: str) -> str:
+    """Any string as one that JSON can hold, for a report between ranks."""
+    return label(text_node(text))
+
+
 def tag_of(node: Node) -> str | None:
     """A node's tag, or None for a JSON scalar."""
     return node[0] if type(node) is list else None

@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from ckptmgr._compat import lightning as compat
 from ckptmgr.convert.arguments import split
 from ckptmgr.convert.lightning_state import HPARAMS, RNG, Layout
-from ckptmgr.errors import CheckpointNotFoundError, StateMismatchError
+from ckptmgr.errors import CheckpointNotFoundError, StateMismatchError, listed
 from ckptmgr.format import tree
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.format.manifest import MANIFEST
@@ -21,7 +21,7 @@ from ckptmgr.integrations._common import Origin
 from ckptmgr.integrations._lightning_strategies import replaced, state_of
 from ckptmgr.manager import CheckpointManager
 from ckptmgr.pipeline.load.checkpoint_reader import contents_of
-from ckptmgr.pipeline.load.contents import Contents, listed
+from ckptmgr.pipeline.load.contents import Contents
 from ckptmgr.pipeline.load.resume import ObjectsByLayout
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.wrappers import PerRank

@@ -9,8 +9,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchtitan.components.checkpointer import DATALOADER, MODEL, TRAIN_STATE
 from torchtitan.components.dataloader import ParallelAwareDataloader
 
-from ckptmgr.errors import ConfigError, StateMismatchError
-from ckptmgr.state.load.strict import listed
+from ckptmgr.errors import ConfigError, StateMismatchError, listed
 from ckptmgr.state.wrappers import PerRank, RNGState
 
 RNG = "rng"

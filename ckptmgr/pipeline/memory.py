@@ -7,7 +7,6 @@ from math import prod
 import torch
 
 from ckptmgr.format.boxes import Box, Shape, flat_boxes, intersect, slices, whole
-from ckptmgr.format.dtypes import DTYPES
 from ckptmgr.state.records import Block
 from ckptmgr_aio.device import CopyBatch
 
@@ -17,7 +16,6 @@ _small_move = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
 
-TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 

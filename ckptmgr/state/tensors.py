@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format.boxes import Shape
 from ckptmgr.format.dtypes import DTYPES
 from ckptmgr.format.tree import SCALARS
 from ckptmgr.state.handler import Unsupported, handler_of, type_name
 from ckptmgr.state.modes import has_paused_gc
-from ckptmgr.state.records import Block
+from ckptmgr.state.records import Block, Saved
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 #: The types of the values within which there is nothing to look for.
@@ -53,6 +54,20 @@ def no_collection() -> Iterator[None]:
         if was_enabled:
             gc.enable()
         has_paused_gc.reset(token)
+
+
+def torch_dtype(dtype: str, name: str, saved: Saved) -> torch.dtype:
+    """The `dtype` of the saved tensor `name`. Raises if this torch does not have it."""
+    if dtype not in TORCH_DTYPES:
+        raise UnsupportedTypeError(
+            f"{name!r} in {saved.path} is {dtype}, which needs a newer torch."
+        )
+    return TORCH_DTYPES[dtype]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """The key of any dtype in `TORCH_DTYPES`."""
+    return str(dtype).removeprefix("torch.")
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

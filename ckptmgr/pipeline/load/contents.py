@@ -1,11 +1,11 @@
 """What a checkpoint holds, by key path, from its index and its weight files' headers. No torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
-from ckptmgr.errors import StateMismatchError
+from ckptmgr.errors import StateMismatchError, listed
 from ckptmgr.format import tree
 from ckptmgr.format.boxes import Shape
 from ckptmgr.format.dtypes import ITEMSIZE
@@ -193,10 +193,20 @@ def rank_key(rank: int) -> str:
     return f"rank {rank}"
 
 
-def listed(names: list[str], limit: int = 8) -> str:
-    """Names for a message."""
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(repr(name[:200]) for name in names[:limit]) + more or "none"
+_Sized = TypeVar("_Sized", SavedTensor, SavedValue)
+
+
+def grouped(items: Mapping[str, _Sized], limit: int) -> list[dict[str, _Sized]]:
+    """In order, in groups of at most `limit` bytes. A larger item is a group of its own."""
+    groups: list[dict[str, _Sized]] = []
+    used = 0
+    for key, item in items.items():
+        if not groups or used + item.nbytes > limit:
+            groups.append({})
+            used = 0
+        groups[-1][key] = item
+        used += item.nbytes
+    return groups
 
 
 def _marked(value: SavedValue) -> SavedValue:

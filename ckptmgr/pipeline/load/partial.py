@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from ckptmgr.format import tree
-from ckptmgr.format.files import FileRecord
 from ckptmgr.format.index import Node
 from ckptmgr.pipeline.load import key_paths
 from ckptmgr.pipeline.load.contents import Contents, rank_key
@@ -15,7 +14,6 @@ from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.load.deferred import Deferred, now
 from ckptmgr.state.load.new_values import Load, plan_load
 from ckptmgr.state.load.strict import names_in
-from ckptmgr.state.tensors import no_collection, ordinary_mode
 
 Choice = Literal[True] | dict[str, "Choice"]
 """All of a tree, or what is chosen under each of some of its keys."""
@@ -31,20 +29,15 @@ def plan_keys(saved: SavedCheckpoint, keys: Iterable[str] | None, allow_pickle: 
     for key in names:
         for path in _paths(contents, key):
             _choose(chosen, path)
-    decoder, values = Decoder(saved, allow_pickle=allow_pickle), {}
-    with ordinary_mode(), no_collection():
+
+    def decode(decoder: Decoder) -> dict[str, Any]:
+        values = {}
         for name, choice in chosen.items():
             node = decoder.checked(contents.objects[name], name)
             values[name] = decoder.value(_Cutter(saved, decoder).cut(node, choice, name), name)
-    return Load(decoder, values)
+        return values
 
-
-def read_file(saved: SavedCheckpoint, record: FileRecord) -> bytes:
-    """One user file, verified."""
-    parts: dict[int, bytes] = {}
-    wanted = [(record, [(0, record.size)])]
-    saved.reader.read(wanted, lambda _, offset, view: parts.update({offset: bytes(view)}))
-    return b"".join(parts[offset] for offset in sorted(parts))
+    return Load(saved, allow_pickle, decode)
 
 
 def _paths(contents: Contents, key: str) -> list[KeyPath]:
@@ -103,7 +96,7 @@ class _Cutter:
     def _files(self, prefix: str, choice: dict[str, Choice], path: str) -> Node:
         # Read at once, while the plan is made: damage that is found then makes the load fall back.
         files = {
-            name: read_file(self._saved, record)
+            name: self._saved.reader.read_bytes(record)
             for record in self._saved.files_under(prefix, self._decoder.tensors.rank)
             if (name := record.name.removeprefix(prefix)) in choice
         }

@@ -10,15 +10,16 @@ from operator import attrgetter
 import msgspec
 import torch
 
-from ckptmgr.errors import CorruptCheckpointError, UnsupportedTypeError
+from ckptmgr.errors import CorruptCheckpointError
 from ckptmgr.format.boxes import Box, Shape, byte_ranges, slices, whole
 from ckptmgr.format.dtypes import ITEMSIZE
 from ckptmgr.format.files import BLOCK, FileRecord
 from ckptmgr.format.index import Piece, TensorEntry
 from ckptmgr.pipeline.load.decompressing import Decompressor
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
-from ckptmgr.pipeline.memory import TORCH_DTYPES, address, copy_in, devices_of, move
+from ckptmgr.pipeline.memory import address, copy_in, devices_of, move
 from ckptmgr.state.records import Target
+from ckptmgr.state.tensors import torch_dtype
 from ckptmgr.storage.io.requests import ReadRequests
 from ckptmgr_aio.buffers import address_of
 from ckptmgr_aio.device import DeviceCopier, wait_for_pinned
@@ -127,14 +128,6 @@ def sections_for(
         if entry.tiling is not None
         for offset, block in target.blocks
     )
-
-
-def torch_dtype(dtype: str, name: str, saved: SavedCheckpoint) -> torch.dtype:
-    """The `dtype` of the saved tensor `name`. Raises if this torch does not have it."""
-    found: torch.dtype | None = TORCH_DTYPES.get(dtype)
-    if found is None:
-        raise UnsupportedTypeError(f"{name!r} in {saved.path} is {dtype}: it needs a newer torch")
-    return found
 
 
 def _plan_move(

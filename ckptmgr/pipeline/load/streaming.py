@@ -2,18 +2,16 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from ckptmgr.config import MIB
-from ckptmgr.pipeline.load.contents import SavedValue
-from ckptmgr.pipeline.load.partial import read_file
+from ckptmgr.pipeline.load.contents import SavedValue, grouped
 from ckptmgr.pipeline.load.read_plan import ReadPlan
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.load.new_values import Load
-from ckptmgr.state.tensors import ordinary_mode
 from ckptmgr_aio.cancel import CancelScope
 from ckptmgr_aio.pool import Pool, abandon
 
@@ -29,19 +27,21 @@ class Batch:
     ) -> None:
         self._saved, self._values = saved, values
         self._files: dict[str, bytes] = {}
-        decoder, planned = Decoder(saved, allow_pickle=allow_pickle), {}
-        with ordinary_mode():
-            for key, value in values.items():
-                decoder.tensors.rank = value.rank
-                planned[key] = decoder.value(value.node, key)
-        self._load = Load(decoder, planned)
+        self._load = Load(saved, allow_pickle, self._decode)
         self._plan = ReadPlan(saved, self._load.targets)
+
+    def _decode(self, decoder: Decoder) -> dict[str, Any]:
+        planned = {}
+        for key, value in self._values.items():
+            decoder.tensors.rank = value.rank
+            planned[key] = decoder.value(value.node, key)
+        return planned
 
     def read(self) -> None:
         self._plan.run()
         for key, value in self._values.items():
             if value.file is not None:
-                self._files[key] = read_file(self._saved, value.file)
+                self._files[key] = self._saved.reader.read_bytes(value.file)
 
     def result(self) -> dict[str, Any]:
         """The values by their keys, once they are read."""
@@ -74,7 +74,8 @@ def stream(
 
     saved.reader.series_bytes = sum(value.nbytes for value in values.values())
     try:
-        for group, nbytes in _groups(values.items(), window // _BATCHES):
+        for group in grouped(values, window // _BATCHES):
+            nbytes = sum(value.nbytes for value in group.values())
             while ahead and sum(each.nbytes for each in ahead) + nbytes > window:
                 yield from take()
             batch = Batch(saved, group, allow_pickle)
@@ -87,18 +88,3 @@ def stream(
         saved.reader.series_bytes = 0
         abandon([each.read for each in ahead])
         pool.close()
-
-
-def _groups(
-    values: Iterable[tuple[str, SavedValue]], limit: int
-) -> Iterator[tuple[dict[str, SavedValue], int]]:
-    group: dict[str, SavedValue] = {}
-    nbytes = 0
-    for key, value in values:
-        if group and nbytes + value.nbytes > limit:
-            yield group, nbytes
-            group, nbytes = {}, 0
-        group[key] = value
-        nbytes += value.nbytes
-    if group:
-        yield group, nbytes

@@ -9,12 +9,12 @@ import torch
 
 from ckptmgr.format import tree
 from ckptmgr.pipeline.load.contents import SavedTensor, SavedValue
-from ckptmgr.pipeline.load.read_plan import ReadPlan, torch_dtype
+from ckptmgr.pipeline.load.read_plan import ReadPlan
 from ckptmgr.pipeline.load.saved import SavedCheckpoint
 from ckptmgr.state.handlers.scalars import parse_dtype
 from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.records import Target
-from ckptmgr.state.tensors import TORCH_DTYPES, ordinary_mode
+from ckptmgr.state.tensors import TORCH_DTYPES, ordinary_mode, torch_dtype
 
 
 @dataclass(frozen=True)

@@ -43,16 +43,11 @@ def read_entries(reader: Reader, record: FileRecord, number: int) -> dict[str, T
     damage: list[CorruptCheckpointError] = []
 
     def read(start: int, stop: int) -> bytes:
-        parts: dict[int, bytes] = {}
         try:
-            if start < stop:
-                wanted = [(record, [(start, stop)])]
-                reader.read(wanted, lambda _, at, view: parts.update({at: bytes(view)}))
+            return reader.read_bytes(record, start, stop)
         except CorruptCheckpointError as error:
             damage.append(error)
             raise
-        first = min(parts, default=start)
-        return b"".join(parts[at] for at in sorted(parts))[start - first : stop - first]
 
     try:
         header = read_header(read, record.size, record.name)

@@ -11,7 +11,7 @@ from torch import nn
 
 from ckptmgr._compat import bitsandbytes
 from ckptmgr._compat import torch as compat
-from ckptmgr.errors import UnsupportedTypeError
+from ckptmgr.errors import UnsupportedTypeError, listed
 from ckptmgr.format import tree
 from ckptmgr.format.engines import WEIGHTS, engine_parts
 from ckptmgr.state.handler import BY_TAG, is_tensor
@@ -19,7 +19,6 @@ from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, reg
 from ckptmgr.state.handlers.state_dicts import StateDictHandler, refuse_deepspeed
 from ckptmgr.state.handlers.user_files import as_state_dict
 from ckptmgr.state.load.deferred import now
-from ckptmgr.state.load.strict import listed
 from ckptmgr.state.modes import as_caller
 from ckptmgr.state.module_view import ModuleView, accepts
 from ckptmgr.state.objects import Objects

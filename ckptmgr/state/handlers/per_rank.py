@@ -4,14 +4,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from ckptmgr.errors import StateMismatchError
+from ckptmgr.errors import StateMismatchError, listed
 from ckptmgr.format import tree
 from ckptmgr.state.handler import GIVEN
 from ckptmgr.state.handlers import containers
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, RestorePlan, register
 from ckptmgr.state.load.decode import needs_bytes
 from ckptmgr.state.load.deferred import Deferred, combine, now
-from ckptmgr.state.load.strict import listed
 from ckptmgr.state.modes import as_caller
 from ckptmgr.state.objects import Objects, live_objects
 from ckptmgr.state.save.merge import NodesByRank, argument, merge_entries

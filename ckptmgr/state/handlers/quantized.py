@@ -10,7 +10,7 @@ from ckptmgr.state.handler import Unsupported
 from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan, register
 from ckptmgr.state.handlers.tensors import TensorHandler
 from ckptmgr.state.load.deferred import Deferred, now
-from ckptmgr.state.tensors import PLAIN
+from ckptmgr.state.tensors import PLAIN, dtype_name
 
 _DTYPES: dict[str, Any] = {
     name: getattr(torch, name, None)
@@ -29,7 +29,7 @@ class QuantizedHandler(TensorHandler):
 
     def encode_fallback(self, encoder: Encoder, value: Any, path: str, why: Unsupported) -> Node:
         parts = encoder.within(value, path, lambda: encoder.entries(_take_apart(value), path))
-        return ["quantized", str(value.dtype).removeprefix("torch."), list(value.shape), parts]
+        return ["quantized", dtype_name(value.dtype), list(value.shape), parts]
 
     def decode(self, decoder: Decoder, node: Node, path: str, live: Any) -> Any:
         parts = decoder.value(["dict", node[3]], path)
@@ -44,7 +44,7 @@ class QuantizedHandler(TensorHandler):
     def fill(self, plan: RestorePlan, node: Node, path: str, live: Any, must: bool) -> Any:
         if not must:
             return self.decode(plan, node, path, live if self.claims(live) else None)
-        if not self.claims(live) or str(live.dtype) != f"torch.{node[1]}":
+        if not self.claims(live) or dtype_name(live.dtype) != node[1]:
             raise plan.mismatch(path, f"is a quantized tensor ({node[1][:10]}), unlike the target")
         if plan.tensors.skips(path, live, tuple(node[2]), tuple(live.shape)):
             return live

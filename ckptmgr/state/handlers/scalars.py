@@ -22,7 +22,7 @@ from ckptmgr.errors import UnsupportedFormatError
 from ckptmgr.format import tree
 from ckptmgr.state.handler import Unsupported
 from ckptmgr.state.handlers.base import Decoder, Encoder, Handler, Node, register
-from ckptmgr.state.tensors import TORCH_DTYPES
+from ckptmgr.state.tensors import TORCH_DTYPES, dtype_name
 
 NUMPY_TYPES: dict[str, type] = {cls.__name__: cls for cls in np.sctypeDict.values()}
 # NumPy 1 and 2 spell this one differently.
@@ -146,12 +146,7 @@ _CODECS: list[tuple[str, tuple[type, ...], Callable[[Any], str], Callable[[str],
     ("pure_windows_path", (PureWindowsPath,), str, PureWindowsPath),
     ("numpy_dtype", (), dtype_text, parse_dtype),
     ("numpy_type", (), lambda cls: cls.__name__, partial(_named_dtype, NUMPY_TYPES, "NumPy")),
-    (
-        "torch_dtype",
-        (torch.dtype,),
-        lambda value: str(value).removeprefix("torch."),
-        partial(_named_dtype, TORCH_DTYPES, "torch"),
-    ),
+    ("torch_dtype", (torch.dtype,), dtype_name, partial(_named_dtype, TORCH_DTYPES, "torch")),
     ("torch_device", (torch.device,), str, _device),
     ("torch_size", (torch.Size,), lambda value: " ".join(map(str, value)), _torch_size),
 ]

@@ -1,27 +1,30 @@
 """Builds a checkpoint's objects as new values, for `load`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ckptmgr.errors import ConfigError, StateMismatchError
+from ckptmgr.errors import ConfigError, StateMismatchError, listed
 from ckptmgr.format import tree
 from ckptmgr.state.load.decode import Decoder
 from ckptmgr.state.load.deferred import now
-from ckptmgr.state.load.strict import listed, names_in
+from ckptmgr.state.load.strict import names_in
 from ckptmgr.state.modes import remember_modes
 from ckptmgr.state.records import Saved, WantedFolder
 from ckptmgr.state.tensors import no_collection, ordinary_mode
 
 
 class Load:
-    """Fill `targets`, fetch `folders`, and then call `apply`."""
+    """Making one calls `decode`. Then fill `targets`, fetch `folders`, and call `apply`."""
 
-    def __init__(self, decoder: Decoder, values: dict[str, Any]) -> None:
+    def __init__(
+        self, saved: Saved, allow_pickle: bool, decode: Callable[[Decoder], dict[str, Any]]
+    ) -> None:
+        self._decoder = decoder = Decoder(saved, allow_pickle=allow_pickle)
+        with remember_modes(), ordinary_mode(), no_collection():
+            self._values = decode(decoder)
         self.targets = decoder.tensors.all
         self.folders = decoder.folders
-        self._decoder = decoder
-        self._values = values
 
     def apply(self, folders: Mapping[WantedFolder, Path]) -> dict[str, Any]:
         """The objects by name. Those of a list are named by their positions, as strings."""
@@ -40,7 +43,8 @@ def plan_load(saved: Saved, *, keys: Iterable[str | int] | None, allow_pickle: b
         raise StateMismatchError(
             f"{saved.path} has no object named {listed(absent)}. It has {listed(list(trees))}."
         )
-    decoder = Decoder(saved, allow_pickle=allow_pickle)
-    with remember_modes(), ordinary_mode(), no_collection():
-        values = {name: decoder.value(decoder.checked(trees[name], name), name) for name in names}
-    return Load(decoder, values)
+
+    def decode(decoder: Decoder) -> dict[str, Any]:
+        return {name: decoder.value(decoder.checked(trees[name], name), name) for name in names}
+
+    return Load(saved, allow_pickle, decode)

@@ -83,10 +83,8 @@ class RestorePlan(Decoder):
         self, path: str, noun: str, count: int, missing: Iterable[Any], extra: Iterable[Any]
     ) -> None:
         """Report how keys matched. Those of a per-rank object are judged for each rank alone."""
-        missing, extra = [
-            [tree.label(tree.text_node(str(key))) for key in keys] for keys in (missing, extra)
-        ]
-        place = path = tree.label(tree.text_node(path))
+        missing, extra = [[tree.sendable(str(key)) for key in keys] for keys in (missing, extra)]
+        place = path = tree.sendable(path)
         if self.tensors.rank is not None:
             if not (missing or extra):
                 return

@@ -8,13 +8,12 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from ckptmgr.errors import ConfigError
+from ckptmgr.errors import ConfigError, listed
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
 from ckptmgr.state.load.flat_tree import Item, Keys, build, flatten, path_of, text_of
 from ckptmgr.state.load.live_paths import LivePaths
 from ckptmgr.state.load.rename_rules import RenameRules, prefixes
-from ckptmgr.state.load.strict import listed
 from ckptmgr.state.objects import Objects
 
 logger = logging.getLogger(__name__)

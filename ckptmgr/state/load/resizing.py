@@ -34,8 +34,8 @@ def overlapping(blocks: Iterable[Block], saved: Shape) -> list[Block]:
 class Resizing:
     """The policy of one restore, and the tensors that it was applied to."""
 
-    def __init__(self, on_shape: OnShape = "raise") -> None:
-        self.on_shape = on_shape
+    def __init__(self) -> None:
+        self.on_shape: OnShape = "raise"
         self.paths: list[str] = []
         self._saved_shapes: dict[tuple[int, Shape], Shape] = {}
 

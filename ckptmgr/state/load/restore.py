@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ckptmgr.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError
+from ckptmgr.errors import CheckpointNotFoundError, ConfigError, CorruptCheckpointError, listed
 from ckptmgr.format import tree
 from ckptmgr.format.index import Node
 from ckptmgr.format.report import ResumeReport
@@ -19,7 +19,7 @@ from ckptmgr.state.load.renaming import Renaming
 from ckptmgr.state.load.resizing import OnShape
 from ckptmgr.state.load.routing import Routing, contested
 from ckptmgr.state.load.stale_copies import CopyWatch
-from ckptmgr.state.load.strict import Strict, judge, judge_loaded, listed, strict_names
+from ckptmgr.state.load.strict import Strict, judge, judge_loaded, strict_names
 from ckptmgr.state.load.text_keys import with_integer_keys
 from ckptmgr.state.modes import remember_modes
 from ckptmgr.state.objects import Objects
@@ -73,7 +73,7 @@ class Restore:
 
 
 def _as_text(paths: list[str]) -> list[str]:
-    return [tree.label(tree.text_node(path)) for path in paths]
+    return list(map(tree.sendable, paths))
 
 
 def plan_restore(

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict
 
-from ckptmgr.errors import ConfigError, StateMismatchError
+from ckptmgr.errors import ConfigError, StateMismatchError, listed
 from ckptmgr.format.tree import object_key, object_name
 from ckptmgr.state.load.bases import differing
 
@@ -90,12 +90,6 @@ def strict_names(strict: Strict) -> list[str] | None:
     if names is None:
         raise ConfigError(f"strict must be a bool or a list of names of objects, not {strict!r}.")
     return names
-
-
-def listed(names: Sequence[Any], limit: int = 8) -> str:
-    """Names for a message."""
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(repr(name)[:200] for name in names[:limit]) + more or "none"
 
 
 def judge(reports: Sequence[Report], *, strict: Strict, path: str) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from ckptmgr.errors import StateMismatchError, UnsupportedTypeError
 from ckptmgr.format.boxes import Shape
+from ckptmgr.format.dtypes import is_number
 from ckptmgr.format.index import TensorEntry
 from ckptmgr.state import tensors
 from ckptmgr.state.handler import Unsupported, handler_of
@@ -42,11 +43,7 @@ class Targets:
 
     def dtype(self, name: str, entry: TensorEntry) -> torch.dtype:
         """The saved dtype, if this torch has it."""
-        if entry.dtype not in TORCH_DTYPES:
-            raise UnsupportedTypeError(
-                f"{name!r} in {self.saved.path} is {entry.dtype}, which needs a newer torch."
-            )
-        return TORCH_DTYPES[entry.dtype]
+        return tensors.torch_dtype(entry.dtype, name, self.saved)
 
     def new(self, name: str, device: torch.device = _CPU) -> torch.Tensor:
         """A whole tensor that will hold the saved values. Tied names give the same one."""
@@ -244,19 +241,10 @@ def _needs_copy(tensor: torch.Tensor) -> bool:
 def _can_cast(saved: torch.dtype, live: torch.dtype) -> bool:
     if not torch.can_cast(saved, live):
         return False
-    if live.is_floating_point or live.is_complex:
-        return _is_number(saved) and _is_number(live)
+    if not (is_number(tensors.dtype_name(saved)) and is_number(tensors.dtype_name(live))):
+        return False
+    if live.is_floating_point or live.is_complex or saved is torch.bool:
+        return True
     # An integer that does not fit would wrap around, where a float is only rounded.
-    if not (_is_number(saved) and _is_number(live)) or saved is torch.bool:
-        return _is_number(live) and saved is torch.bool
     a, b = torch.iinfo(saved), torch.iinfo(live)
     return b.min <= a.min and a.max <= b.max
-
-
-def _is_number(dtype: torch.dtype) -> bool:
-    """False for packed and raw bits, which torch cannot convert."""
-    name = str(dtype)
-    return not ("bits" in name or "_x2" in name or name[-4:] in _NARROW)
-
-
-_NARROW = frozenset(f"int{bits}" for bits in range(1, 8))

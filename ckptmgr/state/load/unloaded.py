@@ -16,11 +16,11 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ckptmgr.errors import StateMismatchError
+from ckptmgr.errors import StateMismatchError, listed
 from ckptmgr.format import tree
 from ckptmgr.state.handler import is_tensor
 from ckptmgr.state.load.gaps import Entry, Gap, replaced, tensors_in
-from ckptmgr.state.load.strict import NONE_MATCH, Report, listed
+from ckptmgr.state.load.strict import NONE_MATCH, Report
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.reachable import (
     Weight,
@@ -161,7 +161,7 @@ class Unloaded:
         ]
 
     def _judge(self, gap: Gap, entries: list[Entry], problems: list[list[str]]) -> list[str]:
-        path = tree.label(tree.text_node(gap.path))
+        path = tree.sendable(gap.path)
         self.missing += [f"{gap.path}/{entry.path}" for entry in entries]
         if unfit := [entry.path for entry in entries if entry.is_replaced]:
             text = f"{path!r} has parameters that are not loaded: {listed(unfit)}"

@@ -50,7 +50,7 @@ def mark_parameters(
             parameters += view.parameters.values()
     addresses = set(map(address_of, parameters)) - {0}
     for tensor in captured.tensors if addresses else ():
-        tensor.is_parameter = address_of(tensor.live) in addresses
+        tensor.is_parameter |= address_of(tensor.live) in addresses
 
 
 def warn_of_hidden_engines(captured: Captured, holders: Iterable[Any]) -> None:

@@ -123,6 +123,18 @@ class Reader:
         """
         self._read(wanted, sink, label="Loading")
 
+    def read_bytes(self, record: FileRecord, start: int = 0, stop: int | None = None) -> bytes:
+        """One file, or a range of it."""
+        stop = record.size if stop is None else stop
+        parts: dict[int, bytes] = {}
+
+        def collect(record: FileRecord, offset: int, view: memoryview) -> None:
+            parts[offset] = bytes(view[max(start - offset, 0) : max(stop - offset, 0)])
+
+        if start < stop:
+            self.read([(record, [(start, stop)])], collect)
+        return b"".join(parts[offset] for offset in sorted(parts))
+
     def fetch(self, records: Sequence[FileRecord], prefix: str, folder: Path) -> None:
         """Make private copies of files in `folder`, each named by what follows `prefix`."""
         paths = {

@@ -100,3 +100,16 @@ def test_a_copy_for_each_key_is_chosen_by_that_key(tmp_path):
     with CheckpointManager(tmp_path) as manager:
         manager.save({"own": PerRank({"a": 1, "b": 2}, key=3)})
         assert manager.load(keys=["own/3/b"]) == {"own": {3: {"b": 2}}}
+
+
+def test_every_way_to_load_calls_a_decode_function_in_the_callers_modes(tmp_path):
+    class Mode:
+        pass
+
+    register_type(Mode, lambda value: 0, lambda saved: torch.is_grad_enabled())
+    manager = CheckpointManager(tmp_path)
+    manager.save({"a": {"mode": Mode()}})
+    for wanted in (True, False):
+        with torch.set_grad_enabled(wanted), manager.open() as reader:
+            assert manager.load() == manager.load(keys=["a/mode"]) == {"a": {"mode": wanted}}
+            assert reader["a/mode"] is wanted

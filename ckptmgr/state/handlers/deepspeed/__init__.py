@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ckptmgr._compat import deepspeed
-from ckptmgr.errors import UnsupportedTypeError
+from ckptmgr.errors import UnsupportedTypeError, listed
 from ckptmgr.format import tree
 from ckptmgr.format.engines import MARK, WEIGHTS, engine_parts
 from ckptmgr.state.handlers.base import Encoder, Node, RestorePlan, register
@@ -18,7 +18,6 @@ from ckptmgr.state.handlers.modules import ModuleHandler, module_node, plan_modu
 from ckptmgr.state.handlers.optimizers import OptimizerHandler
 from ckptmgr.state.handlers.user_files import as_state_dict
 from ckptmgr.state.load.deferred import now
-from ckptmgr.state.load.strict import listed
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, local_part
 

@@ -6,8 +6,7 @@ import torch
 
 from ckptmgr._compat import deepspeed
 from ckptmgr._compat.deepspeed import Master, Piece
-from ckptmgr.errors import UnsupportedTypeError
-from ckptmgr.state.load.strict import listed
+from ckptmgr.errors import UnsupportedTypeError, listed
 from ckptmgr.state.module_view import ModuleView
 from ckptmgr.state.tensors import local_part
 from ckptmgr.state.wrappers import Sharded

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from ckptmgr._compat import torch as compat
+from ckptmgr.errors import listed
 from ckptmgr.format import tree
 from ckptmgr.format.boxes import Shape
 from ckptmgr.format.index import Node
@@ -19,7 +20,6 @@ from ckptmgr.state.handlers.optimizers.parameter_state import ParameterState
 from ckptmgr.state.handlers.optimizers.renamed import renamed
 from ckptmgr.state.load.deferred import combine, now
 from ckptmgr.state.load.plan import RestorePlan
-from ckptmgr.state.load.strict import listed
 from ckptmgr.state.modes import as_caller
 from ckptmgr.state.wrappers import Sharded
 

@@ -17,7 +17,7 @@ from ckptmgr.state.handlers.base import Decoder, Encoder, Node, RestorePlan
 from ckptmgr.state.handlers.dtensors import is_dtensor
 from ckptmgr.state.handlers.instances import classes_in
 from ckptmgr.state.load.deferred import Deferred, now
-from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN
+from ckptmgr.state.tensors import DTYPE_NAMES, PLAIN, dtype_name
 
 logger = logging.getLogger(__name__)
 
@@ -46,10 +46,6 @@ def flatten(value: Any) -> tuple[dict[str, Any], Any]:
     return {name: getattr(value, name) for name in names}, context
 
 
-def dtype_name(value: torch.Tensor) -> str:
-    return str(value.dtype).removeprefix("torch.")
-
-
 def subclass_node(encoder: Encoder, value: Any, path: str, frozen: bool) -> Node:
     """With `frozen`, the inner tensors count as those of a parameter that needs no gradient."""
     name = type_name(type(value))
@@ -65,7 +61,7 @@ def subclass_node(encoder: Encoder, value: Any, path: str, frozen: bool) -> Node
         key: encoder.tensor(part, f"{path}/{key}", False, frozen) for key, part in inner.items()
     }
     fields = {
-        "dtype": dtype_name(value),
+        "dtype": dtype_name(value.dtype),
         "stride": ["list", list(value.stride())],
         "context": _replaced(saved, [(["torch_device", str(value.device)], _OWN_DEVICE)]),
     }
@@ -204,7 +200,7 @@ def misfit(plan: RestorePlan, node: Node, live: Any) -> str | None:
         return f"is a {node[1][:200]}, but the target is a {type_name(type(live))}"
     inner = flatten(live)[0]
     saved = [node[4].get("dtype"), node[2], sorted(node[3])]
-    if saved != (here := [dtype_name(live), list(live.shape), sorted(inner)]):
+    if saved != (here := [dtype_name(live.dtype), list(live.shape), sorted(inner)]):
         return f"has the dtype, shape and inner tensors {saved}, and the target {here}"
     for key, part in node[3].items():
         problem, tensor = None, inner[key]

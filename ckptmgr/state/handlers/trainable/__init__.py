@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from ckptmgr.errors import StateMismatchError
+from ckptmgr.errors import StateMismatchError, listed
 from ckptmgr.format import tree
 from ckptmgr.state.handler import BY_TAG
 from ckptmgr.state.handlers.base import Encoder, Node, RestorePlan, register
@@ -19,7 +19,6 @@ from ckptmgr.state.handlers.modules import module_node, plan_module
 from ckptmgr.state.handlers.state_dicts import StateDictHandler, refuse_deepspeed
 from ckptmgr.state.handlers.trainable.wrapper import Trainable, fingerprints, first_base, memory_of
 from ckptmgr.state.load.bases import Fingerprint, joined
-from ckptmgr.state.load.strict import listed
 from ckptmgr.state.module_view import ModuleView
 from ckptmgr.state.objects import Objects
 from ckptmgr.state.save.merge import NodesByRank, argument, by_key, merge_nodes
