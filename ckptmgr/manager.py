@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import logging
-import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -254,11 +253,9 @@ class CheckpointManager:
         They are durable when this returns. It raises if a prune has removed the checkpoint first.
         """
         from ckptmgr.pipeline.save.labels import read_labels
+        from ckptmgr_aio.device import wait_for_pinned
 
-        if "torch" in sys.modules and isinstance(metrics, Mapping):
-            from ckptmgr_aio.device import wait_for_pinned
-
-            wait_for_pinned(metrics.values())
+        wait_for_pinned(metrics.values() if isinstance(metrics, Mapping) else ())
         with self._visible.explaining_steps(number):
             return self._visible.set_metrics(number, read_labels(None, metrics, None).metrics)
 

@@ -2,7 +2,7 @@
 
 - `app`: the list of commands, error reporting and exit statuses.
 - `listing`: ls, latest and verify. `removing`: prune, rm, gc, pin and unpin.
-- `moving`: cp, export and import.
+- `moving`: cp, export and import. `training`: follow, score and rollback.
 - `show`, `diff`, `cache`, `bench`, `check`: one command each. `compare` does the arithmetic of
   diff, and `own_folder` gives bench and check a folder to work in.
 - `options`: the shared arguments. `pick` has --step and --best, and `runs` finds runs for ls.

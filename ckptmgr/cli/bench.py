@@ -57,23 +57,8 @@ def bench(
     if compression is not None:
         configs = [replace(settings, compression=each) for each in (None, cast(Any, compression))]
     with store.open(path) as run, own_folder(run, "bench") as name, ExitStack() as stack:
-        from ckptmgr.manager import CheckpointManager
-
-        managers = [
-            stack.enter_context(
-                CheckpointManager(
-                    f"{path.rstrip('/')}/{name}" if not path.endswith("://") else path + name,
-                    prefix=store.prefix,
-                    storage_options=opt.storage_options(store.storage),
-                    backend=store.backend,
-                    cache_dir=False,
-                    process_group=False,
-                    config=config,
-                    progress=out.shows_bars(),
-                )
-            )
-            for config in configs
-        ]
+        folder = path + name if path.endswith("://") else f"{path.rstrip('/')}/{name}"
+        managers = [stack.enter_context(store.manager(folder, config)) for config in configs]
         results = _measure(managers, nbytes, rounds)
     if as_json:
         head = {"path": run.backend.url, "nbytes": nbytes, "rounds": rounds}

@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from ckptmgr.cli.output import shows_bars
 from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
     from ckptmgr.config import CheckpointConfig
     from ckptmgr.format.checkpoint import Checkpoint
+    from ckptmgr.manager import CheckpointManager
     from ckptmgr.pipeline.load.checkpoint_reader import CheckpointReader
     from ckptmgr.storage.run.run import Run
 
@@ -93,6 +95,21 @@ class Store:
 
         options = storage_options(self.storage)
         return open_run(path, self.prefix, options, self.backend, settings(self.config))
+
+    def manager(self, path: str, config: "CheckpointConfig | None" = None) -> "CheckpointManager":
+        """One that acts alone, and has no cache."""
+        from ckptmgr.manager import CheckpointManager
+
+        return CheckpointManager(
+            path,
+            prefix=self.prefix,
+            storage_options=storage_options(self.storage),
+            backend=self.backend,
+            config=config or settings(self.config),
+            cache_dir=False,
+            process_group=False,
+            progress=shows_bars(),
+        )
 
     @contextmanager
     def read(

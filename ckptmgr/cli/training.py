@@ -11,7 +11,6 @@ from ckptmgr.errors import ConfigError
 
 if TYPE_CHECKING:
     from ckptmgr.format.checkpoint import Checkpoint
-    from ckptmgr.manager import CheckpointManager
 
 
 def follow(
@@ -41,7 +40,7 @@ def follow(
     """
     limit = None if timeout is None else _seconds(timeout, "--timeout")
     pause = _seconds(interval, "--interval")
-    with _manager(store, path) as manager:
+    with store.manager(path) as manager:
         for checkpoint in manager.follow(after, unscored=unscored, timeout=limit, interval=pause):
             if as_json:
                 out.say_json(checkpoint, indent=None)
@@ -72,7 +71,7 @@ def score(
     if not metrics:
         raise ConfigError("Give at least one METRIC=NUMBER, as in wer=0.1")
     chosen = _chosen(store, path, number, steps, bests)
-    with _manager(store, path) as manager:
+    with store.manager(path) as manager:
         scored = manager.set_metrics(chosen, metrics)
     if as_json:
         out.say_json(scored)
@@ -103,7 +102,7 @@ def rollback(
     from ckptmgr.retention import as_number
 
     chosen = _chosen(store, path, number, steps, bests)
-    with _manager(store, path) as manager:
+    with store.manager(path) as manager:
         again = manager.rollback(chosen)
     if as_json:
         out.say_json(again)
@@ -118,21 +117,6 @@ def _chosen(
     if chosen is None:
         raise ConfigError(f"{path} is one checkpoint's folder. Name the run above it")
     return chosen
-
-
-def _manager(store: opt.Store, path: str) -> "CheckpointManager":
-    from ckptmgr.manager import CheckpointManager
-
-    return CheckpointManager(
-        path,
-        prefix=store.prefix,
-        storage_options=opt.storage_options(store.storage),
-        backend=store.backend,
-        config=opt.settings(store.config),
-        cache_dir=False,
-        process_group=False,
-        progress=out.shows_bars(),
-    )
 
 
 def _metric(pair: str) -> tuple[str, float]:

@@ -4,6 +4,7 @@
 - `arguments`: the paths and flags that both take.
 - `slabs`: reads tensors of any size through one buffer.
 - `weights`: casts and averages the tensors of an export. `predecessors`: chooses what it averages.
+- `torch_values`: loads what a `.pt` export saves.
 - `safe_load`: finds what `torch.load` will refuse in a `.pt` export.
 - `protection`: keeps an export out of checkpoints' folders.
 - `outputs`: writes an export atomically. `inputs`: makes an import's files local.

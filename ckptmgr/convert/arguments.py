@@ -4,6 +4,7 @@ import os
 
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends import Backend
+from ckptmgr.storage.backends.base import listed_size
 from ckptmgr.storage.backends.mangled import refuse_mangled
 from ckptmgr.storage.backends.paths import Location, normalize_url, scheme_of
 
@@ -26,9 +27,7 @@ def has_file(backend: Backend, name: str) -> bool:
     """Whether `name` is a file."""
     if backend.local_path is not None:
         return os.path.isfile(backend.local_path / name)
-    # By a listing, since stores differ in what the read of a folder does.
-    folder, _, own = name.rpartition("/")
-    return any(entry.name == own and not entry.is_folder for entry in backend.list(folder))
+    return listed_size(backend, name) is not None
 
 
 def check_flags(**flags: object) -> None:

@@ -84,9 +84,12 @@ def export_checkpoint(
     `weights_only` leaves out of it what only training needs.
     """
     check_flags(
-        overwrite=overwrite, allow_pickle=allow_pickle, progress=progress, tied_once=tied_once
+        overwrite=overwrite,
+        allow_pickle=allow_pickle,
+        progress=progress,
+        tied_once=tied_once,
+        weights_only=weights_only,
     )
-    check_flags(weights_only=weights_only)
     cast_to = float_dtype(dtype)
     if average is not None and (type(average) is not int or average < 1):
         raise ConfigError(f"average must be a number of checkpoints, 1 or more, not {average!r}")

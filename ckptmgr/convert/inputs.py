@@ -7,6 +7,7 @@ from pathlib import Path
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import CheckpointNotFoundError, StorageError
 from ckptmgr.storage.backends import Backend
+from ckptmgr.storage.backends.base import listed_size
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.resources import DRIVER_COPIES, whole_blocks
@@ -37,15 +38,13 @@ class Inputs:
 
     def fetch(self, name: str) -> Path:
         """The local path of a file."""
-        parent, _, own = name.rpartition("/")
         if self.backend.local_path is not None:
             if not (self.folder / name).is_file():
                 raise self._missing(name)
             return self.folder / name
-        sizes = [e.size for e in self.backend.list(parent) if e.name == own and not e.is_folder]
-        if not sizes:
+        if (size := listed_size(self.backend, name)) is None:
             raise self._missing(name)
-        self._download(name, sizes[0], self.folder / name)
+        self._download(name, size, self.folder / name)
         return self.folder / name
 
     def _download(self, name: str, size: int, path: Path) -> None:

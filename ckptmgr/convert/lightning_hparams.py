@@ -8,7 +8,7 @@ import inspect
 import logging
 import sys
 from argparse import Namespace
-from collections.abc import Collection, Mapping, MutableSequence
+from collections.abc import Collection, Iterable, Mapping, MutableSequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -147,14 +147,20 @@ def _best_effort(config: Any) -> Any:
 def _is_plain(value: Any) -> bool:
     if type(value) in tree.SCALARS:
         return True
+    nodes = plain_nodes(value)
+    return nodes is not None and not any(node[0] in _NOT_PLAIN for node in nodes)
+
+
+def plain_nodes(value: Any) -> Iterable[Any] | None:
+    """The tagged nodes that a save would make. None if it cannot, or `value` holds an object."""
     if any(live_objects(value, "")):
-        return False
+        return None
     try:
         # Nothing in it writes files, so `scratch` is never called.
         captured = capture([value], allow_pickle=False, rank=0, scratch=Path)
     except UnsupportedTypeError:
-        return False
-    return not any(node[0] in _NOT_PLAIN for node in tree.nodes(captured.shared["0"]))
+        return None
+    return tree.nodes(captured.shared["0"])
 
 
 def _describe(value: Any) -> str:

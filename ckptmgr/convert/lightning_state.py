@@ -1,20 +1,16 @@
 """Lightning's checkpoint dictionary to a checkpoint's objects, and back. It needs no Lightning."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
-from pathlib import Path
 from typing import Any
 
-from ckptmgr.convert.lightning_hparams import Flattened, rebuild
+from ckptmgr.convert.lightning_hparams import Flattened, plain_nodes, rebuild
 from ckptmgr.errors import UnsupportedTypeError
 from ckptmgr.format import engines, tree
 from ckptmgr.state.handler import is_tensor
 from ckptmgr.state.handlers.configs import is_config
-from ckptmgr.state.objects import live_objects
-from ckptmgr.state.save.capture import capture
 
 WEIGHTS, OPTIMIZERS = "state_dict", "optimizer_states"
 # The large entries are objects of their own, so that `load(keys=...)` can read one alone.
@@ -126,17 +122,12 @@ def refuse_unregistered(value: Any, path: str = "") -> None:
             for each in (key, item):
                 if type(each) not in tree.SCALARS and not is_tensor(each):
                     refuse_unregistered(each, f"{path}/{key}" if path else key)
-    elif not any(live_objects(value, "")):
-        # Nothing in it writes files. The save itself reports what it cannot store at all.
-        nodes: Iterable[Any] = ()
-        with suppress(UnsupportedTypeError):
-            captured = capture([value], allow_pickle=False, rank=0, scratch=Path)
-            nodes = tree.nodes(captured.shared["0"])
-        if names := [node[2] for node in nodes if node[0] == "instance"]:
-            raise UnsupportedTypeError(
-                f"Cannot save {path!r}: a resume could not find the class {names[0]}. Call "
-                "ckptmgr.register_type on it, or store plain values."
-            )
+    # The save itself reports what it cannot store at all.
+    elif names := [node[2] for node in plain_nodes(value) or () if node[0] == "instance"]:
+        raise UnsupportedTypeError(
+            f"Cannot save {path!r}: a resume could not find the class {names[0]}. Call "
+            "ckptmgr.register_type on it, or store plain values."
+        )
 
 
 def _rebuild_hparams(

@@ -155,3 +155,13 @@ class Backend(ABC):
     def url_of(self, path: str) -> str:
         """`path` as messages and records show it."""
         return f"{self.url}/{path}" if path else self.url
+
+
+def listed_size(backend: Backend, path: str) -> int | None:
+    """A file's size, or None if it is absent or a folder.
+
+    By a listing of its folder: stores differ in what the read of a folder does, and a directory
+    bucket lists no other prefix.
+    """
+    folder, _, name = path.rpartition("/")
+    return next((e.size for e in backend.list(folder) if e.name == name and not e.is_folder), None)

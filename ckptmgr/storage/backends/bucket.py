@@ -20,7 +20,7 @@ from ckptmgr.storage.backends.loop import Watch, get_loop
 from ckptmgr.storage.backends.os_errors import restart_if_dropped
 from ckptmgr.storage.backends.paths import Options, Parts, exactly, flat
 from ckptmgr.storage.backends.remote import RemoteBackend, check_url
-from ckptmgr.storage.backends.retry import Failure, FailureKind
+from ckptmgr.storage.backends.retry import MAY_PASS, Failure, FailureKind
 from ckptmgr_aio.cancel import CancelScope
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,6 @@ PART_SIZE = 16 * MIB
 _MOST_PARTS = 10_000
 # A body passes through the transport in pieces of up to 1 MiB, of which it holds a few at a time.
 _IN_TRANSIT = 4 * MIB
-_PASSING = (FailureKind.TRANSIENT, FailureKind.STALLED, FailureKind.EXPIRED)
 _CONTENT_RANGE = re.compile(r"(?:bytes[ =])?(\d+)-(\d+)/(\d+|\*)")
 
 
@@ -171,7 +170,7 @@ class BucketBackend(RemoteBackend[C]):
                 gone |= self._attempt(send, self._config.request_timeout)
         except Failure as failure:
             logger.debug("Deleting a batch in %s failed: %s", self.url, failure.cause)
-            if failure.kind not in _PASSING:
+            if failure.kind not in MAY_PASS:
                 self._batch_size = 0
         return [path for path, key in zip(paths, keys, strict=True) if key not in gone]
 

@@ -16,7 +16,7 @@ from botocore.parsers import ResponseParserError
 
 from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
-from ckptmgr.storage.backends.base import Entry
+from ckptmgr.storage.backends.base import Entry, listed_size
 from ckptmgr.storage.backends.bucket import BucketBackend, Page, Wanted, range_header, read_range
 from ckptmgr.storage.backends.connection import detach_finalizers
 from ckptmgr.storage.backends.loop import Body, Watch
@@ -205,11 +205,6 @@ class S3Backend(BucketBackend[Client]):
         ]
         return Page(entries, answer.get("NextContinuationToken"))
 
-    def _size(self, path: str) -> int | None:
-        """None if absent. By its folder, since a directory bucket lists no other prefix."""
-        folder, _, name = path.rpartition("/")
-        return next((e.size for e in self.list(folder) if e.name == name and not e.is_folder), None)
-
     def _get(self, path: str, wanted: Wanted) -> bytes:
         key = self._key(path)
 
@@ -241,13 +236,13 @@ class S3Backend(BucketBackend[Client]):
 
     def _is_known_absent(self, path: str) -> bool:
         try:
-            return self._size(path) is None
+            return listed_size(self, path) is None
         except StorageError:
             return False
 
     def _put(self, path: str, view: memoryview, *, only_if_absent: bool) -> None:
         is_atomic = self._has_conditional_writes and (self._is_aws or self._is_minio)
-        if only_if_absent and not is_atomic and self._size(path) is not None:
+        if only_if_absent and not is_atomic and listed_size(self, path) is not None:
             raise FileExistsError(errno.EEXIST, "File exists", self.url_of(path))
         if only_if_absent and self._has_conditional_writes:
             try:
@@ -287,7 +282,7 @@ class S3Backend(BucketBackend[Client]):
                 )
             except FileNotFoundError:
                 # The upload is gone also if an earlier try completed it and its response was lost.
-                if self._size(path) != size:
+                if listed_size(self, path) != size:
                     raise StorageError(
                         f"Cannot write {self.url_of(path)}: its upload was aborted on the server. "
                         "Check the bucket's lifecycle rules"

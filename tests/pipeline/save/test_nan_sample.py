@@ -10,6 +10,8 @@ from torch import nn
 from ckptmgr import CheckpointManager, PerRank, keep_best
 from ckptmgr.cli.app import run as command
 from ckptmgr.pipeline.save.snapshot import Snapshot
+from ckptmgr.state.save.capture import capture
+from ckptmgr.state.save.roles import mark_parameters
 from tests.support.processes import run_ranks
 
 NAN = float("nan")
@@ -171,3 +173,10 @@ def _on_ranks(rank, folder):
 
 def test_nan_on_one_rank_marks_the_checkpoint_for_all(tmp_path):
     assert run_ranks(2, _on_ranks, tmp_path) == [[False, False, True, True, True, True]] * 2
+
+
+def test_a_wrapper_does_not_unmark_the_parameters_that_an_engines_handler_has_marked():
+    captured = capture({"copy": torch.ones(2)}, allow_pickle=False, rank=0, scratch=Path)
+    captured.tensors[0].is_parameter = True
+    mark_parameters(captured, (), [[torch.nn.Linear(1, 1)]])
+    assert captured.tensors[0].is_parameter
