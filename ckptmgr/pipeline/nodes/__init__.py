@@ -6,6 +6,7 @@
 - `job`: `JobRun`, whose pins and removals rank 0 decides and every node carries out.
 - `commit`: `PartCommitter`, the commit in which every node publishes a part.
 - `peer_copies`: copies a rank's files to other nodes, within that commit.
-- `uploads`: copies to a mirror, in which every node uploads its share.
+- `shares`: a copy to a mirror, in which every node uploads its share.
+- `uploads`: the thread with which a node hears of such a copy.
 - `rollback`: a rollback whose files come from all nodes.
 """

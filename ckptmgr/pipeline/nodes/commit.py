@@ -65,7 +65,7 @@ class PartCommitter(Committer):
             folders = self._job.gather(collective, commit.folder, str)
             node = self._job.nodes.of_rank[collective.rank]
             commit.folder = collective.decide(lambda: folders, list[str])[node]
-            commit.reuse = Reuse(self._previous_here() if reuses else None)
+            commit.reuse = Reuse(self._previous_here(progress) if reuses else None)
         commit.begun = time.monotonic()
         return commit
 
@@ -96,13 +96,13 @@ class PartCommitter(Committer):
                 "the other job, or give each a path of its own"
             )
 
-    def _previous_here(self) -> Previous | None:
+    def _previous_here(self, progress: Progress) -> Previous | None:
         if self._last is not None:
             return self._last
         replica: Replica | None = self._own.previous()
         if replica is None:
             return None
-        files = held_files(self._context.transfer, replica)
+        files = held_files(self._context.transfer, replica, progress)
         return Previous(replica.folder, replica.manifest.id, files)
 
     def _publish(self, commit: Commit, claim: Claim, data: bytes, sizes: dict[str, int]) -> str:

@@ -207,12 +207,12 @@ class JobRun(Run):
         for target in order.targets if collective.rank in leaders else ():
             try:
                 if (entry := own_part(self.own.catalog, *target)) is not None:
-                    reply.sound |= self._act(order.verb, entry)
+                    reply.sound |= self._act(collective, order.verb, entry)
             except CheckpointError as error:
                 reply.error = str(error)
         return self.gather(collective, reply, _Reply)
 
-    def _act(self, verb: Verb, entry: CatalogEntry) -> dict[str, int]:
+    def _act(self, collective: Collective, verb: Verb, entry: CatalogEntry) -> dict[str, int]:
         own = self.own
         if verb == "remove":
             if own.catalog.is_link(entry.number):
@@ -223,7 +223,8 @@ class JobRun(Run):
         elif verb == "unpin":
             own.unpin(entry.number)
         elif verb == "verify" and entry.replica is not None:
-            held = held_files(self._transfer(), entry.replica, verify=True)
+            collective.follow(progress := Progress())
+            held = held_files(self._transfer(), entry.replica, progress, verify=True)
             return {record.name: record.size for record in held}
         return {}
 

@@ -123,12 +123,14 @@ def own_part(catalog: Catalog, number: int, checkpoint_id: str) -> CatalogEntry 
     return entry if entry.exists and not is_other else None
 
 
-def held_files(transfer: Transfer, part: Replica, *, verify: bool = False) -> list[FileRecord]:
+def held_files(
+    transfer: Transfer, part: Replica, progress: Progress, *, verify: bool = False
+) -> list[FileRecord]:
     """The files that a part has at their sizes, and in which no read has found damage.
 
     With `verify`, it reads them all.
     """
-    reader = transfer.reader([part], Progress())
+    reader = transfer.reader([part], progress)
     sizes = {entry.name: entry.size for entry in part.backend.list(part.folder, recursive=True)}
     records: list[FileRecord] = []
     with suppress(CorruptCheckpointError):

@@ -35,13 +35,14 @@ class PartRollback(Rollback):
 
     def _begin(self, collective: Collective, numbers: list[int], cleanup: ExitStack) -> Commit:
         job, transfer = self._replicated.primary, self._context.transfer
+        collective.follow(self._progress)
         self._replicated.meet(collective)
         target = collective.decide(lambda: self._find(numbers), tuple[int, str])
         entry = own_part(job.own.catalog, *target) if collective.rank in job.leaders else None
         part, held = entry and entry.replica, list[FileRecord]()
         if part:
             held = CancelScope(collective.check).run(
-                lambda: held_files(transfer, part, verify=True)
+                lambda: held_files(transfer, part, self._progress, verify=True)
             )
         offers = job.gather(collective, {r.name: r.size for r in held}, dict[str, int])
         rest = self._from_mirror(union(offers)) if collective.rank == 0 else []

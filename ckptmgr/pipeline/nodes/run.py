@@ -113,7 +113,7 @@ class NodeLocalRun(ReplicatedRun):
                 transfer.reader([replica], progress).verify()
                 continue
             catalog.damage.forget(entry.number, replica.folder)
-            held_files(transfer, replica, verify=True)
+            held_files(transfer, replica, progress, verify=True)
             if damaged := sorted(catalog.damage.files_in(replica.folder)):
                 raise CorruptCheckpointError(f"{entry.path}/{damaged[0]} is damaged on this node")
         return found.open()[0]
