@@ -170,7 +170,7 @@ def starts_next_epoch(trainer: Trainer) -> bool:
 
     Lightning would skip the next one's start, and so save positions that resume too early.
     """
-    done = trainer.fit_loop.epoch_progress.total
+    done: Any = trainer.fit_loop.epoch_progress.total
     return trainer.fit_loop.restarted_mid_epoch and done.processed == done.started
 
 

@@ -45,7 +45,7 @@ def flag_or_auto(value: Any) -> bool | str:
     """A `flag`, or "auto"."""
     word = str(flag(value)) if isinstance(value, Real) and value in (0, 1) else str(value)
     word = choice("auto", "true", "false")(word)
-    return word if word == "auto" else word == "true"
+    return "auto" if word == "auto" else bool(word == "true")
 
 
 def _number(value: Any) -> float | None:

@@ -121,7 +121,7 @@ def refuse_unregistered(value: Any, path: str = "") -> None:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             for each in (key, item):
                 if type(each) not in tree.SCALARS and not is_tensor(each):
-                    refuse_unregistered(each, f"{path}/{key}" if path else key)
+                    refuse_unregistered(each, f"{path}/{key}" if path else str(key))
     # The save itself reports what it cannot store at all.
     elif names := [node[2] for node in plain_nodes(value) or () if node[0] == "instance"]:
         raise UnsupportedTypeError(

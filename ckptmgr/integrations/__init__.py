@@ -8,6 +8,7 @@
 - `_transformers_hooks`, `_transformers_state`, `_transformers_folders`, `_transformers_pretrained`:
   the wrappers of the Trainer's methods; its state as objects; its local folders; `Pretrained`.
 - `_transformers_renamed`: the weights that the Trainer's own load passes over.
+- `_transformers_setup`: the setups that are refused.
 - `_torchtitan_state`: torchtitan's containers as objects.
 - `_common`: background saves, and the checkpoints that a run starts from.
 """

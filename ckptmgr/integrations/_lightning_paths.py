@@ -88,14 +88,14 @@ def read(
     weights_only: bool = False,
 ) -> dict[str, Any]:
     """A checkpoint as Lightning's dictionary. `given` are hyperparameters that the caller has."""
-    chosen: Any = () if number is None else (number,)
+    chosen: dict[str, Any] = {} if number is None else {"number": number}
     if weights_only:
-        with source.open(*chosen) as reader:
+        with source.open(**chosen) as reader:
             trees = contents_of(reader).objects
         layout = _layout_of(trees, reader.checkpoint.path)
-        objs = source.load(*chosen, keys=layout.keys(trees, weights_only=True))
+        objs = source.load(keys=layout.keys(trees, weights_only=True), **chosen)
     else:
-        objs = source.load(*chosen)
+        objs = source.load(**chosen)
         layout = _layout_of(objs, f"That checkpoint of {getattr(source, 'url', source)}")
     return layout.checkpoint(objs, (given or {}, {}))
 

@@ -16,6 +16,7 @@ from torch.utils.data import DistributedSampler
 
 from ckptmgr._compat import lightning as compat
 from ckptmgr.errors import ConfigError, StateMismatchError
+from ckptmgr.state.handler import has_methods
 from ckptmgr.state.handlers import generators
 
 _LOADERS = "combined_loader"
@@ -158,4 +159,4 @@ class Generators:
 
 
 def _is_stateful(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+    return has_methods(loader, "state_dict", "load_state_dict")

@@ -221,7 +221,7 @@ class DeepSpeed(Replicated):
             checkpoint.pop(key, None)
 
 
-_SUPPORTED: dict[type[Strategy], type[Replicated]] = {
+_SUPPORTED: dict[Any, type[Replicated]] = {
     Strategy: Replicated,
     ModelParallelStrategy: ModelParallel,
     FSDPStrategy: FullySharded,

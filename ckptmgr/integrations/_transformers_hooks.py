@@ -1,4 +1,4 @@
-"""What `attach` puts around the methods of a Transformers `Trainer`, and the setups it refuses."""
+"""What `attach` puts around the methods of a Transformers `Trainer`."""
 
 import logging
 import os
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from transformers import Trainer
-from transformers.utils.import_utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 from ckptmgr._compat.transformers import is_overridden, method
 from ckptmgr.convert.trainer_folder import STATE_FILE, STEP_FOLDER, has_optimizer
@@ -19,6 +18,7 @@ from ckptmgr.integrations import _transformers_folders as folders
 from ckptmgr.integrations._common import Origin, Saves, best_is_gone, numbers_in
 from ckptmgr.integrations._transformers_pretrained import write_files
 from ckptmgr.integrations._transformers_renamed import load_renamed
+from ckptmgr.integrations._transformers_setup import check_setup
 from ckptmgr.integrations._transformers_state import (
     Download,
     Resume,
@@ -32,53 +32,6 @@ from ckptmgr.integrations._transformers_state import (
 logger = logging.getLogger("ckptmgr.integrations.transformers")
 
 Method = Callable[..., Any]
-
-
-def check_setup(trainer: Trainer) -> None:
-    """Refuse what would save or resume wrongly."""
-    args = trainer.args
-    plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-    sharded = {
-        "FSDP1": trainer.is_fsdp_enabled and getattr(plugin, "fsdp_version", 1) != 2,
-        "FSDP on XLA": trainer.is_fsdp_xla_enabled,
-        "a model that Transformers has sharded": trainer.is_distributed_loading_by_transformers,
-        "parallelism_config": getattr(trainer.accelerator, "parallelism_config", None),
-        "SageMaker model parallelism": is_sagemaker_mp_enabled(),
-        "XLA": is_torch_xla_available(),
-    }
-    for name, used in sharded.items():
-        if used:
-            raise ConfigError(
-                f"ckptmgr's adapter for the Trainer does not support {name}, whose checkpoints are "
-                "laid out in their own way. Use DDP, FSDP2, DeepSpeed or the Trainer's own saves."
-            )
-    if args.save_only_model:
-        raise ConfigError(
-            "With save_only_model, a resume would go on with a fresh optimizer. Switch it off, and "
-            "export the weights with trainer.save_model."
-        )
-    if args.enable_jit_checkpoint and args.world_size > 1:
-        raise ConfigError(
-            "enable_jit_checkpoint works on one process only: a save needs every rank at the same "
-            "step, and each has its own timer. Switch it off."
-        )
-    if not is_sharded(trainer):
-        return
-    if args.push_to_hub and args.hub_strategy != "end":
-        raise ConfigError(
-            "Under FSDP2 and DeepSpeed a local checkpoint folder has no weights to push. Set "
-            'hub_strategy="end".'
-        )
-    if any(each.is_prompt_learning for each in getattr(trainer.model, "peft_config", {}).values()):
-        raise ConfigError(
-            "PEFT computes a learned prompt from whole parameters, which no rank has under FSDP2 "
-            "and DeepSpeed. Use DDP, or the Trainer's own saves."
-        )
-    if is_overridden(trainer, "write_optimizer"):
-        raise ConfigError(
-            f"{type(trainer).__name__} saves its optimizer in its own way, which ckptmgr would "
-            "pass over under FSDP2 and DeepSpeed. Use the Trainer's own saves."
-        )
 
 
 class TrainerHooks:

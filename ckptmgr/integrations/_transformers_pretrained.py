@@ -61,7 +61,7 @@ class PretrainedHandler(Handler):
 
     def encode(self, encoder: Encoder, value: Any, path: str) -> Node:
         node = encoder.node(value.model, path)
-        module = (engine_parts(node) or {}).get(WEIGHTS, node)
+        module: Node = (engine_parts(node) or {}).get(WEIGHTS, node)
         if tree.tag_of(module) != "module":
             raise UnsupportedTypeError(
                 f"Cannot save {path!r}: this {type(value.model).__name__} is not saved as a "
@@ -101,7 +101,7 @@ def write_files(model: Any, tokenizer: Any, folder: Path) -> None:
     if _is_peft(model) or getattr(model, "peft_config", None):
         _write_adapters(model, folder)
     elif isinstance(model, PreTrainedModel):
-        config = copy.deepcopy(model.config)
+        config: Any = copy.deepcopy(model.config)
         config.dtype, config.architectures = model.dtype, [_class_of(model).__name__]
         if model.is_remote_code():
             custom_object_save(model, folder, config=config)

@@ -31,9 +31,10 @@ def load_renamed(model: Any, folder: Path) -> None:
     if not left or saved <= live.keys():
         return
     dtypes = {value.dtype for value in left.values() if value.is_floating_point()}
+    cls: Any = type(model)  # Its annotation leaves `output_loading_info` out.
     try:
         with torch.random.fork_rng(devices=[]):
-            converted, report = type(model).from_pretrained(
+            converted, report = cls.from_pretrained(
                 folder,
                 config=copy.deepcopy(model.config),
                 dtype=dtypes.pop() if len(dtypes) == 1 else torch.float32,

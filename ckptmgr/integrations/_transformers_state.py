@@ -60,10 +60,11 @@ def live_model(trainer: Trainer) -> Any:
     if trainer.is_deepspeed_enabled:
         return trainer.model_wrapped
     # After an evaluation, some modules still have their gathered parameters.
-    for module in trainer.model.modules():
+    model: Any = trainer.model
+    for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    return trainer.model
+    return model
 
 
 @dataclass(frozen=True)

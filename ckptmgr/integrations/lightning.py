@@ -235,7 +235,8 @@ class ManagedCheckpoint(compat.CheckpointCallback):
         is_fresh = fitting and trainer.global_step == 0 and not _is_trial_run(trainer)
         start = self._init_from if is_fresh else None
         if wants_last or (not path and self._resume and is_fresh):
-            if resumed := manager.resume(resume, missing_ok=fitting, strict=resume.strict):
+            objs: Any = resume  # It stands for them, once the checkpoint is known.
+            if resumed := manager.resume(objs, missing_ok=fitting, strict=resume.strict):
                 return self._hand_over(trainer, resume, resumed.path)
             # For "last", a `ModelCheckpoint` beside this callback may have a file.
             path = None if path == compat.LAST else path

@@ -10,8 +10,9 @@ from ckptmgr.storage.backends.paths import Location
 with needs_extra("transformers"):
     from transformers import Trainer
 
-    from ckptmgr.integrations._transformers_hooks import TrainerHooks, check_setup
+    from ckptmgr.integrations._transformers_hooks import TrainerHooks
     from ckptmgr.integrations._transformers_pretrained import Pretrained
+    from ckptmgr.integrations._transformers_setup import check_setup
 
 __all__ = ["Pretrained", "attach"]
 

@@ -3,8 +3,9 @@
 - `saver.py`: runs the steps below, one save at a time.
 - `labels.py`: checks the step, the metrics and the metadata.
 - `agreement.py`, `fingerprint.py`: check that the ranks hold the same where they should.
+- `unsynced.py`: saves for each rank what DDP ignores, where the ranks differ in it.
 - `layout.py`, `plan.py`, `packing.py`: which rank writes which slice, and into which shard.
-- `compressing`: hands the codec to the writer, with each shard that is to be compressed.
+- `compressing.py`: hands the codec to the writer, with each shard that is to be compressed.
 - `source.py`: a shard's bytes, taken from the live tensors.
 - `nan_sample.py`: looks for NaN in the parameters among those bytes.
 - `commit.py`: begin, write and publish, on all ranks.
