@@ -311,11 +311,17 @@ def save_twice(rank, folders):
     save_steps(open_run(folders[rank]), [0, 1])
 
 
-def test_parts_in_one_folder_load_and_are_copied_as_an_ordinary_checkpoint(tmp_path):
+def test_parts_in_one_folder_load_and_are_copied_as_an_ordinary_checkpoint(tmp_path, on_release):
     nodes = [tmp_path / name for name in "abc"]
     run_ranks(3, save_twice, nodes)
     with pytest.raises(CorruptCheckpointError, match="part of a node-local"):
         ckptmgr.load(nodes[0])
+    snippet = """
+    import sys
+    manager = ckptmgr.CheckpointManager(sys.argv[1])
+    print(manager.prune(1), manager.gc(0))
+    """
+    assert on_release(snippet, nodes[0]).strip() == "[] []" and numbers_in(nodes[0]) == [0, 1]
     for node in nodes[:2]:
         shutil.copytree(node, tmp_path / "union", dirs_exist_ok=True)
     assert is_whole(ckptmgr.load(tmp_path / "union" / "checkpoint.0"), 0)
@@ -334,7 +340,7 @@ def halt_in_a_transfer(rank, root, how):
 
     manager, send = open_run(root / "abc"[rank]), Channel.send_bytes
     save_steps(manager, [0])
-    manager = open_run(root / "abc"[rank], {"request_timeout": 3, "coordination_timeout": 6})
+    manager = open_run(root / "abc"[rank], {"request_timeout": 5, "coordination_timeout": 8})
     if rank == 1:
         Channel.send_bytes = halt
     dist.barrier()
