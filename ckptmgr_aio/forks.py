@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import threading
 import weakref
 
 
@@ -51,3 +52,10 @@ def _reset_all() -> None:
 
 
 os.register_at_fork(after_in_child=_reset_all)
+
+#: No other thread forks while this is held. For descriptors that a child must never inherit.
+no_forks = threading.RLock()
+# The lock's own methods, since a Ctrl-C could strike within a function of ours.
+os.register_at_fork(
+    before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=no_forks.release
+)

@@ -19,12 +19,17 @@ from ckptmgr.config import MIB
 from ckptmgr.errors import StorageError
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.save.commit import Commit
-from ckptmgr.pipeline.save.reachability import check_reachable, doubt_about, fsspec_settings
+from ckptmgr.pipeline.save.reachability import (
+    check_reachable,
+    doubt_about,
+    fsspec_settings,
+    inheritance,
+)
 from ckptmgr.pipeline.save.staging import Extent, StagingBuffer
 from ckptmgr.pipeline.save.worker import READY, STOP, Job, Moved, Retried
 from ckptmgr.storage.backends import Backend
 from ckptmgr_aio.cancel import Cancelled, check_cancelled, is_cancelled
-from ckptmgr_aio.forks import Creator
+from ckptmgr_aio.forks import Creator, no_forks
 
 logger = logging.getLogger(__name__)
 
@@ -125,20 +130,20 @@ class WriterProcess:
             cache.discard(commit.checkpoint_id)
 
     def _running(self) -> "_Child":
-        # The variables and fsspec's settings may hold credentials, which the program has renewed.
+        # The program may have renewed its credentials, or given up privileges.
         settings = fsspec_settings(self._backend)
-        environment = {} if self._backend.local_path else dict(os.environ)
+        inherited = [] if self._is_required else inheritance(self._backend)
         if (child := self._child) is not None:
             if child.process.poll() is not None:
                 level = logging.WARNING if self._is_required else logging.INFO
                 logger.log(level, "The writer process died while idle; restarting")
-            elif self._is_required or child.began_with == (settings, environment):
+            elif self._is_required or child.began_with == (settings, inherited):
                 return child
             self.close()
         try:
             child = self._child = _Child(self._staging.descriptor, is_quiet=not self._is_required)
             try:
-                child.began_with = copy.deepcopy(settings), environment
+                child.began_with = copy.deepcopy(settings), inherited
                 child.connection.send(settings)
             except (pickle.PicklingError, TypeError, AttributeError):
                 child.connection.send([])
@@ -200,22 +205,10 @@ class _Child:
     """One writer process, and the socket to it. It is ended when this is dropped, at the latest."""
 
     def __init__(self, staging: int, *, is_quiet: bool) -> None:
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            # With `socket.setdefaulttimeout` they would not block, which `Connection` needs.
-            ours.setblocking(True)
-            theirs.setblocking(True)
-            descriptors = theirs.fileno(), staging
-            output = subprocess.DEVNULL if is_quiet else None
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _START, *map(str, (os.getpid(), *descriptors, *sys.path))],
-                pass_fds=descriptors,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C is for the trainer to handle.
-            )
-            self.connection = Connection(ours.detach())
+        # `Popen` waits for the end of a pipe, which a data loader's worker that was forked
+        # meanwhile would hold open for all its life.
+        with no_forks:
+            self.process, self.connection = _start(staging, is_quiet)
         self.began_with: object = None
         self.sees_the_store = False
         self._is_ready = False
@@ -245,10 +238,34 @@ class _Child:
         return self.process.returncode
 
 
+def _start(staging: int, is_quiet: bool) -> "tuple[subprocess.Popen[bytes], Connection]":
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        # With `socket.setdefaulttimeout` they would not block, which `Connection` needs.
+        ours.setblocking(True)
+        theirs.setblocking(True)
+        descriptors = theirs.fileno(), staging
+        output = subprocess.DEVNULL if is_quiet else None
+        process = subprocess.Popen(
+            [sys.executable, "-c", _START, *map(str, (os.getpid(), *descriptors, *sys.path))],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,  # Ctrl-C is for the trainer to handle.
+        )
+        return process, Connection(ours.detach())
+
+
 def _end(creator: Creator, process: "subprocess.Popen[bytes]", connection: Connection) -> None:
-    connection.close()
-    if creator.is_other:
-        process.returncode = 0  # Not this process's child, so nothing to wait for or warn of.
-    else:
-        process.kill()
-        process.wait()
+    with connection:
+        if creator.is_other:
+            process.returncode = 0  # Not this process's child, so nothing to wait for or warn of.
+            return
+        try:
+            process.kill()
+        except PermissionError:
+            # The trainer has become another user. A mere `close` is lost on a forked descriptor.
+            with socket.socket(fileno=os.dup(connection.fileno())) as ours:
+                ours.shutdown(socket.SHUT_RDWR)
+    process.wait()

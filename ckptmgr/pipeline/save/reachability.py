@@ -3,7 +3,8 @@
 import os
 import pickle
 import sys
-from pathlib import PurePath
+from contextlib import suppress
+from pathlib import Path, PurePath
 
 from ckptmgr.errors import ConfigError
 from ckptmgr.storage.backends import Backend
@@ -52,6 +53,16 @@ def fsspec_settings(backend: Backend) -> list[object]:
     """The defaults that a program may have given fsspec's drivers, if the store could use any."""
     module = sys.modules.get("fsspec.config")
     return [module.conf] if module is not None and backend.local_path is None else []
+
+
+def inheritance(backend: Backend) -> list[object]:
+    """What a process takes from this one when it starts, and what decides how it stores files."""
+    found: list[object] = [os.getuid(), os.geteuid(), os.getegid(), os.getgroups()]
+    with suppress(OSError):  # `os.umask` cannot read the mask without changing it for all threads.
+        status = Path("/proc/self/status").read_bytes().splitlines()
+        found += [line for line in status if line.startswith(b"Umask:")]
+    # The variables may hold credentials.
+    return found if backend.local_path else [*found, dict(os.environ)]
 
 
 def _is_plain(value: object) -> bool:

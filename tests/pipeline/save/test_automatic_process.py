@@ -4,7 +4,10 @@ import gc
 import logging
 import os
 import sys
+import threading
+from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import psutil
 import pytest
@@ -81,6 +84,63 @@ def test_a_save_does_not_wait_long_for_its_start_and_a_dropped_manager_ends_it(
     del manager
     gc.collect()
     assert not process.is_running()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Of a fork beside threads.
+def test_loader_workers_that_are_forked_while_it_starts_do_not_hang_the_save(
+    tmp_path, by_threads, monkeypatch
+):
+    pipe, piped, forked = os.pipe, threading.Event(), threading.Event()
+
+    def slow_pipe():
+        ends = pipe()
+        if threading.current_thread() is not threading.main_thread():
+            piped.set()
+            forked.wait(0.5)
+        return ends
+
+    monkeypatch.setattr(os, "pipe", slow_pipe)
+    loader = torch.utils.data.DataLoader(
+        range(2), num_workers=1, persistent_workers=True, multiprocessing_context="fork"
+    )
+    with CheckpointManager(tmp_path) as manager:
+        future = manager.save_async({"x": torch.rand(1 << 18)})
+        assert piped.wait(60) and len(list(loader)) == 2
+        forked.set()
+        try:
+            assert future.result(60).number == 0
+        finally:
+            del loader
+
+
+def test_it_follows_the_umask_and_the_group_and_ends_where_it_may_not_be_killed(
+    tmp_path, by_threads, monkeypatch
+):
+    def refuse(pid, signal):
+        raise PermissionError
+
+    def owners():
+        stats = [path.stat() for path in Path(manager.list()[-1].path).glob("[xi]*")]
+        return {(stat.st_mode & 0o777, stat.st_gid) for stat in stats}
+
+    mask, group = os.umask(0o022), os.getegid()
+    try:
+        with CheckpointManager(tmp_path) as manager:
+            assert not by_threads(manager)
+            (first,) = writers()
+            with monkeypatch.context() as patch:
+                patch.setattr(os, "kill", refuse)
+                os.umask(0o077)
+                manager.save_async({"x": torch.rand(1 << 18)}).result()
+            assert not first.is_running() and writers()
+            assert {mode for mode, _ in owners()} == {0o600}
+            with suppress(OSError):  # Only root may.
+                os.setegid(group + 1)
+            assert not by_threads(manager)
+            assert len(owners()) == 1
+    finally:
+        os.umask(mask)
+        os.setegid(group)
 
 
 def test_it_writes_nothing_where_it_does_not_see_the_claim(tmp_path, by_threads, monkeypatch):
