@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from ckptmgr.state.wrappers import PerRank, RNGState, Sharded
     from ckptmgr.storage.backends import Backend, Entry, get_backend, register_backend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AioConfig",
