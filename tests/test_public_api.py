@@ -1,5 +1,6 @@
 """What is released stays. `python -m tests.test_public_api` prints today's interface."""
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -8,6 +9,7 @@ from pathlib import Path
 import ckptmgr
 import ckptmgr_aio
 from ckptmgr.cli.app import _program
+from tests.support import release
 
 
 def signature(function):
@@ -48,6 +50,43 @@ def interface():
 
 def test_the_public_names_and_signatures_are_those_that_were_released():
     assert list(interface()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def offered(lines):
+    """What a program can count on: each name, argument, position, default, flag and base class."""
+    for line in lines:
+        if line.startswith("$"):
+            _, _, command, *words = line.split()
+            yield from ((command, word) for word in ["", *words] if word[:1] in ("", "-"))
+        elif "(" in line:
+            name, _, parameters = line.replace("<factory>", "...").partition("(")
+            parameters = re.sub(r"=(Writer|Aio)Config\(.*?\)", "=...", parameters)
+            found = ast.parse(f"def f({parameters}: ...").body[0].args
+            positional = [*found.posonlyargs, *found.args]
+            defaults = [None] * (len(positional) - len(found.defaults)) + found.defaults
+            yield name, tuple(p.arg for p, d in zip(positional, defaults, strict=True) if not d)
+            yield from ((name, at, p.arg) for at, p in enumerate(positional))
+            every = zip(positional + found.kwonlyargs, defaults + found.kw_defaults, strict=True)
+            yield from ((name, p.arg, d and ast.unparse(d)) for p, d in every)
+            yield name, bool(found.vararg), bool(found.kwarg)
+        else:
+            yield line
+
+
+def test_all_that_the_first_release_offered_is_still_there(tmp_path):
+    release.unpack(tmp_path, ["tests/public_api.txt"])
+    before = set(offered((tmp_path / "tests/public_api.txt").read_text().splitlines()))
+    # It is now unset by default, which changes who writes a save and not what is written.
+    assert before - set(offered(interface())) == {("ckptmgr.WriterConfig", "decoupled", "False")}
+
+
+def test_the_imports_in_the_first_releases_docs_still_work():
+    from ckptmgr.convert import copy_checkpoints, export_checkpoint, import_checkpoint
+    from ckptmgr.storage.backends import Backend, Entry, register_backend
+
+    converters = copy_checkpoints, export_checkpoint, import_checkpoint
+    for value in (*converters, Backend, Entry, register_backend):
+        assert value is getattr(ckptmgr, value.__name__)
 
 
 def test_every_public_name_has_a_docstring_of_its_own():
