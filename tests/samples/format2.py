@@ -1,5 +1,9 @@
-"""The values of the samples of format 2. `python -m tests.samples.format2` writes those missing."""
+"""What the checkpoints in format2/ hold. Neither they nor these values may ever change.
 
+`python -m tests.samples.format2` writes those that are missing, as for a new feature.
+"""
+
+import hashlib
 import io
 from pathlib import Path
 
@@ -7,13 +11,32 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.torch_version import TorchVersion
 
-from ckptmgr import CheckpointManager, PerRank, Trainable
+from ckptmgr import CheckpointManager, PerRank, RNGState, Trainable
 from tests.support.processes import run_ranks
 from tests.support.subclasses import Recipe, Rounding, Rows
 
 FOLDER = Path(__file__).with_suffix("")
 CODES, SCALE = torch.arange(8, dtype=torch.int8).view(4, 2), torch.arange(4.0).view(4, 1)
 RECIPE = Recipe(Rounding.DOWN, 0.5)
+#: What the loader gave after its save: the rest of the second epoch, and the third.
+LATER_BATCHES = [[7, 1], [6, 2], [5, 4], [5, 7], [1, 6], [2, 0], [3, 4]]
+
+
+def compressible():
+    """A frame of each width, and one of noise that is stored as it is."""
+    ramp = torch.arange(1 << 17) % 97
+    noise = bytearray(hashlib.shake_128(b"noise").digest(1 << 16))
+    dtypes = torch.uint8, torch.bfloat16, torch.float32, torch.float64
+    values = {str(dtype): ramp[: (1 << 17) // dtype.itemsize].to(dtype) for dtype in dtypes}
+    return values | {"noise": torch.frombuffer(noise, dtype=torch.uint8)}
+
+
+def prepared_loader():
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    config = DataLoaderConfiguration(use_stateful_dataloader=True)
+    loader = torch.utils.data.DataLoader(range(8), batch_size=2, shuffle=True)
+    return Accelerator(cpu=True, dataloader_config=config).prepare(loader)
 
 
 def save_types(rank):
@@ -48,7 +71,26 @@ def save_adapter(rank):
     CheckpointManager(FOLDER / "adapter").save({"model": Trainable(model)})
 
 
+def save_compressed():
+    CheckpointManager(FOLDER / "compressed", config={"compression": "zstd"}).save(compressible())
+
+
+def save_loader():
+    torch.manual_seed(0)
+    objs, seen = {"loader": prepared_loader(), "rng": RNGState()}, []
+    with CheckpointManager(FOLDER / "loader") as manager:
+        manager.resume(objs)
+        for batch in (batch for _ in range(3) for batch in objs["loader"]):
+            seen.append(batch.tolist())
+            if len(seen) == 5:
+                manager.save(objs)
+    assert seen[5:] == LATER_BATCHES
+
+
 if __name__ == "__main__":
     for name, save in {"types": save_types, "keys": save_keys, "adapter": save_adapter}.items():
         if not (FOLDER / name).exists():
             run_ranks(2, save)
+    for name, save in {"compressed": save_compressed, "loader": save_loader}.items():
+        if not (FOLDER / name).exists():
+            save()

@@ -1,12 +1,28 @@
 """Checkpoints that format 2 wrote, which every later version must load."""
 
+import base64
+import json
+
 import pytest
 import torch
 
-from ckptmgr import CheckpointManager, PerRank
-from tests.samples.format2 import CODES, FOLDER, RECIPE, SCALE
+import ckptmgr
+from ckptmgr import CheckpointManager, PerRank, RNGState
+from ckptmgr.format.features import FEATURES
+from tests.samples.format2 import (
+    CODES,
+    FOLDER,
+    LATER_BATCHES,
+    RECIPE,
+    SCALE,
+    compressible,
+    prepared_loader,
+)
+from tests.state.compare import assert_same
 from tests.support.subclasses import Recipe, Rows
 from tests.support.threads import run_threads
+from tests.support.training import ROOT
+from tests.test_docs import examples_of
 
 
 @pytest.mark.filterwarnings("ignore:.*quantized")
@@ -39,13 +55,35 @@ def test_an_adapter_resumes_onto_its_base():
     assert model.bias.tolist() == [3] * 4
 
 
-@pytest.mark.parametrize("name", ["types", "keys", "adapter"])
-def test_the_release_refuses_them_and_sees_no_damage(on_release, name):
-    snippet = """
-        import sys
-        try:
-            ckptmgr.load(sys.argv[1])
-        except ckptmgr.UnsupportedFormatError:
-            print("refused")
-    """
-    assert on_release(snippet, FOLDER / name).strip() == "refused"
+def test_compressed_shards_give_every_bit():
+    pytest.importorskip("zstandard")
+    assert_same(ckptmgr.load(FOLDER / "compressed"), compressible())
+    files = json.loads((FOLDER / "compressed/checkpoint.0/index.json").read_text())["shared"][
+        "files"
+    ]
+    widths = b"".join(base64.b64decode(record["frames"]["widths"]) for record in files)
+    assert set(widths) == {0, 1, 2, 4, 8}
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_prepared_loader_goes_on_within_its_epoch():
+    pytest.importorskip("accelerate")
+    torch.manual_seed(1)
+    objs = {"loader": prepared_loader(), "rng": RNGState()}
+    CheckpointManager(FOLDER / "loader").resume(objs)
+    assert [batch.tolist() for _ in range(2) for batch in objs["loader"]] == LATER_BATCHES
+
+
+def test_every_feature_has_a_sample_and_a_row_in_the_docs():
+    manifests = [json.loads(path.read_text()) for path in FOLDER.glob("*/*/manifest.json")]
+    assert {name for manifest in manifests for name in manifest["requires"]} == FEATURES.keys()
+    page = (ROOT / "docs/format.md").read_text()
+    assert [name for name in FEATURES if f"| `{name}` | " not in page] == []
+
+
+def test_the_reader_of_the_docs_reads_compressed_shards():
+    pytest.importorskip("zstandard")
+    exec(examples_of(ROOT / "docs/format.md")[0], reader := {})
+    for name in ("torch.uint8", "torch.float32", "torch.float64", "noise"):
+        found = reader["read_tensor"](FOLDER / "compressed/checkpoint.0", f"{name}/")
+        assert found.tolist() == compressible()[name].tolist()

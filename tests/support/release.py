@@ -13,10 +13,10 @@ COMMIT = "8675949"
 ROOT = Path(__file__).parents[2]
 
 
-def unpack(folder):
-    """Put the release's packages into `folder`, or skip the test if git does not have them."""
+def unpack(folder, paths=("ckptmgr", "ckptmgr_aio")):
+    """Put those `paths` of the release into `folder`, or skip the test if git lacks them."""
     archive = folder / "release.zip"
-    command = ["git", "archive", f"--output={archive}", COMMIT, "ckptmgr", "ckptmgr_aio"]
+    command = ["git", "archive", f"--output={archive}", COMMIT, *paths]
     try:
         subprocess.run(command, cwd=ROOT, check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
