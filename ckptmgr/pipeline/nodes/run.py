@@ -20,12 +20,14 @@ from ckptmgr.pipeline.nodes.catalog import Survey
 from ckptmgr.pipeline.nodes.job import JobRun
 from ckptmgr.pipeline.nodes.parts import held_files, own_part
 from ckptmgr.pipeline.nodes.uploads import Uploads
+from ckptmgr.pipeline.save.rollback import require_one_number
 from ckptmgr.retention import Rule, as_number
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.backends.paths import Location
 from ckptmgr.storage.catalog.selection import Selection
 from ckptmgr.storage.io.progress import Progress
-from ckptmgr.storage.replication.mirror import Mirror, Primary
+from ckptmgr.storage.replication.mirror import Mirror
+from ckptmgr.storage.replication.primary import Primary
 from ckptmgr.storage.replication.replicated_run import ReplicatedRun
 from ckptmgr.storage.run.run import Checkpoints, Run
 
@@ -195,11 +197,7 @@ class NodeLocalRun(ReplicatedRun):
         self, verb: str, act: Callable[[int | Checkpoint], None], asked: int | Checkpoint
     ) -> None:
         def checked() -> None:
-            if len(set(numbers)) > 1:
-                raise ConfigError(
-                    f"The ranks want to {verb} different checkpoints: {sorted(set(numbers))}. "
-                    "Pass the same number on every rank"
-                )
+            require_one_number(numbers, verb)
             act(asked)
 
         with self._together(verb) as collective:

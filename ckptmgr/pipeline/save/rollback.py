@@ -1,6 +1,7 @@
 """Commits an older checkpoint again, so that it is the newest. Needs no torch."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import datetime, timezone
 from typing import Any
@@ -63,11 +64,7 @@ class Rollback:
         return commit
 
     def _open(self, numbers: list[int]) -> Opened:
-        if len(set(numbers)) > 1:
-            raise ConfigError(
-                f"The ranks want to roll back to different checkpoints: {sorted(set(numbers))}. "
-                "Pass the same number on every rank"
-            )
+        require_one_number(numbers, "roll back to")
         return next(self._selection.readable())
 
     def _choose(self, collective: Collective, numbers: list[int]) -> None:
@@ -108,4 +105,13 @@ class Rollback:
             metrics=encode_metrics(dict(self._old.metrics)),
             created=datetime.now(timezone.utc),
             rollback_of=self._old.rollback_of or self._old.id,
+        )
+
+
+def require_one_number(numbers: Sequence[int], verb: str) -> None:
+    """Raise unless all ranks of a collective call have named the same checkpoint."""
+    if len(set(numbers)) > 1:
+        raise ConfigError(
+            f"The ranks want to {verb} different checkpoints: {sorted(set(numbers))}. "
+            "Pass the same number on every rank"
         )

@@ -35,7 +35,8 @@ from ckptmgr.storage.replication.lineage import Lineage, look_at_head
 from ckptmgr.storage.run.run import Checkpoints, Paths, Run
 
 if TYPE_CHECKING:
-    from ckptmgr.storage.replication.mirror import Mirror, Primary
+    from ckptmgr.storage.replication.mirror import Mirror
+    from ckptmgr.storage.replication.primary import Primary
 
 logger = logging.getLogger(__name__)
 
@@ -82,9 +83,9 @@ class ReplicatedRun:
         self._mirrored: Primary | None = None
         self._mirrors: tuple[Mirror, ...] = ()
         if self.runs[1:]:
-            from ckptmgr.storage.replication import mirror
+            from ckptmgr.storage.replication import primary
 
-            self._mirrored = mirror.Primary(self.primary, self.rule, self.lineage)
+            self._mirrored = primary.Primary(self.primary, self.rule, self.lineage)
             self._mirrors = tuple(self._open_mirror(self._mirrored, run) for run in self.runs[1:])
 
     def _open_primary(self, backend: Backend, prefix: str, config: CheckpointConfig) -> Run:
@@ -302,7 +303,7 @@ class ReplicatedRun:
     def wait(self) -> None:
         """Finish the copies, which is rank 0's job. Raises if a mirror lacks the newest."""
         # A forked child that saved nothing has no part in its parent's copies.
-        if self._mirrored is None or (self._mirrored.is_unused_in_child):
+        if self._mirrored is None or self._mirrored.is_unused_in_child:
             return
         late_prunes = None
         # A copy delays the prune of its source, which the other mirrors then keep too. Once the
