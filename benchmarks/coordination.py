@@ -4,6 +4,7 @@ The ranks are threads, each with its own connections. Each runs the real `save` 
 the real `SaveSchedule`. To make them wait, one rank is held up.
 """
 
+import os
 import resource
 import sys
 import time
@@ -35,6 +36,9 @@ def rate(crowd, function):
 def coordination(bench):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # torch asks the DNS for the name of each connection's address, only to log it, and each query
+    # that is dropped costs 5 s. With this, glibc sends none.
+    os.environ["RES_OPTIONS"] = "attempts:0"
     # Each thread that wants the GIL wakes this often, and there are thousands.
     sys.setswitchinterval(5)
     size = max(int(1024 * bench.scale), 4)

@@ -11,6 +11,8 @@ from types import SimpleNamespace
 
 import msgspec
 import torch
+from msgspec.structs import replace
+from xxhash import xxh3_128_digest
 
 from benchmarks.harness import MIB
 from ckptmgr import CheckpointConfig
@@ -22,7 +24,6 @@ from ckptmgr.pipeline.save.commit import Commit
 from ckptmgr.pipeline.save.indexing import Contribution, Save, write_index, write_section
 from ckptmgr.pipeline.save.labels import Labels
 from ckptmgr.pipeline.save.layout import Planner, describe
-from ckptmgr.pipeline.save.plan import LocalShards
 from ckptmgr.state.records import LocalTensor
 
 _LAYER = [(8192,), (8192, 8192), (1024, 8192), (1024, 8192), (8192, 8192), (8192,)]
@@ -60,7 +61,7 @@ class Crowd:
         for rank in range(size):
             specs, local_shards = describe(tensors_of(rank, size))
             self.variants.setdefault(pack(specs), []).append(rank)
-            self.local_shards.append(pack(local_shards))
+            self.local_shards.append(local_shards)
 
 
 class Collective:
@@ -71,13 +72,19 @@ class Collective:
 
     def gather(self, message, kind):
         self.messages += 1 if self.rank else self.size - 1
-        sent = self.crowd.local_shards if kind is LocalShards else [pack(message)] * self.size
-        return [] if self.rank else [unpack(data, type=kind) for data in sent]
+        if self.rank:
+            pack(message)
+            return []
+        sent = [message] * self.size
+        if hasattr(message, "local_shards"):
+            sent = [replace(message, local_shards=own) for own in self.crowd.local_shards]
+        return [unpack(pack(each), type=kind) for each in sent]
 
-    def gather_distinct(self, message, kind):
-        self.gather(len(pack(message)), int)
-        variants = {} if self.rank else self.crowd.variants
-        return [(ranks, unpack(data, type=kind)) for data, ranks in variants.items()]
+    def offer(self, message):
+        return xxh3_128_digest(pack(message))
+
+    def distinct(self, digests, kind):
+        return [(ranks, unpack(data, type=kind)) for data, ranks in self.crowd.variants.items()]
 
     def decide(self, decision, kind):
         self.messages += 1
@@ -86,12 +93,13 @@ class Collective:
         self.crowd.answers.append(pack(value := decision()))
         return value
 
-    def scatter(self, messages, kind):
-        if self.rank:
-            return self.decide(None, kind)
+    def share_out(self, messages):
         self.messages += self.size - 1
-        self.crowd.answers.append([pack(message) for message in messages][OTHER])
-        return messages[0]
+        self.crowd.shares = messages[0], [pack(message) for message in messages][OTHER]
+
+    def own_share(self, kind):
+        self.messages += bool(self.rank)
+        return unpack(self.crowd.shares[1], type=kind) if self.rank else self.crowd.shares[0]
 
 
 def record(name, size):

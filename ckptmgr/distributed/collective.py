@@ -31,7 +31,7 @@ _SHARED_ERRORS = (
 
 class _Answer(msgspec.Struct, array_like=True):
     """A value, or the error with that number. With `wanted` it is neither: the answer is still to
-    come, and those ranks must first send the whole message of that `gather_distinct`."""
+    come, and those ranks must first send the whole message of that `offer`."""
 
     value: msgspec.Raw
     failure: int | None = None
@@ -63,9 +63,10 @@ class Collective:
         self._rendezvous: Rendezvous | None = None
         if world.kv_store is not None:
             self._rendezvous = Rendezvous(world, world.kv_store, verb, timeout, stall_timeout)
-        self._gathers = self._answers = 0
-        #: The messages of `gather_distinct` since the last answer, which rank 0 may yet ask for.
+        self._gathers = self._answers = self._offers = 0
+        #: The messages of `offer` since the last answer, which rank 0 may yet ask for.
         self._offered: dict[str, bytes] = {}
+        self._own_share: Any = None
 
     def __enter__(self) -> "Collective":
         if self._rendezvous is not None:
@@ -141,15 +142,22 @@ class Collective:
         """
         if self._rendezvous is None:
             return [([0], message)]
-        holders: dict[bytes, list[int]] = {}
-        data = msgspec.msgpack.encode(message)
-        for rank, digest in enumerate(self.gather(xxh3_128_digest(data), bytes)):
-            holders.setdefault(digest, []).append(rank)
-        key = f"whole/{self._gathers}"
-        self._offered[key] = data
-        if self.rank != 0:
+        return self.distinct(self.gather(self.offer(message), bytes), kind)
+
+    def offer(self, message: Any) -> bytes:
+        """A digest of `message`, to `gather`. Until its next answer, rank 0 may want the whole."""
+        self._offers += 1
+        data = self._offered[f"whole/{self._offers}"] = msgspec.msgpack.encode(message)
+        return xxh3_128_digest(data)
+
+    def distinct(self, digests: Sequence[bytes], kind: Any) -> list[tuple[list[int], Any]]:
+        """What `gather_distinct` gives, for the gathered `digests` of the last `offer`."""
+        if self.rank != 0 or self._rendezvous is None:
             return []
-        messages = [data]
+        holders: dict[bytes, list[int]] = {}
+        for rank, digest in enumerate(digests):
+            holders.setdefault(digest, []).append(rank)
+        messages = [self._offered[key := f"whole/{self._offers}"]]
         if senders := [ranks[0] for ranks in holders.values()][1:]:
             self._publish(self._next_answer(), None, wanted=(key, senders))
             messages += self._rendezvous.collect(key, senders).values()
@@ -180,18 +188,26 @@ class Collective:
 
     def scatter(self, messages: Sequence[T], kind: Any) -> T:
         """Give each rank its own of rank 0's `messages`."""
+        self.decide(lambda: self.share_out(messages), None)
+        return self.own_share(kind)  # type: ignore[no-any-return]
+
+    def share_out(self, messages: Sequence[Any]) -> None:
+        """Within a decision: leave a message for each rank, which saves an answer of their own."""
+        self._own_share = messages[0]
         if self._rendezvous is None:
-            return messages[0]
-        if self._offered:
-            self.decide(lambda: None, None)
-        key = self._next_answer()
-        if self.rank != 0:
-            number, place = divmod(self.rank, RANKS_PER_KEY)
-            own = _value(self._receive(f"{key}/{number}"), list[msgspec.Raw])[place]
-            return msgspec.msgpack.decode(own, type=kind)  # type: ignore[no-any-return]
+            return
         for number, first in enumerate(range(0, self.size, RANKS_PER_KEY)):
-            self._publish(f"{key}/{number}", list(messages[first : first + RANKS_PER_KEY]))
-        return messages[0]
+            shares = list(messages[first : first + RANKS_PER_KEY])
+            self._publish(f"{answer_key(self._answers + 1)}/{number}", shares)
+
+    def own_share(self, kind: Any) -> Any:
+        """This rank's message, right after the `decide` whose last act was a `share_out`."""
+        if self.rank == 0:
+            return self._own_share
+        number, place = divmod(self.rank, RANKS_PER_KEY)
+        key = f"{answer_key(self._answers)}/{number}"
+        shares = _value(self._receive(key, is_there=True), list[msgspec.Raw])
+        return msgspec.msgpack.decode(shares[place], type=kind)
 
     def _next_answer(self) -> str:
         self._answers += 1
@@ -208,10 +224,11 @@ class Collective:
         if self._rendezvous is not None:
             self._rendezvous.publish(key, msgspec.msgpack.encode(answer))
 
-    def _receive(self, key: str) -> _Answer:
+    def _receive(self, key: str, *, is_there: bool = False) -> _Answer:
         if self._rendezvous is None:
             raise errors.CoordinationError("A world of one has no rank to receive from")
-        return msgspec.msgpack.decode(self._rendezvous.receive(key), type=_Answer)
+        data = (is_there and self.kv_store.peek(key)) or self._rendezvous.receive(key)
+        return msgspec.msgpack.decode(data, type=_Answer)
 
     def _same_call(self, calls: list[_Call]) -> int:
         """Stop a rank that missed a call by a timeout from silently joining the next one."""

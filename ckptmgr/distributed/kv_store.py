@@ -51,6 +51,12 @@ class KVStore:
                 self._store.set(f"{self._prefix}{key}+{number}", chunk)
             self._store.set(self._prefix + key, len(chunks).to_bytes(2, "big") + chunks[0])
 
+    def replace(self, key: str, old: bytes, new: bytes) -> None:
+        """Change a short value, only if it is still `old`."""
+        head = (1).to_bytes(2, "big")
+        with _reachable():
+            self._store.compare_set(self._prefix + key, head + old, head + new)
+
     def has(self, *keys: str) -> bool:
         with _reachable():
             return bool(self._store.check([self._prefix + key for key in keys]))

@@ -121,6 +121,8 @@ class Rendezvous:
         """Tell the other ranks why this one stops, unless one of them has failed first."""
         cause = f"rank {self._rank} failed in {self._verb}: {type(error).__name__}: {error}"
         with contextlib.suppress(CoordinationError):
+            if self.id and not self._has_met:
+                self._root.replace("open", self.id.encode(), b"")  # Nobody else is to join it.
             if self.id and self.kv_store.add("aborts", 1) == 1:
                 self._tell(_FAILED, str(error) if isinstance(error, CoordinationError) else cause)
 
@@ -195,8 +197,7 @@ class Rendezvous:
                         offered = (self._root.peek("open") or b"").decode()
                         if offered and offered != seen:
                             seen = offered
-                            if not self._root.within(offered).has("aborts"):
-                                break
+                            break
                     if now - since > self._timeout:
                         raise self._absent([0])
             self._enter(seen)

@@ -3,23 +3,73 @@
 import socket
 import threading
 import time
+from functools import partial
 
+import pytest
 import torch
+import torch.distributed as dist
 
-from ckptmgr import CheckpointManager, SaveSchedule
+from ckptmgr import CheckpointManager, CoordinationError, SaveSchedule, StateMismatchError
 from ckptmgr.distributed.collective import Collective
+from ckptmgr.distributed.kv_store import KVStore
+from ckptmgr.distributed.world import World
 from ckptmgr.pipeline import context
 from ckptmgr.pipeline.save.commit import Committer
 from tests.support.crowd import Crowd, exchanges
 from tests.support.threads import run_threads
 
 
-def test_a_repeated_save_takes_each_rank_at_most_20_requests(tmp_path):
+class Stage:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_a_first_save_takes_each_rank_at_most_19_requests_and_a_repeated_one_15(tmp_path):
     crowd, managers = Crowd(3), [CheckpointManager(tmp_path) for _ in range(3)]
-    for _ in range(2):
+    for most in (19, 15):
         requests = crowd.run(lambda rank: managers[rank].save({"w": torch.ones(4)}))
+        assert all(0 < exchanges(own) <= most for own in requests[1:])
     assert [checkpoint.number for checkpoint in managers[0].list()] == [0, 1]
-    assert all(0 < exchanges(own) <= 20 for own in requests[1:])
+
+
+def test_ranks_plan_anew_if_only_some_have_the_last_plan_whatever_else_differs(tmp_path):
+    managers = [CheckpointManager(tmp_path) for _ in range(3)]
+
+    def save(rank, w):
+        # The ranks differ in their trees and in their specs, so rank 0 asks for both in full.
+        return managers[rank].save({"x": Stage({"w": w, f"own{rank}": torch.tensor(rank)})})
+
+    for fresh in (None, 2, 0, None):
+        if fresh is not None:
+            managers[fresh] = CheckpointManager(tmp_path)
+        run_threads(3, lambda rank: save(rank, torch.ones(2)))
+        found = {key: value.tolist() for key, value in managers[0].load()["x"].items()}
+        assert found == {"w": [1, 1], "own0": 0, "own1": 1, "own2": 2}
+
+    def differ(rank, size):
+        with pytest.raises(StateMismatchError, match="differs between rank 0 and rank 1"):
+            save(rank, torch.full((size,), float(rank)))
+
+    for size in (2, 3):  # Under the last plan, and under a new one.
+        run_threads(3, partial(differ, size=size))
+
+
+def test_a_rank_does_not_join_a_call_that_it_or_another_has_given_up():
+    store, entered = dist.HashStore(), []
+    worlds = [World(rank, 3, KVStore(store, "")) for rank in range(3)]
+    worlds[0].kv_store.put("open", b"first")  # As rank 0 does, which then hangs.
+    for world in (worlds[1], worlds[1], worlds[2]):
+        collective = Collective(world, "save", 0.05)
+        with pytest.raises(CoordinationError, match="rank 0 did not call"), collective:
+            pass
+        entered.append(collective.id)
+    assert entered == ["first", "", ""]
 
 
 def test_a_rank_waits_for_an_answer_and_for_a_vote_without_polling():

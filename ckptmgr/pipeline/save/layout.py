@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import msgspec
 import torch
 
 from ckptmgr.config import CheckpointConfig
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import cpu_sockets, machine
-from ckptmgr.errors import StateMismatchError
+from ckptmgr.errors import CoordinationError, StateMismatchError
 from ckptmgr.format.boxes import Box, Shape, tiling_problem, whole
 from ckptmgr.pipeline.memory import view_of
 from ckptmgr.pipeline.save.fingerprint import DIGEST_SIZE, tensor_digests
@@ -51,8 +52,36 @@ class _Planned:
     checked: dict[int, list[tuple[int, Box]]]
 
 
+class _Holding(msgspec.Struct, array_like=True):
+    """What a rank says of its tensors: enough to confirm its last plan, or to make a new one."""
+
+    token: str | None
+    digests: dict[int, bytes]
+    #: The digest of its specs, which rank 0 asks for only if it plans.
+    specs: bytes
+    local_shards: LocalShards
+
+
+@dataclass
+class Proposal:
+    """One rank's tensors, as it has reported them. `holdings` and a new `plan` are on rank 0."""
+
+    shared: list[LocalTensor]
+    own: list[LocalTensor]
+    specs: list[Spec]
+    key: object
+    #: The last plan, if this rank's tensors still fit it.
+    last: _Planned | None
+    holdings: list[_Holding]
+    plan: SavePlan | None = None
+
+
 class Planner:
-    """While no rank's tensors change their names or shapes, a save plans nothing anew."""
+    """While no rank's tensors change their names or shapes, a save plans nothing anew.
+
+    `lay_out` is `propose`, `judge` on rank 0, and `finish`. A caller that has more to settle takes
+    these steps itself, so that one answer serves for both.
+    """
 
     def __init__(self, config: CheckpointConfig, *, is_local: bool) -> None:
         self._data_parallel = config.writer.data_parallel
@@ -62,14 +91,47 @@ class Planner:
 
     def lay_out(self, collective: Collective, tensors: Sequence[LocalTensor]) -> ShardLayout:
         """Collective. Raises on every rank if replicated tensors differ, or shards do not fit."""
+        proposal = self.propose(collective, tensors)
+        new = collective.decide(lambda: self.judge(collective, proposal), GlobalPlan | None)
+        return self.finish(collective, proposal, new)
+
+    def propose(self, collective: Collective, tensors: Sequence[LocalTensor]) -> Proposal:
+        """Collective. Tell rank 0 what this rank holds. It changes nothing."""
         shared = [tensor for tensor in tensors if not tensor.per_rank]
         own = [tensor for tensor in tensors if tensor.per_rank]
         specs, local_shards = describe(shared)
         key = collective.rank, collective.size, specs, local_shards
         last = self._last if self._last is not None and self._last.key == key else None
-        if not _confirm(collective, shared, last) or last is None:
-            last = self._last = self._plan(collective, shared, specs, local_shards, key)
-            _confirm(collective, shared, last)
+        offered = collective.offer(specs) if collective.size > 1 else b""
+        token, digests = (last.token, _digests(shared, last)) if last else (None, {})
+        holdings = collective.gather(_Holding(token, digests, offered, local_shards), _Holding)
+        return Proposal(shared, own, specs, key, last, holdings)
+
+    def judge(self, collective: Collective, proposal: Proposal) -> GlobalPlan | None:
+        """The end of a decision: a new plan, or None if all have the last and agree under it."""
+        holdings, last = proposal.holdings, proposal.last
+        if last and last.plan and all(holding.token == last.token for holding in holdings):
+            check_digests(last.plan, [holding.digests for holding in holdings])
+            return None
+        variants = [([0], proposal.specs)]
+        if collective.size > 1:
+            variants = collective.distinct([holding.specs for holding in holdings], list[Spec])
+        local_shards = [holding.local_shards for holding in holdings]
+        plan = proposal.plan = make_plan(variants, local_shards, self._data_parallel)
+        collective.share_out(plan.rank_plans)
+        return plan.global_plan
+
+    def finish(
+        self, collective: Collective, proposal: Proposal, new: GlobalPlan | None
+    ) -> ShardLayout:
+        """Collective, right after the decision that gave `new`."""
+        shared, own, last = proposal.shared, proposal.own, proposal.last
+        if new is not None:
+            last = self._last = self._adopt(collective, proposal, new)
+            digests = collective.gather(_digests(shared, last), dict[int, bytes])
+            collective.decide(lambda: proposal.plan and check_digests(proposal.plan, digests), None)
+        if last is None:
+            raise CoordinationError("Rank 0 has kept a plan that this rank does not have")
         numbers = last.numbers.copy()
         own_shards = self._pack(_own_items(own, len(shared)), collective, numbers)
         return ShardLayout([*shared, *own], [*last.shards, *own_shards], last.plan)
@@ -83,25 +145,10 @@ class Planner:
         size = self._shard_size(collective.size)
         return pack(kinds, collective.rank, size, numbers, self._compress)
 
-    def _plan(
-        self,
-        collective: Collective,
-        shared: Sequence[LocalTensor],
-        specs: list[Spec],
-        local_shards: LocalShards,
-        key: object,
+    def _adopt(
+        self, collective: Collective, proposal: Proposal, global_plan: GlobalPlan
     ) -> _Planned:
-        variants = collective.gather_distinct(specs, list[Spec])
-        everyone = collective.gather(local_shards, LocalShards)
-        plan: SavePlan | None = None
-
-        def global_plan_bytes() -> GlobalPlan:
-            nonlocal plan
-            plan = make_plan(variants, everyone, self._data_parallel)
-            return plan.global_plan
-
-        global_plan = collective.decide(global_plan_bytes, GlobalPlan)
-        rank_plan = collective.scatter([] if plan is None else plan.rank_plans, RankPlan)
+        shared, rank_plan = proposal.shared, collective.own_share(RankPlan)
         numbers: Counter[str] = Counter()
         kinds = _shared_items(shared, global_plan, rank_plan)
         shards = self._pack(kinds, collective, numbers)
@@ -111,7 +158,7 @@ class Planner:
         )
         for group, name, box in _replicated(global_plan, rank_plan) if position else ():
             checked.setdefault(group, []).append((position[name], box))
-        return _Planned(key, collective.id, plan, shards, numbers, checked)
+        return _Planned(proposal.key, collective.id, proposal.plan, shards, numbers, checked)
 
 
 def describe(tensors: Sequence[LocalTensor]) -> tuple[list[Spec], LocalShards]:
@@ -171,26 +218,12 @@ def _replicated(global_plan: GlobalPlan, rank_plan: RankPlan) -> Iterator[tuple[
                 yield held.group, name, held.box
 
 
-def _confirm(
-    collective: Collective, tensors: Sequence[LocalTensor], planned: _Planned | None
-) -> bool:
-    """Whether all ranks have the same plan. If so, it raises where their replicas differ."""
-    if collective.size == 1:
-        return planned is not None
-    digests = {
+def _digests(tensors: Sequence[LocalTensor], planned: _Planned) -> dict[int, bytes]:
+    """For each group that this rank is in, the digests of what all its ranks should hold alike."""
+    return {
         group: tensor_digests([view_of(tensors[i].blocks, box) for i, box in boxes])
-        for group, boxes in (planned.checked.items() if planned else ())
+        for group, boxes in planned.checked.items()
     }
-    mine = planned.token if planned else None, digests
-    gathered = collective.gather(mine, tuple[str | None, dict[int, bytes]])
-
-    def judge() -> bool:
-        if planned is None or planned.plan is None or len({token for token, _ in gathered}) > 1:
-            return False
-        check_digests(planned.plan, [digests for _, digests in gathered])
-        return True
-
-    return collective.decide(judge, bool)
 
 
 def check_digests(plan: SavePlan, digests: Sequence[dict[int, bytes]]) -> None:

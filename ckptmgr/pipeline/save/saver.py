@@ -235,8 +235,8 @@ class Saver(ForkSafe):
             # After the capture, since a `state_dict` may itself queue copies to the host.
             wait_for_pinned(block for tensor in captured.tensors for _, block in tensor.blocks)
         with progress.phase("plan"):
-            agreement = agree(collective, captured, context.config.tag_validation)
-            layout = self._planner.lay_out(collective, captured.tensors)
+            validation = context.config.tag_validation
+            agreement, layout = agree(collective, captured, self._planner, validation)
         return Save(
             collective, progress, labels, captured, agreement, layout, cleanup, NanSample(layout)
         )

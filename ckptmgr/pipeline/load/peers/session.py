@@ -148,13 +148,16 @@ class Session:
         wants = {label: routes.to_announce(blocks[label], collective.size) for label in blocks}
         groups = collective.gather_distinct(wants, routes.Wants)
         found = routes.find_overlaps(groups)
-        same = collective.decide(
-            lambda: found[0] if len(found) == 1 else None, routes.Overlaps | None
-        )
-        if same is None:
+
+        def same_for_all() -> routes.Overlaps | None:
+            if len(found) == 1:
+                return found[0]
             own = {rank: found[i] for i, (ranks, _) in enumerate(groups) for rank in ranks}
-            same = collective.scatter([own[rank] for rank in sorted(own)], routes.Overlaps)
-        self._expect(blocks, same)
+            collective.share_out([own[rank] for rank in sorted(own)])
+            return None
+
+        same = collective.decide(same_for_all, routes.Overlaps | None)
+        self._expect(blocks, collective.own_share(routes.Overlaps) if same is None else same)
 
     def reading(self, work: Callable[[], T]) -> Callable[[], T]:
         """`work`, which makes the planned reads. If it leaves any, their other ranks are told."""
