@@ -18,6 +18,9 @@ from ckptmgr_aio.forks import ForkSafe, keep_forever
 
 # gloo cannot be interrupted between learning the other's address and connecting to it.
 _CONNECT_SECONDS = 10.0
+# A wait for an address that is this long also looks whether the other side has failed.
+_PROMPT_SECONDS = 0.2
+_FAILURE = "failure"
 #: Tags are multiples of this. With up to 10 network interfaces, gloo then uses the first for all.
 _TAG_STEP = 2520
 #: Tags go from 0 to below this one, on which nothing is ever sent.
@@ -50,6 +53,14 @@ class _Addresses(dist.Store):  # type: ignore[name-defined,misc]
                 raise PeerError("it did not answer")
             if self._kv_store.has(*keys):
                 return
+            if waited > _PROMPT_SECONDS and (cause := self._kv_store.peek(_FAILURE)):
+                raise PeerError(f"on its side, {cause.decode()}")
+
+    def give_up(self, cause: PeerError) -> None:
+        """Tell the other side, which would wait for this one's address until its timeout."""
+        self.withdraw()
+        with suppress(CoordinationError):
+            self.set(_FAILURE, str(cause).encode(errors="replace"))
 
     def withdraw(self) -> None:
         """Delete this side's address, so that a late peer does not dial a port that is free."""
@@ -79,15 +90,15 @@ class Link:
 
     def connect(self, side: int) -> None:
         """Meet the rank that passes the other `side`, 0 or 1, with the same store."""
-        if not dist.is_gloo_available():
-            raise PeerError("this build of torch has no gloo")
         self._side = side
         limit = timedelta(seconds=min(self._timeout, _CONNECT_SECONDS))
         try:
+            if not dist.is_gloo_available():
+                raise PeerError("this build of torch has no gloo")
             self._group = dist.ProcessGroupGloo(self._addresses, side, 2, limit)
-        except (RuntimeError, CoordinationError) as error:
-            self._addresses.withdraw()
-            raise self._failed(error) from None
+        except Exception as error:  # torch gives gloo's errors several types.
+            self._addresses.give_up(failure := self._failed(error))
+            raise failure from None
         _groups.live.add(self)
         if self.closed:
             raise self._failed("the connection was closed")

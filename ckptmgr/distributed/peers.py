@@ -118,7 +118,7 @@ class Peers:
         self, collective: Collective, services: Mapping[str, Handler], timeout: float, name: str
     ) -> None:
         self.rank, self.timeout = collective.rank, timeout
-        #: The ranks whose link to this one has broken. They come again only by a `redial`.
+        #: The ranks whose link to this one broke or never came about. Only a `redial` helps.
         self.hung_up: set[int] = set()
         self._collective, self._services = collective, services
         self._kv_store = collective.kv_store.within(f"peers/{name}")
@@ -163,7 +163,7 @@ class Peers:
             self._open[tag] = link, copy_context()
             if error := outgoing.connected.exception():
                 raise PeerError(f"Cannot connect to rank {rank}: {error}")
-            Channel(link, 0, rank, self.timeout, self._pool).send((self.rank, tag, service))
+            Channel(link, 0, rank, self.timeout, self._pool).send((tag, service))
             yield Channel(link, tag, rank, self.timeout, self._pool)
         except BaseException:
             link.close()
@@ -174,15 +174,17 @@ class Peers:
     def _link_to(self, rank: int, redial: bool) -> _Outgoing:
         with self._lock:
             if rank not in self._outgoing or (redial and self.has_failed(rank)):
-                link = self._new_link(rank, self._kv_store.add(f"callers/{rank}", 1))
+                name = f"{self.rank}.{len(self._links)}"
+                link = self._new_link(rank, name)
+                self._kv_store.append(f"callers/{rank}", self.rank, name.encode())
                 self._outgoing[rank] = _Outgoing(link, self._pool.submit(link.connect, 1))
             return self._outgoing[rank]
 
-    def _new_link(self, server: int, number: int) -> Link:
+    def _new_link(self, server: int, name: str) -> Link:
         with self._lock:
             if self._ended.is_set():
                 raise PeerError("The transfers between ranks have ended")
-            self._links.append(Link(self._kv_store.within(f"{server}/{number}"), self.timeout))
+            self._links.append(Link(self._kv_store.within(f"{server}/{name}"), self.timeout))
             return self._links[-1]
 
     def _close_links(self) -> None:
@@ -203,26 +205,23 @@ class Peers:
                         link.close()
                 if (now := time.monotonic()) < due:
                     continue
-                callers = self._kv_store.add(f"callers/{self.rank}", 0)
-                while accepted < callers:
+                for rank, name in self._kv_store.peek_log(f"callers/{self.rank}")[accepted:]:
                     accepted, active = accepted + 1, now
-                    self._pool.submit(self._listen, self._new_link(self.rank, accepted))
+                    self._pool.submit(self._listen, self._new_link(self.rank, name.decode()), rank)
                 longest = min(max(size / _POLLS_PER_SECOND, 0.02), self.timeout / 4)
                 due = now + min(max((now - active) / 10, 0.001, longest / 20), longest)
         except CoordinationError:
             self._close_links()
 
-    def _listen(self, link: Link) -> None:
-        rank = None
+    def _listen(self, link: Link, rank: int) -> None:
         with suppress(PeerError):
             link.connect(0)
-            openings = Channel(link, 0, -1, _FOREVER, self._pool)
+            openings = Channel(link, 0, rank, _FOREVER, self._pool)
             while True:
-                rank, tag, service = openings.receive(tuple[int, int, str])
+                tag, service = openings.receive(tuple[int, str])
                 channel = Channel(link, tag, rank, self.timeout, self._pool)
                 self._pool.submit(self._serve, link, service, channel)
-        if rank is not None:
-            self.hung_up.add(rank)
+        self.hung_up.add(rank)
 
     def _serve(self, link: Link, service: str, channel: Channel) -> None:
         try:

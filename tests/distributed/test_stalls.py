@@ -4,11 +4,13 @@ import logging
 import socket
 import threading
 import time
+from contextlib import ExitStack
 
 import pytest
 import torch
 
 from ckptmgr import CheckpointManager, CoordinationError, PerRank
+from ckptmgr.distributed.collective import Collective
 from ckptmgr.pipeline.save import saver
 from ckptmgr.storage.io.transfer import Transfer
 from ckptmgr.storage.io.writer import DiskWriter
@@ -114,3 +116,33 @@ def test_the_wait_for_the_previous_save_is_a_phase_and_warns_once(tmp_path, monk
     first, *later = (future.result().stats.seconds for future in futures)
     assert "wait" not in first and all(seconds["wait"] >= 0.05 for seconds in later)
     assert caplog.text.count("for the previous save") == 1
+
+
+def test_a_writer_process_counts_as_stuck_only_while_it_moves_no_bytes(s3_store, monkeypatch):
+    config = {"writer": {"decoupled": True}, "shard_size": "64KiB", "max_requests": 1}
+    released, holds = threading.Event(), [lambda: None]
+
+    def save(rank):
+        own = {f"t{i}": torch.rand(1 << 14) for i in range(16 if rank else 1)}
+        return managers[rank].save_async({"own": PerRank(own)}).result()
+
+    def stuck(rank):
+        try:
+            with pytest.raises(CoordinationError, match=r"rank 1 .* no progress .* phase write"):
+                save(rank)
+        finally:
+            released.set()
+
+    with s3_store.behind_proxy() as (store, proxy), ExitStack() as stack:
+        managers = [
+            stack.enter_context(CheckpointManager(to.url, **to.kwargs, config=own, cache_dir=False))
+            for to, own in ((s3_store, {}), (store, config))
+        ]
+        # Nothing matches: the proxy only takes its time over each upload of rank 1.
+        proxy.inject("500", method="PUT", match=lambda request: holds[-1]() and False)
+        run_threads(2, save)  # The process starts, which takes long on a busy machine.
+        monkeypatch.setattr("ckptmgr.pipeline.context.Collective", lambda *a: Collective(*a[:4], 3))
+        holds.append(lambda: time.sleep(0.3))
+        assert run_threads(2, save)[1].stats.seconds["write"] > 4
+        holds.append(lambda: released.wait(60))
+        run_threads(2, stuck)

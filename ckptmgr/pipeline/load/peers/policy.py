@@ -16,6 +16,9 @@ from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.resources import whole_blocks
 
+#: A smaller checkpoint is read sooner than the ranks have connected.
+WORTH_SHARING = 16 * MIB
+
 
 @dataclass
 class PeerReads:
@@ -83,6 +86,9 @@ class PeerReads:
         if replica is None or (config.peer_reads is False and replica.spread is None):
             return None, False
         manifest, disk = replica.manifest, replica.backend.local_path
+        is_small = manifest.nbytes < WORTH_SHARING
+        if is_small and config.peer_reads == "auto" and self.context.node_local is None:
+            return None, False
         largest = min(self.context.transfer.resources.chunk, config.memory_budget // 128)
         size = whole_blocks(min(max(manifest.nbytes // 64, MIB), 8 * MIB, largest))
         # All ranks read the index, which counts once that adds a hundredth to the bytes read.

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from ckptmgr import CheckpointManager, CoordinationError, Sharded, restore
 from ckptmgr.distributed.peers import Channel
+from ckptmgr.pipeline.load.peers import policy
 from tests.support.processes import Died, run_nodes
 
 ROWS, COLUMNS = 1200, 256
@@ -36,7 +37,13 @@ def state(seed):
     return {name: torch.rand(ROWS, COLUMNS, generator=generator) for name in "abc"}
 
 
-def manager(run, cache_dir=None, backend="object", **config):
+@pytest.fixture(autouse=True)
+def restored_threshold(monkeypatch):
+    monkeypatch.setattr(policy, "WORTH_SHARING", policy.WORTH_SHARING)
+
+
+def manager(run, cache_dir=None, backend="object", worth_sharing=0, **config):
+    policy.WORTH_SHARING = worth_sharing
     config = {"shard_size": "1MiB", "memory_budget": "32MiB", **config}
     return CheckpointManager(run, backend=backend, cache_dir=cache_dir, config=config)
 
@@ -99,7 +106,11 @@ def test_a_restart_downloads_no_shard_while_some_node_has_a_sound_copy(tmp_path)
 
 
 def cold_resumes(rank, folder, run):
+    default = policy.WORTH_SHARING
     found = {
+        "small": resume(run, cache_dir="small", worth_sharing=default),
+        "small, forced": resume(run, cache_dir=False, worth_sharing=default, peer_reads=True),
+        "no cache folder": resume(run, cache_dir="/dev/null/cache"),
         "cached": resume(run),
         "without a cache": resume(run, cache_dir=False),
         "little memory": resume(run, cache_dir=False, memory_budget="512KiB"),
@@ -132,7 +143,9 @@ def test_a_cold_resume_reads_a_store_once_and_a_shared_disk_once_for_each_node(t
     def copies(case, kind):
         return round(total(found[case], kind) / NBYTES, 1)
 
-    for case in ("cached", "without a cache", "little memory", "cache too small"):
+    assert (copies("small", "downloaded"), copies("small", "from_peers")) == (3, 0)
+    odd_caches = "without a cache", "cache too small", "no cache folder"
+    for case in ("cached", "little memory", "small, forced", *odd_caches):
         assert (copies(case, "downloaded"), copies(case, "from_peers")) == (1, 3), case
     assert copies("cached", "written") == 3
     assert (copies("one node", "downloaded"), copies("one node", "from_peers")) == (1, 0)
@@ -165,10 +178,11 @@ def with_a_bad_peer(rank, folder, run):
     found["bad bytes"] = on_rank_1(lambda view: memoryview(bytes(len(view))))
     found["too many"] = on_rank_1(lambda view: memoryview(bytes(len(view) + 1)))
     found["raises"] = on_rank_1(lambda view: 1 / 0)
-    with pytest.MonkeyPatch.context() as patch:
-        if rank == 1:
-            patch.setenv("GLOO_SOCKET_IFNAME", "missing")
-        found["unreachable"] = on_rank_1(lambda view: view, request_timeout=1)
+    for case, lacks_a_network in (("unreachable", rank == 1), ("all unreachable", True)):
+        with pytest.MonkeyPatch.context() as patch:
+            if lacks_a_network:
+                patch.setenv("GLOO_SOCKET_IFNAME", "missing")
+            found[case] = on_rank_1(lambda view: view)
     first, pids = threading.Lock(), [None] * 3
     dist.all_gather_object(pids, os.getpid())
     if rank == 0:
