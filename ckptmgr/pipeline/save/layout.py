@@ -129,7 +129,8 @@ class Planner:
         if new is not None:
             last = self._last = self._adopt(collective, proposal, new)
             digests = collective.gather(_digests(shared, last), dict[int, bytes])
-            collective.decide(lambda: proposal.plan and check_digests(proposal.plan, digests), None)
+            plan = proposal.plan
+            collective.decide(lambda: check_digests(plan, digests) if plan else None, None)
         if last is None:
             raise CoordinationError("Rank 0 has kept a plan that this rank does not have")
         numbers = last.numbers.copy()
