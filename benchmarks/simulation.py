@@ -25,6 +25,7 @@ from ckptmgr.pipeline.save.indexing import Contribution, Save, write_index, writ
 from ckptmgr.pipeline.save.labels import Labels
 from ckptmgr.pipeline.save.layout import Planner, describe
 from ckptmgr.state.records import LocalTensor
+from ckptmgr.storage.io.progress import Progress
 
 _LAYER = [(8192,), (8192, 8192), (1024, 8192), (1024, 8192), (8192, 8192), (8192,)]
 _LAYER += [(28672, 8192), (28672, 8192), (8192, 28672)]
@@ -112,7 +113,7 @@ def save(collective, planner, tensors):
     captured = SimpleNamespace(per_rank={}, is_list=False)
     labels, sample = Labels(None, {}, {}), SimpleNamespace(saw_nan=False)
     state = Save(collective, None, labels, captured, Agreement({}, []), layout, None, sample)
-    commit = Commit(collective, None, files=[record(s.name, s.size) for s in layout.shards])
+    commit = Commit(collective, Progress(), files=[record(s.name, s.size) for s in layout.shards])
     written = []
 
     def write(commit, sources, reuse):
