@@ -3,6 +3,7 @@
 import copy
 import errno
 import logging
+import math
 import os
 import pickle
 import socket
@@ -16,7 +17,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from ckptmgr.config import MIB
-from ckptmgr.errors import StorageError
+from ckptmgr.errors import ConfigError, StorageError
 from ckptmgr.pipeline.context import Context
 from ckptmgr.pipeline.save.commit import Commit
 from ckptmgr.pipeline.save.reachability import (
@@ -41,6 +42,8 @@ _START = (
 )
 # How long a save waits for a process that is starting. Then threads store that one save.
 _START_SECONDS = 5.0
+# The same for its first look at the store. No timeout covers a driver's search for credentials.
+_CONNECT_SECONDS = 15.0
 _MOST_FAILURES = 3
 # Faults of the store or the network, which threads would meet too, after retries of their own.
 _OF_THE_STORE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ETIMEDOUT)
@@ -161,7 +164,7 @@ class WriterProcess:
         job = Job(commit.folder, commit.checkpoint_id, extents, commit.reuse, ranks, claim)
         try:
             child.connection.send(job)
-            outcome = self._await(child, commit)
+            outcome = self._await(child, commit, math.inf if is_trusted else _CONNECT_SECONDS)
         except (EOFError, OSError) as error:
             raise StorageError(
                 f"The writer process died (exit status {self.close()}) while it stored "
@@ -184,18 +187,22 @@ class WriterProcess:
         commit.progress.count("downloaded", stats.bytes_downloaded)
         commit.files += records
 
-    def _await(self, child: "_Child", commit: Commit) -> Any:
+    def _await(self, child: "_Child", commit: Commit, seconds_to_begin: float) -> Any:
         stopped: Exception | None = None
+        deadline = time.monotonic() + seconds_to_begin
         while True:
             message = child.receive()
             if isinstance(message, logging.LogRecord):
                 logging.getLogger(message.name).handle(message)
             elif isinstance(message, Moved):
                 commit.progress.advance(0)
+                deadline = math.inf
             elif isinstance(message, Retried):
                 self._context.events.emit("retried", None, message.detail)
             elif not isinstance(message, str | None):  # The only text is `READY`.
                 return stopped or message
+            if message is None and time.monotonic() > deadline:
+                raise ConfigError(f"it has not reached the store in {seconds_to_begin:g} s")
             if stopped is None and is_cancelled():
                 stopped = Cancelled()
                 child.connection.send(STOP)

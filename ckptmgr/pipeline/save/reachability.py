@@ -42,8 +42,11 @@ def doubt_about(backend: Backend) -> str | None:
         return "this program does not run in a plain Python interpreter"
     if type(backend).__module__ not in _SELF_CONTAINED:
         return "its backend or driver is not one of ckptmgr's own"
-    if backend.local_path is None and not _is_plain([getattr(backend, "_options", {})]):
+    options = getattr(backend, "_options", {})
+    if backend.local_path is None and not _is_plain([options]):
         return "its storage_options hold an object"
+    if options.get("token") == "browser":
+        return "the user would be asked to log in again"
     if not _is_plain(fsspec_settings(backend)):
         return "fsspec's settings hold an object"
     return None

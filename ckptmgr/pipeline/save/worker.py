@@ -54,7 +54,7 @@ class Retried:
 
 @dataclass(frozen=True)
 class Moved:
-    """The writer process has moved bytes since it last said so, and so is not stuck."""
+    """The writer process is not stuck: it has begun a job, or moved more bytes."""
 
 
 class _Worker:
@@ -100,6 +100,7 @@ class _Worker:
     def _write(self, transfer: Transfer, backend: Backend, job: Job) -> Any:
         if job.claim is not None and not _sees_claim(backend, *job.claim, job.checkpoint_id):
             raise ConfigError(f"it does not see the trainer's files in {backend.url}")
+        self.put_nowait(Moved())
         if (size := os.fstat(self._staging).st_size) != len(self._memory):
             self._memory = memoryview(mmap.mmap(self._staging, size))
         sources = [to_store(each.source(self._memory), each.widths) for each in job.extents]

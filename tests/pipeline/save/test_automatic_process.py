@@ -13,8 +13,11 @@ import psutil
 import pytest
 import torch
 
-from ckptmgr import CheckpointManager, StorageError
+from ckptmgr import CheckpointConfig, CheckpointManager, StorageError
 from ckptmgr.pipeline.save import decoupled
+from ckptmgr.pipeline.save.reachability import doubt_about
+from ckptmgr.pipeline.save.worker import Job, Moved
+from ckptmgr.storage.backends.registry import open_backend
 from ckptmgr.storage.io.transfer import Transfer
 from tests.support.training import run_script
 
@@ -43,6 +46,7 @@ def by_threads(monkeypatch, caplog):
     monkeypatch.setattr(Transfer, "write", note)
     monkeypatch.setattr(decoupled, "LARGE", 1 << 20)
     monkeypatch.setattr(decoupled, "_START_SECONDS", 120)
+    monkeypatch.setattr(decoupled, "_CONNECT_SECONDS", 120)
     return save
 
 
@@ -61,7 +65,8 @@ def test_it_takes_large_saves_and_threads_finish_the_one_in_which_it_dies(
         (process,), receive = writers(), Connection.recv
 
         def die_with_the_files_written(connection):
-            receive(connection)
+            if isinstance(message := receive(connection), Moved):
+                return message
             process.kill()
             raise EOFError
 
@@ -155,6 +160,31 @@ def test_it_writes_nothing_where_it_does_not_see_the_claim(tmp_path, by_threads,
     with CheckpointManager(tmp_path / "run") as manager:
         assert by_threads(manager)
     assert not (tmp_path / "other").exists()
+
+
+def test_threads_go_on_where_it_hangs_on_its_way_to_the_store(tmp_path, by_threads, monkeypatch):
+    send = Connection.send
+
+    def hang(connection, message):
+        if isinstance(message, Job):
+            writers()[0].suspend()
+        send(connection, message)
+
+    monkeypatch.setattr(Connection, "send", hang)
+    monkeypatch.setattr(decoupled, "_CONNECT_SECONDS", 0.1)
+    with CheckpointManager(tmp_path) as manager:
+        assert by_threads(manager)
+        assert not writers()
+
+
+def test_it_is_not_chosen_where_it_would_ask_the_user_to_log_in():
+    def doubt(token):  # Opening a backend makes no request.
+        options = {"token": token, "endpoint_url": "http://127.0.0.1:1"}
+        return doubt_about(open_backend("gs://b/run", storage_options=options, config=config))
+
+    config = CheckpointConfig()
+    assert "log in" in doubt("browser")
+    assert doubt("anon") is None
 
 
 def test_threads_go_on_where_it_is_denied_but_an_outage_is_not_waited_out_twice(
