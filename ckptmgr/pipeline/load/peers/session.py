@@ -195,7 +195,9 @@ class Session:
                 fetch(request)
 
         jobs = [partial(self._move, piece, sink, fetch_in_turn, keep) for piece in read.shared]
-        self._resources.run(jobs, self._window)
+        # A large checksum block exceeds a small `piece_size`, and no piece may wait for a buffer.
+        largest = capacity_for(max(piece.stop - piece.key[2] for piece in read.shared))
+        self._resources.run(jobs, max(min(self._window, self._outgoing.total // largest), 1))
         self._outgoing.trim(0)  # The rest of the read may use the whole budget.
         return self._reads.pop(0).alone
 
