@@ -1,11 +1,11 @@
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
-import paramiko
 import pytest
 
 from ckptmgr._compat.paramiko import fsync
 
+paramiko = pytest.importorskip("paramiko")
 FILE = SimpleNamespace(handle=b"1")
 
 

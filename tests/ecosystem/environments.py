@@ -35,7 +35,7 @@ def lowest(requirements):
     return tuple(requirement.replace(">=", "==") for requirement in requirements)
 
 
-REQUIREMENTS = declared("dependencies") + declared("all")
+REQUIREMENTS = declared("dependencies") + declared("all") + declared("zstd")
 # torch comes from conda-forge, whose CPU build is a tenth the size of the CUDA build on PyPI.
 (TORCH,) = (requirement for requirement in REQUIREMENTS if re.match(r"torch\b", requirement))
 OTHERS = tuple(requirement for requirement in REQUIREMENTS if requirement != TORCH)
