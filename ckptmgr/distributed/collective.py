@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 from xxhash import xxh3_128_digest
 
 from ckptmgr import errors
 from ckptmgr.distributed.kv_store import KVStore
+from ckptmgr.distributed.polling import polling, watch_seconds
 from ckptmgr.distributed.rendezvous import RANKS_PER_KEY, Rendezvous, answer_key, name_ranks
 from ckptmgr.distributed.world import World
 from ckptmgr.storage.io.progress import Progress
@@ -114,6 +115,19 @@ class Collective:
         """Raise if another rank has failed."""
         if self._rendezvous is not None:
             self._rendezvous.check()
+
+    def fail(self, error: errors.CoordinationError) -> NoReturn:
+        """Tell the others of `error` now, and raise the failure that was told first.
+
+        For an error that may only follow from another rank's, as a connection that it has closed.
+        """
+        if self._rendezvous is not None:
+            self._rendezvous.abort(error)
+            for waited in polling():
+                self.check()
+                if waited > 5 * watch_seconds(self.size):
+                    break
+        raise error
 
     def follow(self, progress: Progress) -> None:
         """From now on, this rank counts as stuck while `progress` does not move."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import cast
 
 from ckptmgr.distributed.collective import Collective
+from ckptmgr.distributed.link import PeerError
 from ckptmgr.distributed.peers import Peers
 from ckptmgr.errors import StorageError
 from ckptmgr.format.checkpoint import Checkpoint
@@ -147,7 +148,10 @@ class PartCommitter(Committer):
             with noting_full(commit):
                 for rank in senders:
                     store, discard = partial(self._store, commit), partial(self._discard, commit)
-                    peer_copies.receive(peers, rank, store, discard)
+                    try:
+                        peer_copies.receive(peers, rank, store, discard)
+                    except PeerError as error:
+                        collective.fail(error)
                 if commit.claim is not None:
                     self._add_index_and_marker(commit, index)
             mine = commit.sizes, str(commit.full or "")
