@@ -1,11 +1,9 @@
 """The record of one file of a checkpoint: its name, its size and the checksums of its blocks."""
 
-import sys
 from collections.abc import Iterator
-from time import perf_counter
 
 import msgspec
-from xxhash import xxh3_128, xxh3_128_digest
+from xxhash import xxh3_128_digest
 
 from ckptmgr.errors import CorruptCheckpointError
 from ckptmgr.format.frames import Frames, frames_problem
@@ -15,8 +13,6 @@ Buffer = bytes | bytearray | memoryview
 # Small enough that a resharding rank reads little beyond its own part. It is also the largest
 # input that xxhash digests without giving up the GIL, which a busy training loop is slow to return.
 BLOCK = 1 << 16
-# For files of large tensors. It is hashed without the GIL, and three of it cover any 1 MB.
-LARGE_BLOCK = 1 << 19
 MAX_BLOCK = 1 << 23
 DIGEST_SIZE = 16
 MAX_NAME = 1024
@@ -47,31 +43,9 @@ class FileRecord(msgspec.Struct, frozen=True, gc=False):
 
 
 def block_sums(data: Buffer, block: int = BLOCK) -> bytes:
-    """The joined digests of `data`, which starts at a block boundary of its file.
-
-    Large blocks are hashed without the GIL, until another thread is slow to give it back. So
-    beside a loop of pure Python a call waits for the GIL once, and not once for each block.
-    """
+    """The joined digests of `data`, which starts at a block boundary of its file."""
     view = memoryview(data)
-    starts = range(0, len(view), block)
-    if block <= BLOCK:
-        return b"".join([xxh3_128_digest(view[at : at + block]) for at in starts])
-    sums, is_contended = [], False
-    for at in starts:
-        if is_contended:
-            sums.append(_digest_with_the_gil(view[at : at + block]))
-        else:
-            began = perf_counter()
-            sums.append(xxh3_128_digest(view[at : at + block]))
-            is_contended = perf_counter() - began >= sys.getswitchinterval()
-    return b"".join(sums)
-
-
-def _digest_with_the_gil(view: memoryview) -> bytes:
-    state = xxh3_128()
-    for at in range(0, len(view), BLOCK):
-        state.update(view[at : at + BLOCK])
-    return state.digest()
+    return b"".join([xxh3_128_digest(view[at : at + block]) for at in range(0, len(view), block)])
 
 
 def describe(name: str, data: Buffer) -> FileRecord:

@@ -50,11 +50,11 @@ def write_branches():
 
 
 def write_large():
-    """The layout of a state of gigabytes: large blocks, and checksums in the ranks' sections."""
-    with (
-        mock.patch("ckptmgr.pipeline.save.packing._BLOCKS_TO_A_TENSOR", 0),
-        mock.patch("ckptmgr.pipeline.save.plan.MAX_INDEXED", 0),
-    ):
+    """The layout of a state of gigabytes: checksums in the ranks' sections.
+
+    The stored sample also has blocks of 512 KiB, which the format allows and no save chooses.
+    """
+    with mock.patch("ckptmgr.pipeline.save.plan.MAX_INDEXED", 0):
         run_threads(2, lambda rank: CheckpointManager(FOLDER / "large").save({"long": LONG}))
 
 

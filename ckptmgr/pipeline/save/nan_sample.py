@@ -91,7 +91,7 @@ class _Watched:
     memory: memoryview | None = None
 
     def __init__(self, source: Source, sample: NanSample) -> None:
-        self.name, self.size, self.block = source.name, source.size, source.block
+        self.name, self.size = source.name, source.size
         self._source, self._sample = source, sample
 
     def fill(self, view: memoryview, offset: int) -> None:

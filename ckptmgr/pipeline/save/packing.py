@@ -10,15 +10,11 @@ import msgspec
 
 from ckptmgr.format.boxes import Box, Shape, cut_box
 from ckptmgr.format.dtypes import ITEMSIZE
-from ckptmgr.format.files import BLOCK, LARGE_BLOCK
 from ckptmgr.format.frames import widths_for
 from ckptmgr.format.shard import encode_header, piece_label, shard_name
 
 # Keeps a header far below the size that safetensors readers accept.
 MAX_PIECES = 16384
-# A rank reads about one block too many for each range that it needs. With this many large blocks to
-# a tensor, that is an eighth of its need when the tensor is cut 16 ways.
-_BLOCKS_TO_A_TENSOR = 128
 
 
 class Scope(IntEnum):
@@ -50,8 +46,7 @@ The last two keep what seldom changes apart from the rest, so that its shards ca
 class Shard:
     """One file: its header, then each item's bytes, from `bounds[i]` to `bounds[i + 1]`.
 
-    `block` is the bytes that each of its checksums covers. If it is to be compressed, `widths` has
-    the element size for each of its frames.
+    If it is to be compressed, `widths` has the element size for each of its frames.
     """
 
     name: str
@@ -59,7 +54,6 @@ class Shard:
     header: bytes
     items: Sequence[WriteItem]
     bounds: Sequence[int]
-    block: int
     widths: bytes = b""
 
     @property
@@ -77,7 +71,7 @@ def pack(
     """Shards with at most `shard_size` bytes of data each. `numbers` counts each owner's shards."""
     shards = []
     for (owner, scope, _, _), items in kinds.items():
-        for batch, tensors in _batches(items, shard_size):
+        for batch in _batches(items, shard_size):
             # Wide elements first: then each is aligned, with no gap, which the format forbids.
             batch.sort(key=lambda item: -ITEMSIZE[item.dtype])
             header, bounds = encode_header(
@@ -85,23 +79,9 @@ def pack(
             )
             name = shard_name(owner, rank, numbers[owner], compress)
             numbers[owner] += 1
-            block = _block(batch, tensors, bounds[-1])
             widths = widths_for([item.dtype for item in batch], bounds) if compress else b""
-            shards.append(Shard(name, scope, header, batch, bounds, block, widths))
+            shards.append(Shard(name, scope, header, batch, bounds, widths))
     return shards
-
-
-def _block(batch: Sequence[WriteItem], tensors: float, size: int) -> int:
-    """Large if that adds little to what a rank reads when it reshards by rows or by columns."""
-    enough = _BLOCKS_TO_A_TENSOR * LARGE_BLOCK
-    if size < tensors * enough:
-        return BLOCK
-    for item in batch:
-        shape, itemsize = item.box[1], ITEMSIZE[item.dtype]
-        # Rows of one small block or less are read whole anyway.
-        if any(BLOCK < prod(shape[d:]) * itemsize < enough for d in range(1, len(shape))):
-            return BLOCK
-    return LARGE_BLOCK
 
 
 def _label(item: WriteItem, owner: str) -> str:
@@ -109,23 +89,19 @@ def _label(item: WriteItem, owner: str) -> str:
     return key if item.box[1] == item.shape else piece_label(key, *item.box)
 
 
-def _batches(
-    items: Iterable[WriteItem], shard_size: int
-) -> Iterator[tuple[list[WriteItem], float]]:
-    """The items of each shard, and how many tensors those are. A part of one counts in part."""
+def _batches(items: Iterable[WriteItem], shard_size: int) -> Iterator[list[WriteItem]]:
     batch: list[WriteItem] = []
-    room, tensors = shard_size, 0.0
+    room = shard_size
     for item in items:
         nbytes = prod(item.box[1]) * ITEMSIZE[item.dtype]
         for part, size in [(item, nbytes)] if nbytes <= shard_size else _cut(item, shard_size):
             if batch and (size > room or len(batch) == MAX_PIECES):
-                yield batch, tensors
-                batch, room, tensors = [], shard_size, 0.0
+                yield batch
+                batch, room = [], shard_size
             batch.append(part)
             room -= size
-            tensors += size / nbytes if nbytes else 1
     if batch:
-        yield batch, tensors
+        yield batch
 
 
 def _cut(item: WriteItem, shard_size: int) -> Iterator[tuple[WriteItem, int]]:

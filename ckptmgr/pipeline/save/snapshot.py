@@ -42,7 +42,7 @@ class Snapshot:
         *starts, total = staged_bounds(layout)
         memory = staging.reserve(total, next((d for d in self._devices if d.type == "cuda"), None))
         self.extents = [
-            Extent(shard.name, at, shard.size, shard.block, shard.widths)
+            Extent(shard.name, at, shard.size, shard.widths)
             for shard, at in zip(self._shards, starts, strict=True)
         ]
         self._memory = [memory[each.start : each.start + each.size] for each in self.extents]

@@ -19,7 +19,7 @@ class ShardSource:
     def __init__(
         self, shard: Shard, tensors: Sequence[torch.Tensor | None], copier: DeviceCopier
     ) -> None:
-        self.name, self.size, self.block = shard.name, shard.size, shard.block
+        self.name, self.size = shard.name, shard.size
         self._shard, self._tensors, self._copier = shard, tensors, copier
 
     def fill(self, view: memoryview, offset: int) -> None:

@@ -21,16 +21,15 @@ _MOVED_AT_ONCE = 32 << 20
 
 
 class Extent(NamedTuple):
-    """One file within the staging buffer, with the `block` and the `widths` of its `Shard`."""
+    """One file within the staging buffer, with the `widths` of its `Shard`."""
 
     name: str
     start: int
     size: int
-    block: int
     widths: bytes
 
     def source(self, memory: memoryview) -> MemorySource:
-        return MemorySource(self.name, memory[self.start : self.start + self.size], self.block)
+        return MemorySource(self.name, memory[self.start : self.start + self.size])
 
 
 class StagingBuffer:

@@ -7,7 +7,6 @@ From there on they are a file like any other.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ckptmgr.format.files import LARGE_BLOCK
 from ckptmgr.format.frames import FRAME, Frames, pack_lengths
 from ckptmgr.storage.io.resources import IOResources
 from ckptmgr.storage.io.sources import Digests, MemorySource, Source, bytes_of, steps
@@ -22,9 +21,6 @@ class CompressedSource:
     `widths` has the element size for each frame, and `encode` is that of `pipeline.codec`.
     """
 
-    # No read goes by the checksums of the plain bytes. They only tell what is unchanged.
-    block = LARGE_BLOCK
-
     def __init__(self, plain: Source, widths: bytes, encode: Encode) -> None:
         self.name, self.size, self.memory = plain.name, plain.size, plain.memory
         self.plain, self.widths, self.encode = plain, widths, encode
@@ -36,7 +32,7 @@ class CompressedSource:
 @contextmanager
 def compressed(resources: IOResources, source: CompressedSource) -> Iterator[tuple[Source, Frames]]:
     """The file to store for `source`, valid within the block, and the table of its frames."""
-    digests = Digests(source, min(source.block, resources.largest_block))
+    digests = Digests(source)
     lengths: list[int] = []
     widths, end, step = bytearray(), 0, resources.coding_step
     with resources.compressed.take(source.size) as stored:
@@ -52,4 +48,4 @@ def compressed(resources: IOResources, source: CompressedSource) -> Iterator[tup
                 end += sum(new)
         plain = digests.record()
         frames = Frames(plain.size, plain.block, plain.sums, pack_lengths(lengths), bytes(widths))
-        yield MemorySource(source.name, stored[:end], source.plain.block), frames
+        yield MemorySource(source.name, stored[:end]), frames

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ckptmgr.config import MIB, CheckpointConfig
-from ckptmgr.format.files import BLOCK, LARGE_BLOCK
+from ckptmgr.format.files import BLOCK
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.io.budget import Budget, capacity_for
 from ckptmgr_aio import AioHandle
@@ -30,8 +30,8 @@ DRIVER_COPIES = 2
 
 
 def whole_blocks(nbytes: int) -> int:
-    """`nbytes` rounded down to whole blocks, large ones if it holds any, and one block at least."""
-    return max(nbytes - nbytes % (BLOCK if nbytes < LARGE_BLOCK else LARGE_BLOCK), BLOCK)
+    """`nbytes` rounded down to whole blocks, and one block at least."""
+    return max(nbytes - nbytes % BLOCK, BLOCK)
 
 
 class IOResources(ForkSafe):
@@ -57,12 +57,6 @@ class IOResources(ForkSafe):
         self.pool = Pool(4 * most, "ckptmgr-transfer")
         self.cache_writers = Pool(config.max_requests, "ckptmgr-cache")
         self._block_io: BlockIO | None = None
-        self._io_buffer = min(config.writer.io_buffer_size, whole_blocks(config.memory_budget // 2))
-        #: The largest checksum block that no step of a write would cut.
-        self.largest_block = BLOCK
-        steps = config.aio.block_size, self._io_buffer // 2
-        if config.memory_budget >= 16 * LARGE_BLOCK and not any(n % LARGE_BLOCK for n in steps):
-            self.largest_block = LARGE_BLOCK
         super().__init__()
 
     def _reset(self) -> None:
@@ -86,10 +80,11 @@ class IOResources(ForkSafe):
         with ReleaseOnError(self._lock), self._lock:
             if self._block_io is None:
                 writer = self.config.writer
+                size = min(writer.io_buffer_size, whole_blocks(self.config.memory_budget // 2))
                 with as_storage_error("set up", "direct I/O"):
                     handle = AioHandle(**asdict(self.config.aio))
                 self._block_io = BlockIO(
-                    handle, buffer_size=self._io_buffer, double_buffer=writer.io_buffer_double
+                    handle, buffer_size=size, double_buffer=writer.io_buffer_double
                 )
             return self._block_io
 

@@ -7,7 +7,7 @@ from functools import partial
 import msgspec
 
 from ckptmgr.config import MIB, CheckpointConfig
-from ckptmgr.format.files import DIGEST_SIZE, FileRecord, block_sums
+from ckptmgr.format.files import BLOCK, DIGEST_SIZE, FileRecord, block_sums
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.io.compressing import CompressedSource
 from ckptmgr.storage.io.resources import IOResources, whole_blocks
@@ -105,17 +105,16 @@ def _equal(
     resources: IOResources, sources: Sequence[Source], candidates: Iterable[FileRecord]
 ) -> dict[str, FileRecord]:
     """Two sample blocks are compared first, so a source that changed throughout costs little."""
-    by_sample: dict[tuple[int, int, bytes], list[FileRecord]] = {}
+    by_sample: dict[tuple[int, bytes], list[FileRecord]] = {}
     for record in candidates:
-        if record.size:
-            starts = _samples(record.size, record.block)
-            sample = b"".join(_sums(record, at, at + 1) for at in starts)
-            by_sample.setdefault((record.size, record.block, sample), []).append(record)
-    kinds = {(size, block) for size, block, _ in by_sample}
-    sources = [s for s in sources if (s.size, _block_of(resources, s)) in kinds]
+        if record.size and record.block == BLOCK:
+            sample = b"".join(_sums(record, at, at + 1) for at in _samples(record.size))
+            by_sample.setdefault((record.size, sample), []).append(record)
+    sizes = {size for size, _ in by_sample}
+    sources = [source for source in sources if source.size in sizes]
     samples = resources.run([partial(_sample, resources, s) for s in sources], resources.cores)
     reusable = {
-        source.name: set(by_sample.get((source.size, _block_of(resources, source), sample), ()))
+        source.name: set(by_sample.get((source.size, sample), ()))
         for source, sample in zip(sources, samples, strict=True)
     }
     jobs = [
@@ -132,38 +131,29 @@ def _equal(
     }
 
 
-def _block_of(resources: IOResources, source: Source) -> int:
-    """The block of the checksums that a source has, or would get."""
-    if isinstance(source, StoredSource):
-        return source.record.block
-    return min(source.block, resources.largest_block)
-
-
-def _samples(size: int, block: int) -> list[int]:
+def _samples(size: int) -> list[int]:
     """The middle block and the last. The first is a header, which stays when data changes."""
-    last = (size - 1) // block
-    return sorted({last // 2 * block, last * block})
+    last = (size - 1) // BLOCK
+    return sorted({last // 2 * BLOCK, last * BLOCK})
 
 
 def _sample(resources: IOResources, source: Source) -> bytes:
-    block = _block_of(resources, source)
-    with resources.uploads.take(min(block, resources.largest_block)) as buffer:
+    with resources.uploads.take(BLOCK) as buffer:
         return b"".join(
-            _hash(source, at, min(at + block, source.size), buffer, block)
-            for at in _samples(source.size, block)
+            _hash(source, at, min(at + BLOCK, source.size), buffer) for at in _samples(source.size)
         )
 
 
-def _hash(source: Source, start: int, stop: int, buffer: memoryview, block: int) -> bytes:
+def _hash(source: Source, start: int, stop: int, buffer: memoryview) -> bytes:
     # A stored file's record has its checksums, so it need not be downloaded to compare it.
-    if isinstance(source, StoredSource):
+    if isinstance(source, StoredSource) and source.record.block == BLOCK:
         return _sums(source.record, start, stop)
-    return block_sums(bytes_of(source, start, stop, buffer), block)
+    return block_sums(bytes_of(source, start, stop, buffer))
 
 
 def _sums(record: FileRecord, start: int, stop: int) -> bytes:
     """The recorded checksums of the blocks that cover a range."""
-    return record.sums[start // record.block * DIGEST_SIZE : -(-stop // record.block) * DIGEST_SIZE]
+    return record.sums[start // BLOCK * DIGEST_SIZE : -(-stop // BLOCK) * DIGEST_SIZE]
 
 
 def _compare(
@@ -176,5 +166,5 @@ def _compare(
             if not reusable:
                 return
             check_cancelled()
-            found = _hash(source, at, end, buffer, _block_of(resources, source))
+            found = _hash(source, at, end, buffer)
             reusable -= {old for old in reusable.copy() if _sums(old, at, end) != found}

@@ -6,7 +6,7 @@ from mmap import PAGESIZE
 from typing import Protocol
 
 from ckptmgr.errors import StorageError
-from ckptmgr.format.files import BLOCK, DIGEST_SIZE, LARGE_BLOCK, Buffer, FileRecord, block_sums
+from ckptmgr.format.files import BLOCK, DIGEST_SIZE, Buffer, FileRecord, block_sums
 from ckptmgr.storage.backends.os_errors import as_storage_error
 from ckptmgr.storage.io.requests import ReadRequests, Sink
 from ckptmgr_aio.buffers import address_of, copy_bytes
@@ -22,10 +22,6 @@ class Source(Protocol):
     def size(self) -> int: ...
 
     @property
-    def block(self) -> int:
-        """The bytes that one checksum should cover: `BLOCK` or `LARGE_BLOCK`."""
-
-    @property
     def memory(self) -> memoryview | None:
         """The whole file, if it lies in page-aligned memory. It is then stored with no copy."""
 
@@ -39,11 +35,10 @@ class Source(Protocol):
 class MemorySource:
     """A file that is whole in memory."""
 
-    def __init__(self, name: str, data: Buffer, block: int = BLOCK) -> None:
+    def __init__(self, name: str, data: Buffer) -> None:
         self._data = memoryview(data).cast("B")
         self.name = name
         self.size = len(self._data)
-        self.block = block
         aligned = self.size > 0 and address_of(self._data) % PAGESIZE == 0
         self.memory = self._data if aligned else None
 
@@ -55,7 +50,6 @@ class FileSource:
     """A local file, which must keep its size until it is stored."""
 
     memory: memoryview | None = None
-    block = BLOCK
 
     def __init__(self, name: str, path: str | os.PathLike[str]) -> None:
         self.name = name
@@ -86,7 +80,6 @@ class StoredSource:
     ) -> None:
         self.name = record.name
         self.size = record.size
-        self.block = LARGE_BLOCK if record.block == LARGE_BLOCK else BLOCK
         self.record = record
         self.is_remote = is_remote
         self._read = read
@@ -102,19 +95,19 @@ class StoredSource:
 class Digests:
     """Collects the checksums of one file, from several threads and in any order."""
 
-    def __init__(self, source: Source, block: int) -> None:
-        self._source, self._block = source, block
-        self._sums = bytearray(-(-source.size // block) * DIGEST_SIZE)
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._sums = bytearray(-(-source.size // BLOCK) * DIGEST_SIZE)
 
     def add(self, view: memoryview, offset: int) -> None:
         """Hash the file's bytes from `offset`, a block boundary."""
-        sums = block_sums(view, self._block)
-        first = offset // self._block * DIGEST_SIZE
+        sums = block_sums(view)
+        first = offset // BLOCK * DIGEST_SIZE
         self._sums[first : first + len(sums)] = sums
 
     def record(self) -> FileRecord:
         """The file's record, once every byte was added."""
-        return FileRecord(self._source.name, self._source.size, bytes(self._sums), self._block)
+        return FileRecord(self._source.name, self._source.size, bytes(self._sums))
 
 
 def bytes_of(source: Source, start: int, stop: int, buffer: memoryview) -> memoryview:

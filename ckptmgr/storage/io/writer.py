@@ -152,7 +152,7 @@ class FileWriter:
         if not source.size:
             # No step reads an empty file, so let its source check that it is still empty.
             source.fill(memoryview(bytearray()), 0)
-        digests = Digests(source, min(source.block, self.resources.largest_block))
+        digests = Digests(source)
         self.store(source, digests)
         reuse.checks[source.name] = Check(reuse.save, self.stamp(self.path(source.name)))
         return digests.record()
