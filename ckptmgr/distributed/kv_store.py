@@ -192,7 +192,7 @@ def _messages(log: bytes) -> list[tuple[int, bytes]]:
 def _reachable() -> Iterator[None]:
     try:
         yield
-    except RuntimeError as error:
+    except (RuntimeError, ReferenceError) as error:
         cause = str(error).partition("\n")[0]
         raise CoordinationError(
             "The store of torch.distributed no longer answers, so the process that hosts it has "

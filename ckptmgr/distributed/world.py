@@ -73,7 +73,7 @@ def _connect(dist: Any, store: Any, prefix: str) -> KVStore:
     Ranks poll a store that cannot be cloned, and any but a TCPStore, which would itself poll.
     """
     if not hasattr(store, "clone"):
-        return KVStore(store, prefix)
+        return KVStore(weakref.proxy(store), prefix)  # Or its World would keep it forever.
     inner = store
     while isinstance(inner, dist.PrefixStore):
         inner = inner.underlying_store
