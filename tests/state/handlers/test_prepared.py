@@ -1,6 +1,7 @@
 """What Accelerate prepares and what Fabric sets up, against an unbroken run."""
 
 import random
+from importlib.util import find_spec
 from itertools import product
 
 import pytest
@@ -10,6 +11,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from ckptmgr import CheckpointManager, RNGState, StateMismatchError, UnsupportedTypeError
 from tests.support.training import assert_same
+
+if not all(map(find_spec, ("accelerate", "lightning"))):
+    pytest.skip("needs Accelerate and Lightning", allow_module_level=True)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes|use of fork)")
 
