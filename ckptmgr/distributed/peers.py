@@ -150,6 +150,10 @@ class Peers:
         """Whether the link to `rank` has broken."""
         return (known := self._outgoing.get(rank)) is not None and known.link.closed
 
+    def dial(self, rank: int) -> None:
+        """Start to connect to `rank`, so that a later `open` need not wait for that."""
+        self._link_to(rank, redial=False)
+
     @contextmanager
     def open(self, rank: int, service: str, *, redial: bool = False) -> Iterator[Channel]:
         """A channel to the handler of `service` on `rank`.

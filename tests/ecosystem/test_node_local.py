@@ -8,14 +8,18 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
 
+from ckptmgr import CheckpointManager
+from ckptmgr.errors import StorageError
+from ckptmgr.storage.io.writer import DiskWriter
 from tests.soak.nodes import crash_at_steps
 from tests.support.nodes import open_run, resumed, save_steps
-from tests.support.processes import run_process
+from tests.support.processes import run_process, run_ranks
 from tests.support.training import ROOT
 
 
@@ -23,6 +27,44 @@ from tests.support.training import ROOT
 @pytest.mark.parametrize("victim", range(3))
 def test_a_crash_of_each_node_at_each_step_loses_no_acknowledged_save(tmp_path, victim):
     assert crash_at_steps(tmp_path, victim, itertools.count()) > 30
+
+
+def a_stuck_upload(rank, root):
+    def stick(writer, source, digests):
+        if writer.backend.url.endswith("mirror"):
+            mended.wait(60)
+        store(writer, source, digests)
+
+    store, mended = DiskWriter.store, threading.Event()
+    save_steps(open_run(root / "abc"[rank]), [0])
+    manager = open_run(root / "abc"[rank], {"stall_timeout": 3}, mirrors=[root / "mirror"])
+    with pytest.MonkeyPatch.context() as patch, manager:
+        if rank == 1:
+            patch.setattr(DiskWriter, "store", stick)
+        resumed(manager)
+        if rank == 0:
+            with pytest.raises(StorageError, match="no progress"):
+                manager.wait()
+        dist.barrier()
+        mended.set()
+    assert CheckpointManager(root / "mirror").verify().step == 0
+
+
+def a_node_without_the_mirror(rank, root):
+    mirrors = [] if rank == 1 else [root / "mirror"]
+    manager = open_run(root / "abc"[rank], {"coordination_timeout": 5}, mirrors=mirrors)
+    dist.barrier()
+    save_steps(manager, [0])
+    if rank == 0:
+        with pytest.raises(StorageError, match=r"other mirrors.*rank 1") as caught:
+            manager.wait()
+        assert "process_group" not in str(caught.value)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("scenario", [a_stuck_upload, a_node_without_the_mirror])
+def test_a_node_that_does_not_upload_hangs_no_wait(tmp_path, scenario):
+    assert run_ranks(3, scenario, tmp_path) == [None] * 3
 
 
 def ip(*words):

@@ -20,7 +20,9 @@ _context.set_forkserver_preload(
         "torch.distributed.tensor.parallel",
         "ckptmgr.manager",
         "ckptmgr.pipeline.load.resume",
+        "ckptmgr.pipeline.nodes.rollback",
         "ckptmgr.pipeline.save.saver",
+        "platformdirs",
         "pytest",
         "s3fs",
     ]

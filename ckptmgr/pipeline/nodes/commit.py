@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
+from msgspec import Struct, structs
+
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.link import PeerError
 from ckptmgr.distributed.peers import Peers
@@ -27,8 +29,18 @@ from ckptmgr.storage.catalog.replica import Replica
 from ckptmgr.storage.commit.claim import Claim
 from ckptmgr.storage.io.progress import Progress
 from ckptmgr.storage.io.reuse import Previous, Reuse
-from ckptmgr.storage.io.sources import FileSource, MemorySource, Source, StoredSource
+from ckptmgr.storage.io.sources import MemorySource, Source
 from ckptmgr.storage.run.space import dead_saves, make_room, with_room
+
+
+class _Next(Struct):
+    """Rank 0's plan for a commit. Its config counts, so that all nodes copy alike."""
+
+    number: int
+    id: str
+    is_first: bool
+    reuses: bool
+    peer_copies: int
 
 
 class PartCommitter(Committer):
@@ -44,12 +56,18 @@ class PartCommitter(Committer):
         super().__init__(context, run, prunes=prunes)
         self._job, self._own = run.primary, run.primary.own
         self._root = cast(Path, self._backend.local_path)
-        #: The sources of the commit under way that are in memory, for the peer copies.
-        self._sources: dict[str, Source] = {}
         #: The claims that this rank gave up while others might still write. None before any save.
         self._left: set[int] | None = None
         self._is_first = False
         self._confirmed = -1
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._sender = peer_copies.Sender()
+        #: The ranks whose files this one copies, and its links until the copies are done.
+        self._senders: list[int] = []
+        self._peers: Peers | None = None
+        self._linked = ExitStack()
 
     def begin(self, collective: Collective, progress: Progress, cleanup: ExitStack) -> Commit:
         commit = Commit(collective, progress)
@@ -57,30 +75,47 @@ class PartCommitter(Committer):
         cleanup.callback(self._clean_up, commit)
         with progress.phase("claim"):
             self._replicated.meet(collective, thorough=False)
-            commit.number, commit.checkpoint_id, self._is_first, reuses = collective.decide(
-                self._next, tuple[int, str, bool, bool]
-            )
-            leaders = self._job.leaders
-            if collective.rank in leaders:
+            plan, nodes = collective.decide(self._next, _Next), self._job.nodes
+            commit.number, commit.checkpoint_id = plan.number, plan.id
+            self._is_first = plan.is_first
+            self._link(commit, plan.peer_copies)
+            if collective.rank in self._job.leaders:
                 self._claim_here(commit)
-            folders = self._job.gather(collective, commit.folder, str)
-            node = self._job.nodes.of_rank[collective.rank]
-            commit.folder = collective.decide(lambda: folders, list[str])[node]
-            commit.reuse = Reuse(self._previous_here(progress) if reuses else None)
+            if len(nodes) < collective.size:
+                # The other ranks of a node wait for its claim.
+                folders = self._job.gather(collective, commit.folder, str)
+                node = nodes.of_rank[collective.rank]
+                commit.folder = collective.decide(lambda: folders, list[str])[node]
+            commit.reuse = Reuse(self._previous_here(progress) if plan.reuses else None)
         commit.begun = time.monotonic()
         return commit
 
     def write(self, commit: Commit, sources: Sequence[Source], *, reuse: bool = True) -> None:
-        self._sources |= {
-            s.name: s for s in sources if not isinstance(s, FileSource | StoredSource)
-        }
+        self._sender.remember(sources)
         super().write(commit, sources, reuse=reuse)
 
-    def _next(self) -> tuple[int, str, bool, bool]:
-        shown = self._job.catalog.shown
+    def _next(self) -> _Next:
+        shown, config = self._job.catalog.shown, self._context.config
         number = max(shown.top + 1, self._replicated.above_mirrors())
-        reuses = self._context.config.incremental and not self._damage.forbids_reuse
-        return number, uuid.uuid4().hex, not shown.listed, reuses
+        reuses = config.incremental and not self._damage.forbids_reuse
+        return _Next(number, uuid.uuid4().hex, not shown.listed, reuses, config.peer_copies)
+
+    def _link(self, commit: Commit, copies: int) -> None:
+        """Start to connect, which goes on while this rank writes its own files."""
+        self._unlink()
+        collective, nodes = commit.collective, self._job.nodes
+        self._senders = peer_copies.senders_to(collective.rank, nodes, copies)
+        if copies and len(nodes) > 1:
+            timeout, name = self._context.config.request_timeout, f"copies.{commit.checkpoint_id}"
+            self._peers = Peers(collective, self._sender.services, timeout, name)
+            self._linked.enter_context(self._peers)
+            for rank in self._senders:
+                self._peers.dial(rank)
+
+    def _unlink(self) -> None:
+        """Close the links, and let go of the sources."""
+        self._linked.close()
+        self._peers, self._sender = None, peer_copies.Sender()
 
     def _claim_here(self, commit: Commit) -> None:
         own = self._own
@@ -98,8 +133,10 @@ class PartCommitter(Committer):
             )
 
     def _previous_here(self, progress: Progress) -> Previous | None:
-        if self._last is not None:
-            return self._last
+        if (last := self._last) is not None:
+            # A resume records damage for the job; `verify`, `load` and an upload, for this node.
+            files = self._own.catalog.damage.intact(last.folder, last.files)
+            return structs.replace(last, files=self._damage.intact(last.folder, files))
         replica: Replica | None = self._own.previous()
         if replica is None:
             return None
@@ -115,7 +152,7 @@ class PartCommitter(Committer):
 
     def _complete(self, commit: Commit, answer: Published | Full) -> Published | Full:
         if not isinstance(answer, Full):
-            with commit.progress.phase("peer_copies"):
+            with commit.progress.phase("peer_copies"), self._linked:
                 sizes = self._copy_to_peers(commit, answer[0])
             if not isinstance(sizes, Full):
                 with commit.progress.phase("commit"):
@@ -135,40 +172,33 @@ class PartCommitter(Committer):
 
     def _copy_to_peers(self, commit: Commit, data: bytes) -> dict[str, int] | Full:
         """Collective. Gives a node's first rank the sizes of all files that its part must have."""
-        collective, nodes, config = commit.collective, self._job.nodes, self._context.config
+        collective, nodes = commit.collective, self._job.nodes
         index = decode_manifest(data, self._backend.url).index
-        with ExitStack() as stack:
-            senders = peer_copies.senders_to(collective.rank, nodes, config.peer_copies)
-            if config.peer_copies and len(nodes) > 1:
-                own = [record for record in commit.files if record.name != INDEX]
-                sender = peer_copies.Sender(own, self._sources, self._root / commit.folder)
-                name = f"copies.{commit.checkpoint_id}"
-                peers = Peers(collective, sender.services, config.request_timeout, name)
-                stack.enter_context(peers)
-            with noting_full(commit):
-                for rank in senders:
-                    store, discard = partial(self._store, commit), partial(self._discard, commit)
-                    try:
-                        peer_copies.receive(peers, rank, store, discard)
-                    except PeerError as error:
-                        collective.fail(error)
-                if commit.claim is not None:
-                    self._add_index_and_marker(commit, index)
-            mine = commit.sizes, str(commit.full or "")
-            reports = collective.gather(mine, tuple[dict[str, int], str])
-            full = next(((rank, why) for rank, (_, why) in enumerate(reports) if why), None)
-            answer = collective.decide(lambda: full and self._make_room(commit, *full), Full | None)
+        own = [record for record in commit.files if record.name != INDEX]
+        self._sender.offer(own, self._root / commit.folder)
+        with noting_full(commit):
+            store, discard = partial(self._store, commit), partial(self._discard, commit)
+            for rank in self._senders:
+                try:
+                    peer_copies.receive(cast(Peers, self._peers), rank, store, discard)
+                except PeerError as error:
+                    collective.fail(error)
+            if commit.claim is not None:
+                self._add_index_and_marker(commit, index)
+        mine = commit.sizes, str(commit.full or "")
+        reports = collective.gather(mine, tuple[dict[str, int], str])
+
+        def judge() -> Full | None:
+            if full := next(((rank, why) for rank, (_, why) in enumerate(reports) if why), None):
+                return self._make_room(commit, *full)
+            parts = {ranks[0]: union(reports[rank][0] for rank in ranks) for ranks in nodes.ranks}
+            collective.share_out([parts.get(rank, {}) for rank in range(collective.size)])
+            return None
+
+        answer: Full | None = collective.decide(judge, Full | None)
         if collective.rank == 0 and len(nodes) > 1:
             collective.kv_store.delete(INDEX, index.size)
-        if answer is not None:
-            return answer
-        parts = [union(reports[rank][0] for rank in ranks) for ranks in nodes.ranks if reports]
-        shares = [
-            parts[node] if nodes.ranks[node][0] == rank else {}
-            for rank, node in enumerate(nodes.of_rank)
-            if parts
-        ]
-        return collective.scatter(shares, dict[str, int])
+        return answer or cast(dict[str, int], collective.own_share(dict[str, int]))
 
     def _store(self, commit: Commit, sources: Sequence[Source]) -> Sequence[FileRecord]:
         before = len(commit.files)
@@ -210,7 +240,7 @@ class PartCommitter(Committer):
             self._job.lead(commit.collective, tidy)
 
     def _clean_up(self, commit: Commit) -> None:
-        self._sources = {}
+        self._unlink()
         if commit.is_published or commit.claim is None:
             return
         if len(self._job.nodes.ranks[self._job.nodes.of_rank[commit.collective.rank]]) == 1:

@@ -1,8 +1,10 @@
 """Copies each rank's files of a save to the next nodes, before any node publishes."""
 
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
+from queue import Empty, SimpleQueue
 
 from ckptmgr.config import MIB
 from ckptmgr.distributed.nodes import Nodes
@@ -10,7 +12,7 @@ from ckptmgr.distributed.peers import Channel, Handler, Peers
 from ckptmgr.errors import StorageError
 from ckptmgr.format.files import FileRecord
 from ckptmgr.storage.io.sources import FileSource, Source, StoredSource, bytes_of, steps
-from ckptmgr_aio.cancel import check_cancelled
+from ckptmgr_aio.cancel import POLL_SECONDS, check_cancelled
 
 # One piece is on its way while the sender fills the next.
 _PIECE = 4 * MIB
@@ -25,27 +27,47 @@ def senders_to(rank: int, nodes: Nodes, copies: int) -> list[int]:
 
 
 class Sender:
-    """Serves a rank's files: from `sources` in memory where it can, or else from `folder`."""
+    """Serves a rank's files of one commit: from memory where it can, or else from its disk."""
 
-    def __init__(
-        self, records: Sequence[FileRecord], sources: Mapping[str, Source], folder: Path
-    ) -> None:
-        self._records = {record.name: record for record in records}
-        self._sources, self._folder = sources, folder
+    def __init__(self) -> None:
+        self._sources: dict[str, Source] = {}
+        self._offered: Future[tuple[dict[str, FileRecord], Path]] = Future()
+        # New memory for each request would cost a page fault for each page.
+        self._buffers: SimpleQueue[memoryview] = SimpleQueue()
 
     @property
     def services(self) -> dict[str, Handler]:
-        return {"list": lambda channel: channel.send([*self._records.values()]), "read": self._read}
+        return {"list": self._list, "read": self._read}
+
+    def remember(self, sources: Sequence[Source]) -> None:
+        """Note those of the rank's `sources` that are in memory."""
+        self._sources |= {
+            s.name: s for s in sources if not isinstance(s, FileSource | StoredSource)
+        }
+
+    def offer(self, records: Sequence[FileRecord], folder: Path) -> None:
+        """The rank has written all its files."""
+        self._offered.set_result(({record.name: record for record in records}, folder))
+
+    def _list(self, channel: Channel) -> None:
+        # The other rank may have heard first that all have written.
+        while not wait([self._offered], POLL_SECONDS).done:
+            check_cancelled()
+        channel.send([*self._offered.result()[0].values()])
 
     def _read(self, channel: Channel) -> None:
         name, start, stop, from_disk = channel.receive(tuple[str, int, int, bool])
-        record, source = self._records[name], self._sources.get(name)
-        if from_disk or source is None or source.size != record.size:
-            source = FileSource(name, self._folder / name)
-        buffer = memoryview(mmap.mmap(-1, min(_PIECE, stop - start)))
+        (records, folder), source = self._offered.result(), self._sources.get(name)
+        if from_disk or source is None or source.size != records[name].size:
+            source = FileSource(name, folder / name)
+        try:
+            buffer = self._buffers.get_nowait()
+        except Empty:
+            buffer = memoryview(mmap.mmap(-1, _PIECE))
         for at, end in steps(start, stop, _PIECE):
             check_cancelled()
             channel.send_bytes(bytes_of(source, at, end, buffer))
+        self._buffers.put(buffer)
 
 
 class _PeerFile(StoredSource):

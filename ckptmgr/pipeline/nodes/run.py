@@ -145,10 +145,6 @@ class NodeLocalRun(ReplicatedRun):
             if self.primary.prune(self.rule, True, spare=spare, branches=branches):
                 self.primary.prune(self.rule, False, True, spare=spare, branches=branches)
 
-    def wait(self) -> None:
-        with self._uploads.waiting:
-            super().wait()
-
     def follow_wait(self) -> None:
         self._uploads.wait()
 

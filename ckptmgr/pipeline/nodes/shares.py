@@ -7,6 +7,7 @@ is a collective call among the nodes' first ranks.
 import logging
 from collections.abc import Callable, Sequence
 from concurrent import futures
+from contextlib import ExitStack
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from typing import cast
@@ -15,10 +16,7 @@ from msgspec import Struct
 
 from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.world import World
-from ckptmgr.errors import (
-    CheckpointNotFoundError,
-    CorruptCheckpointError,
-)
+from ckptmgr.errors import CheckpointNotFoundError, CoordinationError, CorruptCheckpointError
 from ckptmgr.format.checkpoint import Checkpoint
 from ckptmgr.format.late_metrics import MetricsRecord, with_records
 from ckptmgr.pipeline.nodes.parts import divide, held_files, own_part, union
@@ -68,6 +66,11 @@ class ShareCopier(Copier):
         self._own, self._call = own, call
         self._last: Previous | None = None
 
+    def collective(self, nodes: World) -> Collective:
+        """The call of one copy. Its ranks are the nodes."""
+        config = self.target.config
+        return Collective(nodes, "mirror", config.coordination_timeout, None, config.stall_timeout)
+
     def share(self, collective: Collective, attempt: _Attempt | None = None) -> None:
         """Collective among the nodes: offer what is here, and upload a share of it."""
         own = cast(_Attempt, attempt)  # Only rank 0 decides, and it has one.
@@ -87,7 +90,8 @@ class ShareCopier(Copier):
             reader = self._transfer.reader([part], progress)
             write = self.target.backend, folder, call.id, [reader.source(r) for r in records]
             try:
-                CancelScope(collective.check).run(self._transfer.write, *write, progress, reuse)
+                scope = CancelScope(collective.check)
+                scope.run(self._transfer.write, *write, progress, reuse, collective.size)
             except CorruptCheckpointError as error:
                 if len(part.damage.intact(part.folder, records)) == len(records):
                     raise
@@ -116,9 +120,9 @@ class ShareCopier(Copier):
 
     def _try(self, source: CatalogEntry) -> Checkpoint | None:
         attempt, replica = _Attempt(source), source.open()
-        collective = Collective(self._call(), "mirror", self.target.config.coordination_timeout)
+        collective = self.collective(self._call())
         try:
-            with collective:
+            with _joined(collective):
                 self.share(collective, attempt)
             claim = attempt.claim
             if claim is None or attempt.met_damage:
@@ -151,3 +155,16 @@ class ShareCopier(Copier):
         attempt.offers = offers
         attempt.claim = self.target.claim(manifest.id, number=source.number)
         return attempt.claim.folder, divide(sizes)
+
+
+def _joined(collective: Collective) -> ExitStack:
+    """The usual advice for a rank that does not call, to save alone, would be wrong for a copy."""
+    stack = ExitStack()
+    try:
+        stack.enter_context(collective)
+    except CoordinationError as error:
+        raise CoordinationError(
+            "A node is gone, still busy with an earlier copy, or was given other mirrors. "
+            f"Counting each node as one rank, {str(error).partition('. ')[0]}"
+        ) from error
+    return stack

@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import partial
 
 from ckptmgr.config import CheckpointConfig
-from ckptmgr.distributed.collective import Collective
 from ckptmgr.distributed.kv_store import KVStore
 from ckptmgr.distributed.polling import polling
 from ckptmgr.distributed.world import World
@@ -42,8 +41,6 @@ class Uploads(ForkSafe):
     def _reset(self) -> None:
         self._listener: _Listener | None = None
         self._is_alone = False
-        #: On rank 0, held by a `wait`: its own or another node's. A pass resets the last result.
-        self.waiting = threading.RLock()
 
     def copier(self, own: Run, target: Run, transfer: Transfer) -> ShareCopier:
         call = partial(self._call, len(self._copiers))
@@ -160,9 +157,8 @@ class _Listener:
 
     def _share(self, mirror: int) -> None:
         copier, key = self._copiers[mirror], f"calls/{mirror}"
-        timeout = copier.target.config.coordination_timeout
         try:
-            with Collective(self.worlds[mirror], "mirror", timeout) as collective:
+            with copier.collective(self.worlds[mirror]) as collective:
                 # Rank 0 may have given up on an earlier call. This one answers them all.
                 self._seen[key] = self.kv_store.add(key, 0)
                 CancelScope(self._ended.is_set).run(copier.share, collective)

@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from ckptmgr.errors import CheckpointNotFoundError
+from ckptmgr.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, PART, Manifest, decode_manifest
 from ckptmgr.storage.backends.base import Backend
 from ckptmgr.storage.catalog.damage import Damage
+
+
+class LonePartError(CorruptCheckpointError):
+    """A file is in another node's part. That is no damage, and no reason to take an older one."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from ckptmgr.storage.catalog.ranking import (
     mark_losing,
     rank,
 )
-from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.catalog.replica import LonePartError, Replica
 from ckptmgr.storage.catalog.search import explaining_steps
 
 logger = logging.getLogger(__name__)
@@ -169,6 +169,8 @@ class Selection:
 
     def reject(self, number: int, error: CheckpointError, *, record: bool = True) -> None:
         """A candidate is damaged or gone. Raises `error` unless the selection falls back."""
+        if isinstance(error, LonePartError):
+            raise error
         is_damage = isinstance(error, CorruptCheckpointError)
         if is_damage and record:
             catalogs = self._fan_out.catalogs

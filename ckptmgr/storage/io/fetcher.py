@@ -13,7 +13,8 @@ from ckptmgr.errors import (
 )
 from ckptmgr.format.manifest import MANIFEST, MAX_MANIFEST, PART, decode_manifest
 from ckptmgr.storage.backends.base import Backend
-from ckptmgr.storage.catalog.replica import Replica
+from ckptmgr.storage.catalog.names import UNCONFIRMED
+from ckptmgr.storage.catalog.replica import LonePartError, Replica
 from ckptmgr.storage.io.block_sources import BlockSource, Postponed, Unavailable, missing_file
 from ckptmgr.storage.io.requests import ReadRequest
 from ckptmgr_aio.cancel import is_cancelled
@@ -93,10 +94,17 @@ def verdict(problems: Sequence[tuple[Replica, CheckpointError]]) -> CheckpointEr
 def not_in_part(copy: Replica, name: str) -> CorruptCheckpointError:
     """The error for a file that a part does not hold, and that no other source gave."""
     if copy.spread is not None:
-        return CorruptCheckpointError(f"No node of this job has an intact {copy.url}/{name}")
-    return CorruptCheckpointError(
-        f"{copy.url} is a part of a node-local checkpoint, and lacks {name}. Resume with "
-        "node_local=True on the nodes that have the other parts, or copy all into one folder"
+        return CorruptCheckpointError(
+            f"No node of this job has an intact {copy.url}/{name}. If a node that saved it is "
+            "only away, restart with that one"
+        )
+    lack = f"{copy.url} is a part of a node-local checkpoint, and lacks {name}"
+    root = copy.backend.local_path
+    if root is not None and (root / copy.path(UNCONFIRMED)).exists():
+        return CorruptCheckpointError(f"{lack}. Its save did not finish")
+    return LonePartError(
+        f"{lack}. Resume with node_local=True on the nodes that have the other parts, copy all "
+        "parts into one folder, or read a mirror by its own path"
     )
 
 

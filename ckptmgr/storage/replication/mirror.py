@@ -68,6 +68,9 @@ class Mirror(ForkSafe):
         self._newest: int | None = None
         self._failure: Exception | None = None
         self._ahead: str | None = None
+        #: The tickets of the `wait` calls under way, and what the first pass after each found.
+        self._awaited: set[int] = set()
+        self._problems: dict[int, str | None] = {}
 
     def committed(self) -> None:
         self._behind += 1
@@ -84,12 +87,14 @@ class Mirror(ForkSafe):
         self._outdated.add(number)
 
     def wake(self, *, thorough: bool = False) -> int:
-        """Ask for a pass, and return its ticket."""
+        """Ask for a pass, and return its ticket. A `wait` follows one that is `thorough`."""
         with ReleaseOnError(self._changed), self._changed:
             self._asked += 1
             self._stopping = False
             self._thorough |= thorough
             self._owes_newest |= thorough
+            if thorough:
+                self._awaited.add(self._asked)
             self._changed.notify_all()
             if not self._running:
                 # Python 3.12 starts no thread at exit. Then `wait` makes the pass itself.
@@ -111,17 +116,14 @@ class Mirror(ForkSafe):
                 if left <= 0:
                     break
                 self._changed.wait(left)
-            if self._newest is not None and (self._newest < 0 or self._newest in self._copied):
-                return self._ahead
-            why = self._failure if self._done >= ticket else "it gives no answer"
-        what = "the newest checkpoint" if self._newest is None else f"checkpoint {self._newest}"
-        return f"The mirror {self.run.backend.url} lacks {what}: {why}"
+            self._awaited.discard(ticket)
+            return self._problems.pop(ticket, self._problem("it gives no answer"))
 
     def wait_until_idle(self) -> bool:
         """Wait for the passes that were asked for, and their retries. True if it has the newest."""
         with self._changed:
             self._changed.wait_for(lambda: not self._running)
-            return self._newest is not None and (self._newest < 0 or self._newest in self._copied)
+            return self._has_newest()
 
     def close(self, timeout: float) -> None:
         with ReleaseOnError(self._changed), self._changed:
@@ -145,6 +147,15 @@ class Mirror(ForkSafe):
                     self._changed.notify_all()
                     return
 
+    def _has_newest(self) -> bool:
+        return (newest := self._newest) is not None and (newest < 0 or newest in self._copied)
+
+    def _problem(self, why: object) -> str | None:
+        if self._has_newest():
+            return self._ahead
+        what = "the newest checkpoint" if self._newest is None else f"checkpoint {self._newest}"
+        return f"The mirror {self.run.backend.url} lacks {what}: {why}"
+
     def _has_news(self) -> bool:
         return self._done < self._asked
 
@@ -164,13 +175,17 @@ class Mirror(ForkSafe):
             self._report_failure(self._newest, error)
         with self._changed:
             self._done = ticket
+            # Now, since the next pass may begin before a `wait` has woken.
+            served = {each for each in self._awaited if each <= ticket}
+            self._problems |= dict.fromkeys(served, self._problem(self._failure))
+            self._awaited -= served
             self._changed.notify_all()
         return went_well
 
     def _pass(self, ticket: int, thorough: bool) -> bool:
         """False if it gave way to a later pass."""
         source, target = self._primary.run.catalog, self.run.catalog
-        if ticket > self._done:  # A retry must keep the result that a `wait` has yet to read.
+        if ticket > self._done:
             self._newest = self._ahead = None
         while self._outdated:
             self._copied.pop(number := self._outdated.pop(), None)
@@ -233,7 +248,7 @@ class Mirror(ForkSafe):
             entry = source.known.get(number) or source.look(number, ours)
             if entry.pinned or number != newest:
                 return entry.pinned
-            if self._owes_newest or last is None or entry.checkpoint is None:
+            if self._owes_newest or self._awaited or last is None or entry.checkpoint is None:
                 return True
             # A clock that was set back must not stop the copies.
             return not 0 <= (entry.checkpoint.created - last.created).total_seconds() < interval

@@ -257,6 +257,42 @@ def bad_bytes_and_a_full_disk(rank, root):
     assert not list((root / "abc"[rank]).glob("*.tmp/*/*.safetensors"))
 
 
+def damage_is_not_linked_again(rank, root):
+    folder = root / "abc"[rank]
+    manager = open_run(folder, {"reverify_every": 1000})
+    save_steps(manager, [0, 0])
+    if rank == 1:
+        for path in folder.glob("checkpoint.1/*.safetensors"):
+            before, data = path.stat(), path.read_bytes()
+            path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # As when a bit rots.
+        with pytest.raises(CorruptCheckpointError, match="on this node"):
+            manager.verify()
+    save_steps(manager, [0])
+    assert manager.verify().number == 2
+
+
+def uneven_config(rank, root):
+    save_steps(open_run(root / "abc"[rank], {"peer_copies": [2, 0, 1][rank]}), [0])
+    assert is_whole(ckptmgr.load(root / "abc"[rank]), 0)
+
+
+def a_lone_part_gives_nothing_older(rank, root):
+    options = {"mirrors": [root / "mirror"], "on_event": (events := []).append}
+    manager = open_run(folder := root / "abc"[rank], {"mirror_interval": 3600}, **options)
+    save_steps(manager, [0])
+    manager.wait()
+    save_steps(manager, [1])
+    plain = CheckpointManager(folder, process_group=False, **options)
+    for read in (manager.load, plain.load, lambda: plain.resume({"state": whole(-1)})):
+        with pytest.raises(CorruptCheckpointError, match="part of a node-local"):
+            read()
+    assert "damaged" not in [event.kind for event in events]
+    dist.barrier()
+    manager.close()
+    assert is_whole(manager.load(), 1)
+
+
 class Notes:
     def __init__(self, text):
         self.text = text
@@ -300,8 +336,9 @@ def every_scenario(rank, root, scenarios):
     [
         (lost_nodes, torn_saves, histories, compressed_shards_and_user_files),
         (collective_verbs, upload_of_a_damaged_copy, bad_bytes_and_a_full_disk),
+        (damage_is_not_linked_again, uneven_config, a_lone_part_gives_nothing_older),
     ],
-    ids=["resumes", "changes"],
+    ids=["resumes", "changes", "mistakes"],
 )
 def test_three_nodes(tmp_path, scenarios):
     assert run_ranks(3, every_scenario, tmp_path, scenarios) == [None] * 3
