@@ -179,8 +179,7 @@ class Loader(Generic[R]):
 
         def locate() -> tuple[ReadPlan, _Reads]:
             read_plan = ReadPlan(saved, recipe.targets)
-            spread = replicas[0].spread
-            if spread and sum(spread.sizes.values()) < checkpoint.nbytes:
+            if replicas[0].spread and not replicas[0].is_joined_whole:
                 # Nodes were lost. Whether that matters is known before any object has changed.
                 reads = _reads(saved, recipe, read_plan).values()
                 saved.reader.check_sizes([record for read in reads for record, _ in read])

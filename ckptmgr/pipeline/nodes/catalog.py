@@ -160,7 +160,7 @@ class JobCatalog(Catalog):
             entry,
             checkpoint=entry.checkpoint and replace(entry.checkpoint, metrics=metrics),
             late=LateMetrics(frozenset(records), records, tuple(part.problems)),
-            partial=not part.confirmed or sum(part.sizes.values()) < manifest.nbytes,
+            partial=not part.confirmed or not replica.is_joined_whole,
         )
 
     def _url(self, number: int) -> str:

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-Verb = Literal["pin", "unpin", "remove", "verify", "done"]
+Verb = Literal["pin", "unpin", "remove", "verify", "score", "done"]
 #: The number and the id of each checkpoint that an order is for.
 Targets = list[tuple[int, str]]
 
@@ -39,6 +39,7 @@ class _Order(Struct):
     verb: Verb
     targets: Targets = []
     result: bytes = b""
+    records: Sequence[MetricsRecord] = ()
 
 
 class _Reply(Struct):
@@ -117,6 +118,7 @@ class JobRun(Run):
         entries = self._unwanted(rule, spare, branches)
         if not dry_run:
             self._remove(entries)
+            self._share_metrics()
         return [entry.checkpoint for entry in entries if entry.checkpoint]
 
     def tidy(
@@ -130,6 +132,7 @@ class JobRun(Run):
         """A mirror's thread reaches no other node, so what it held back goes at the next save."""
         if self._leading is not None and self._leading[0] == threading.get_ident():
             self._remove([e for e in self._unwanted(rule, spare, branches) if not must_wait(e)])
+            self._share_metrics()
 
     def delete(self, number: int | Checkpoint) -> None:
         entry = self.catalog.look(as_number(number)).require(number)
@@ -168,6 +171,12 @@ class JobRun(Run):
             logger.info("Pruned %s", entry.path)
             self.catalog.emit("pruned", entry.checkpoint, f"Pruned {entry.path}")
 
+    def _share_metrics(self) -> None:
+        """Late metrics that only one node has would go with it, and the best would be pruned."""
+        if parts := [part for part in self.catalog.shown.listed.values() if part.needs_records]:
+            records = [record for part in parts for record in part.records]
+            self._order("score", [(part.number, part.id) for part in parts], records)
+
     def _set_pin(self, asked: int | Checkpoint, pinned: bool) -> None:
         target = _target(self.catalog.look(as_number(asked)).require(asked))
         self._order("pin" if pinned else "unpin", [target])
@@ -192,11 +201,14 @@ class JobRun(Run):
             elif not entry.checkpoint.saw_nan:
                 return
 
-    def _order(self, verb: Verb, targets: Targets) -> _Replies:
+    def _order(
+        self, verb: Verb, targets: Targets, records: Sequence[MetricsRecord] = ()
+    ) -> _Replies:
         if self._leading is None:
             raise ConfigError(f"In a node-local run, every rank has to call {verb}")
         collective = self._leading[1]
-        replies = self._obey(collective, collective.decide(partial(_Order, verb, targets), _Order))
+        order = partial(_Order, verb, targets, records=records)
+        replies = self._obey(collective, collective.decide(order, _Order))
         for rank, reply in zip(self.leaders, replies, strict=True):
             if reply.error:
                 raise StorageError(f"The node of rank {rank} failed to {verb}: {reply.error}")
@@ -207,13 +219,13 @@ class JobRun(Run):
         for target in order.targets if collective.rank in leaders else ():
             try:
                 if (entry := own_part(self.own.catalog, *target)) is not None:
-                    reply.sound |= self._act(collective, order.verb, entry)
+                    reply.sound |= self._act(collective, order, entry)
             except CheckpointError as error:
                 reply.error = str(error)
         return self.gather(collective, reply, _Reply)
 
-    def _act(self, collective: Collective, verb: Verb, entry: CatalogEntry) -> dict[str, int]:
-        own = self.own
+    def _act(self, collective: Collective, order: _Order, entry: CatalogEntry) -> dict[str, int]:
+        own, verb = self.own, order.verb
         if verb == "remove":
             if own.catalog.is_link(entry.number):
                 raise ConfigError(f"{entry.path} is a symbolic link. Remove the link by hand")
@@ -222,6 +234,10 @@ class JobRun(Run):
             own.pin(entry.number)
         elif verb == "unpin":
             own.unpin(entry.number)
+        elif verb == "score" and entry.checkpoint is not None and entry.status == "ok":
+            known, its_id = entry.late.records, entry.checkpoint.id
+            if news := [r for r in order.records if r.id == its_id and r.call not in known]:
+                own.add_records(entry, news)
         elif verb == "verify" and entry.replica is not None:
             collective.follow(progress := Progress())
             held = held_files(self._transfer(), entry.replica, progress, verify=True)

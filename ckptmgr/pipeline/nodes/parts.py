@@ -41,6 +41,8 @@ class Part(Struct, frozen=True):
     #: A node has not, so the save never returned.
     unacknowledged: bool
     is_first: bool
+    #: Some node's part lacks one of the `records`.
+    needs_records: bool = False
 
 
 class Inventory(Struct):
@@ -104,11 +106,13 @@ def _joined(parts: Sequence[Part]) -> Part:
     sizes: dict[str, int] = {}
     for part in parts:
         sizes |= {name: max(size, sizes.get(name, 0)) for name, size in part.sizes.items()}
+    records = {record.call: record for part in parts for record in part.records}
     return replace(
         min(parts, key=lambda part: ("ok", "newer format", "damaged").index(part.status)),
         sizes=sizes,
         pinned=any(part.pinned for part in parts),
-        records=list({record.call: record for part in parts for record in part.records}.values()),
+        records=list(records.values()),
+        needs_records=any(part.id and len(part.records) < len(records) for part in parts),
         problems=[problem for part in parts for problem in part.problems],
         confirmed=any(part.confirmed for part in parts),
         unacknowledged=any(part.unacknowledged for part in parts),

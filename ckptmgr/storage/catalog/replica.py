@@ -39,6 +39,11 @@ class Replica:
     def is_part(self) -> bool:
         return self.manifest_name == PART
 
+    @property
+    def is_joined_whole(self) -> bool:
+        """Whether it stands for the parts of all nodes, and some node has each file."""
+        return self.spread is not None and sum(self.spread.sizes.values()) >= self.manifest.nbytes
+
     def is_elsewhere(self, name: str) -> bool:
         """Whether this is a part that does not hold the file. That is no damage."""
         if self.spread is not None:

@@ -56,7 +56,12 @@ class Primary(ForkSafe):
         """The numbers that the mirrors should hold, newest first."""
         damage = self.run.catalog.damage
         passed = damage.numbers - damage.unreported
-        passed |= {n for n, entry in self.run.catalog.known.copy().items() if entry.partial}
+        # A resume takes a node-local save that was never confirmed, if it is whole.
+        passed |= {
+            number
+            for number, entry in self.run.catalog.known.copy().items()
+            if entry.partial and not (entry.replica and entry.replica.is_joined_whole)
+        }
         return sorted(names.finals - passed - self.losing(names), reverse=True)
 
     def losing(self, names: Names) -> set[int]:

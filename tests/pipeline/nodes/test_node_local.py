@@ -293,6 +293,26 @@ def a_lone_part_gives_nothing_older(rank, root):
     assert is_whole(manager.load(), 1)
 
 
+def late_metrics_outlive_their_node(rank, root):
+    rule = keep_last(1) | keep_best("loss")
+    manager = open_run(folder := root / "abc"[rank], keep=rule)
+    save_steps(manager, [0])
+    if rank == 2:
+        manager.set_metrics(0, {"loss": 1})
+    manager.save(state_at(1), metrics={"loss": 2})
+    once(rank, wipe, root / "c")
+    open_run(folder, keep=rule).prune()
+    assert numbers_in(root / "a") == [0, 1]
+
+
+def a_whole_save_that_never_returned_is_mirrored(rank, root):
+    save_steps(open_run(folder := root / "abc"[rank]), [0])
+    (folder / "checkpoint.0" / "unconfirmed").touch()
+    with open_run(folder, mirrors=[root / "mirror"]) as manager:
+        assert resumed(manager).step == 0
+    assert CheckpointManager(root / "mirror").verify().step == 0
+
+
 class Notes:
     def __init__(self, text):
         self.text = text
@@ -336,7 +356,13 @@ def every_scenario(rank, root, scenarios):
     [
         (lost_nodes, torn_saves, histories, compressed_shards_and_user_files),
         (collective_verbs, upload_of_a_damaged_copy, bad_bytes_and_a_full_disk),
-        (damage_is_not_linked_again, uneven_config, a_lone_part_gives_nothing_older),
+        (
+            damage_is_not_linked_again,
+            uneven_config,
+            a_lone_part_gives_nothing_older,
+            late_metrics_outlive_their_node,
+            a_whole_save_that_never_returned_is_mirrored,
+        ),
     ],
     ids=["resumes", "changes", "mistakes"],
 )
