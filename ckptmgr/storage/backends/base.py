@@ -15,6 +15,9 @@ from ckptmgr.storage.backends.temporary import temporary_folder
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+#: A bucket's driver sends parts of this size as they are, and gathers smaller ones into one.
+PART_SIZE = 16 << 20
+
 
 @dataclass(frozen=True)
 class Entry:

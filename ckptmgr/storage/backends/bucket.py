@@ -14,7 +14,7 @@ import aiohttp
 
 from ckptmgr.config import MIB, CheckpointConfig
 from ckptmgr.errors import ConfigError, StorageError
-from ckptmgr.storage.backends.base import Entry, by_name
+from ckptmgr.storage.backends.base import PART_SIZE, Entry, by_name
 from ckptmgr.storage.backends.connection import C
 from ckptmgr.storage.backends.loop import Watch, get_loop
 from ckptmgr.storage.backends.os_errors import restart_if_dropped
@@ -28,7 +28,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LARGEST_REQUEST = 256 * MIB
-PART_SIZE = 16 * MIB
 _MOST_PARTS = 10_000
 # A body passes through the transport in pieces of up to 1 MiB, of which it holds a few at a time.
 _IN_TRANSIT = 4 * MIB

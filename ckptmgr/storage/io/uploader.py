@@ -10,7 +10,7 @@ from ckptmgr.config import GIB, MIB
 from ckptmgr.errors import CorruptCheckpointError
 from ckptmgr.format.files import FileRecord, check_range, spans
 from ckptmgr.format.manifest import MANIFEST
-from ckptmgr.storage.backends.base import Backend
+from ckptmgr.storage.backends.base import PART_SIZE, Backend
 from ckptmgr.storage.backends.os_errors import as_storage_error, restart_if_dropped
 from ckptmgr.storage.cache.entry import CachedFiles
 from ckptmgr.storage.io.compressing import CompressedSource
@@ -21,9 +21,6 @@ from ckptmgr.storage.io.sources import Digests, Source, StoredSource, bytes_of, 
 from ckptmgr.storage.io.writer import FileWriter
 from ckptmgr_aio.cancel import check_cancelled
 from ckptmgr_aio.pool import settle
-
-# A bucket's driver sends parts of this size as they are, and gathers smaller ones into one.
-_PART = 16 * MIB
 
 
 class Uploader(FileWriter):
@@ -44,7 +41,7 @@ class Uploader(FileWriter):
         fits = resources.uploads.total // (2 + DRIVER_COPIES)
         # One request carries any shard that the budget has room for.
         self._largest = min(fits, max(128 * MIB, 2 * (resources.config.shard_size or 0)), GIB)
-        self._part = whole_blocks(min(fits, _PART))
+        self._part = whole_blocks(min(fits, PART_SIZE))
 
     def has_file(self, path: str, size: int) -> bool:
         # Ask for the last byte and one more: only a file of the right size gives exactly one.
@@ -73,7 +70,7 @@ class Uploader(FileWriter):
         return isinstance(source, StoredSource) and source.is_remote
 
     def read_back(self, path: str, record: FileRecord, where: str) -> None:
-        size = whole_blocks(min(_PART, self.resources.downloads.total // (2 * DRIVER_COPIES)))
+        size = whole_blocks(min(PART_SIZE, self.resources.downloads.total // (2 * DRIVER_COPIES)))
 
         def check(start: int, stop: int) -> None:
             check_cancelled()
@@ -131,7 +128,7 @@ class Uploader(FileWriter):
                 self.progress.advance(stop - start)
 
         own = self._part if source.memory is None else 0
-        gathered = min(source.size, _PART)
+        gathered = min(source.size, PART_SIZE)
         extra = gathered + max(
             _memory_to_fill(source, self._part), self.backend.memory_to_write(self._part)
         )
