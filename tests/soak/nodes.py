@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections import Counter
@@ -52,7 +53,9 @@ def life(rank, folders, notes, kill):
         time.sleep(0.15)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    manager, began = nodes.open_run(folders[rank], keep=1), time.monotonic()
+    # Where every step has a launch of its own, there are few shards.
+    config = {"shard_size": 130_000} if kill and kill.step is not None else {}
+    manager, began = nodes.open_run(folders[rank], config, keep=1), time.monotonic()
     record = manager.resume(objs := nodes.state_at(-1))
     first = 0 if record is None else record.step + 1
     require(nodes.is_at(objs, first - 1), f"Step {first - 1} was resumed with other values")
@@ -82,11 +85,14 @@ def life(rank, folders, notes, kill):
 
 
 def _die_at(step, die):
-    steps = itertools.count()
+    """A loop over files counts with its first two rounds: the later ones leave nothing new."""
+    steps, rounds = itertools.count(), Counter()
 
     def counted(call):
         def wrapper(*args, **options):
-            if next(steps) == step:
+            callers = sys._getframe(1), sys._getframe(2)
+            rounds[place := tuple((frame.f_code, frame.f_lineno) for frame in callers)] += 1
+            if rounds[place] <= 2 and next(steps) == step:
                 die()
             return call(*args, **options)
 

@@ -422,7 +422,7 @@ def test_a_peer_that_halts_in_a_transfer_hangs_nobody(tmp_path, how):
 
 
 def test_a_crash_at_some_steps_of_the_commit_loses_no_acknowledged_save(tmp_path):
-    assert crash_at_steps(tmp_path, 1, [30, 40, 46]) == 3
+    assert crash_at_steps(tmp_path, 1, [21, 26, 33]) == 3
 
 
 def test_one_process_is_one_node_and_a_remote_path_is_refused(tmp_path):
