@@ -34,6 +34,9 @@ def test_each_store_is_judged_rightly_and_left_as_it_was(cli, flags, place, requ
     result = cli("check", store.url, *flags(store), *named, "--json")
     if request.node.callspec.params["place"] == "rclone":  # It ignores If-None-Match.
         assert problems_in(result) == {"create": "failed"} and result.status == 1
+    elif store.kind == "other" and "create" in problems_in(result):
+        # fsspec's own create checks and then writes, which the race shows only now and then.
+        assert problems_in(result) == {"create": "failed", "copy": "limited"} and result.status == 1
     else:
         cannot_copy = store.kind in ("sftp", "outside", "other")
         assert problems_in(result) == ({"copy": "limited"} if cannot_copy else {})
