@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -30,6 +31,24 @@ class ReleaseOnError:
         if kind is not None:
             with suppress(RuntimeError):  # Not held, as is usual.
                 self._lock.release()
+
+
+class Permits:
+    """A semaphore. That of `threading` has a lock, which a Ctrl-C could leave held."""
+
+    def __init__(self, count: int) -> None:
+        self._free: SimpleQueue[None] = SimpleQueue()
+        for _ in range(count):
+            self._free.put(None)
+
+    def run(self, call: Callable[..., T], *args: Any, **options: Any) -> T:
+        """Make the call once a permit is free."""
+        try:
+            # Inside `try`: a Ctrl-C may add a permit, which is harmless, but never loses one.
+            self._free.get()
+            return call(*args, **options)
+        finally:
+            self._free.put(None)
 
 
 def _releasing(method: Callable[..., Any]) -> Any:

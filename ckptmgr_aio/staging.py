@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
 from time import perf_counter
 
 from ckptmgr_aio.buffer_pool import BufferPool, Loan
@@ -10,6 +9,7 @@ from ckptmgr_aio.buffers import PAGE, round_down
 from ckptmgr_aio.direct import DirectFile
 from ckptmgr_aio.engines import Knobs
 from ckptmgr_aio.forks import ForkSafe
+from ckptmgr_aio.locks import Permits
 from ckptmgr_aio.pool import Pool, run_all
 
 # Called with a block and its position within the range being moved.
@@ -48,10 +48,7 @@ class Staging(ForkSafe):
         size, memory = self.block_size, self._memory
         given = [memory[i * size : (i + 1) * size] for i in range(self.count)] if memory else []
         self._buffers = BufferPool(self.count * size, reversed(given))
-        # A semaphore. That of `threading` has a lock, which a Ctrl-C could leave held.
-        self._permits: SimpleQueue[None] = SimpleQueue()
-        for _ in range(self._in_flight):
-            self._permits.put(None)
+        self._permits = Permits(self._in_flight)
 
     def take(self, loan: Loan | None = None) -> Loan:
         """Borrow a block, waiting until one is free."""
@@ -71,12 +68,7 @@ class Staging(ForkSafe):
 
     def transfer(self, file: DirectFile, view: memoryview, offset: int, *, write: bool) -> None:
         """Move a block, or part of one, once the disk's queue has room for it."""
-        try:
-            # Inside `try`: a Ctrl-C may add a permit, which is harmless, but never loses one.
-            self._permits.get()
-            file.transfer(view, offset, write=write)
-        finally:
-            self._permits.put(None)
+        self._permits.run(file.transfer, view, offset, write=write)
 
     def write(self, file: DirectFile, offset: int, size: int, fill: BlockCall) -> None:
         """Write `size` bytes at `offset`, as `fill` provides them, from several threads.

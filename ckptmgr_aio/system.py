@@ -24,6 +24,9 @@ _PROBED_SIZES = [512 << shift for shift in range(8)]
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _probed: dict[int, int] = {}
 
+#: The cores that this process may run on.
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
 
 def last_error() -> OSError:
     """The error of this thread's last failed C call."""

@@ -1,6 +1,5 @@
 """Copies a rank's shards into the staging buffer, each laid out as the file that it will be."""
 
-import os
 from collections.abc import Container
 from functools import partial
 from itertools import accumulate
@@ -16,11 +15,11 @@ from ckptmgr.pipeline.save.staging import Extent, StagingBuffer
 from ckptmgr.storage.io.sources import MemorySource, steps
 from ckptmgr_aio.device import CopyBatch, DeviceCopier
 from ckptmgr_aio.pool import Pool, run_all
+from ckptmgr_aio.system import CORES
 
 _CHUNK = 32 << 20
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # A few threads use up the bandwidth of memory.
-COPY_THREADS = min(_CORES, 8)
+COPY_THREADS = min(CORES, 8)
 
 _Views = list[list[torch.Tensor | None]]
 

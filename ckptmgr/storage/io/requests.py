@@ -6,6 +6,8 @@ from contextlib import suppress
 from ckptmgr.config import MIB
 from ckptmgr.errors import CorruptCheckpointError
 from ckptmgr.format.files import FileRecord, check_range, covering, spans
+from ckptmgr_aio.locks import Permits
+from ckptmgr_aio.system import CORES
 
 Range = tuple[int, int]
 ReadRequests = Sequence[tuple[FileRecord, Sequence[Range]]]
@@ -13,20 +15,21 @@ ReadRequests = Sequence[tuple[FileRecord, Sequence[Range]]]
 Blocks = dict[FileRecord, list[Range]]
 Sink = Callable[[FileRecord, int, memoryview], None]
 
-# What is verified and handed on at once. The sink then finds it in the CPU's cache.
-_SLICE = 2 * MIB
-# Each slice that is kept costs a direct write to the local cache, and the request waits for it.
-_KEPT_SLICE = 8 * MIB
+# What is verified and handed on at once. The sink then finds it in the CPU's last cache. Smaller
+# ones would cost more hand-overs of the GIL, and more direct writes to the local cache.
+_SLICE = 8 * MIB
 
 
 class ReadRequest:
     """One job of a read: whole blocks of one file, few enough for one request to a store.
 
     `offer` is the only way to the sink, so no source can pass on a byte unverified. One thread at
-    a time works on a request.
+    a time works on a request. Requests with the same `turns` take turns to verify and pass on.
     """
 
-    def __init__(self, record: FileRecord, start: int, stop: int, sink: Sink) -> None:
+    def __init__(
+        self, record: FileRecord, start: int, stop: int, sink: Sink, turns: Permits | None = None
+    ) -> None:
         self.record = record
         self.key = f"{record.name}:{start}:{stop}"
         self.missing: list[Range] = [(start, stop)]
@@ -34,7 +37,7 @@ class ReadRequest:
         self.postponed = False
         #: What was wrong with the last bytes that failed their check.
         self.damage: CorruptCheckpointError | None = None
-        self._sink = sink
+        self._sink, self._turns = sink, turns
 
     def offer(
         self, start: int, stop: int, view: memoryview, where: str, keep: Sink | None = None
@@ -44,8 +47,13 @@ class ReadRequest:
         `keep` gets them before the sink, which may change them. Returns how many bytes were good.
         The others stay missing.
         """
+        if self._turns is None or keep is not None:  # `keep` waits for the disk.
+            return self._offer(start, stop, view, where, keep)
+        return self._turns.run(self._offer, start, stop, view, where, None)
+
+    def _offer(self, start: int, stop: int, view: memoryview, where: str, keep: Sink | None) -> int:
         taken = 0
-        for at, end in spans(self.record, start, stop, _KEPT_SLICE if keep else _SLICE):
+        for at, end in spans(self.record, start, stop, _SLICE):
             for first, last in self._good(at, end, view[at - start : end - start], where):
                 for sink in filter(None, (keep, self._sink)):
                     sink(self.record, first, view[first - start : last - start])
@@ -108,8 +116,10 @@ def whole_block_ranges(wanted: ReadRequests) -> Blocks:
 
 def cut(blocks: Blocks, size: int, sink: Sink, *, on_grid: bool) -> list[ReadRequest]:
     """Cut ranges into requests, as `cut_range` does."""
+    # More threads than cores would all finish together, and leave the disk idle until then.
+    turns = Permits(CORES)
     return [
-        ReadRequest(record, *part, sink)
+        ReadRequest(record, *part, sink, turns)
         for record, ranges in blocks.items()
         for start, stop in ranges
         for part in cut_range(record, start, stop, size, on_grid=on_grid)

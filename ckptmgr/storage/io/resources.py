@@ -1,6 +1,5 @@
 """What transfers keep between operations: threads, buffers, and the handle for direct I/O."""
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -18,7 +17,7 @@ from ckptmgr_aio.cancel import check_cancelled
 from ckptmgr_aio.forks import ForkSafe
 from ckptmgr_aio.locks import ReleaseOnError
 from ckptmgr_aio.pool import Pool, run_all
-from ckptmgr_aio.system import sync
+from ckptmgr_aio.system import CORES, sync
 
 T = TypeVar("T")
 
@@ -49,7 +48,7 @@ class IOResources(ForkSafe):
         self.chunk = whole_blocks(min(config.aio.block_size, self._local // 2))
         in_flight = config.aio.queue_depth * config.aio.intra_op_parallelism
         self.depth = max(min(in_flight, self._local // self.chunk, 64), 1)
-        self.cores = min(os.cpu_count() or 1, 8)
+        self.cores = min(CORES, 8)
         #: The plain bytes that are compressed at once. That takes three times as much memory.
         self.coding_step = whole_blocks(min(2 * MIB, config.memory_budget // 16))
         # An upper bound only: each operation has its own limit, and threads start on demand.
