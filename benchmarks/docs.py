@@ -16,25 +16,24 @@ CHARTED = {
 
 
 def update(sections):
-    results = {name: json.loads((BENCH / f"{name}.json").read_text()) for name in sections}
+    paths = {name: BENCH / f"{name}.json" for name in sections}
+    results = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
     if any(result["scale"] != 1 for result in results.values()):
         raise SystemExit("Some results are from a run with --scale. Run those sections again.")
 
     def block(found):
+        if missing := set(found[1].split()) - results.keys():
+            print(f"Kept the figures of {found[1]}: {min(missing)} has not run")
+            return found[0]
         text = _text([results[name] for name in found[1].split()])
         return f"<!-- figures: {found[1]} -->\n{text}\n<!-- end -->"
 
     for page in DOCS.glob("*.md"):
         pattern = r"<!-- figures: ([\w ]+) -->.*?<!-- end -->"
         page.write_text(re.sub(pattern, block, page.read_text(), flags=re.DOTALL))
-    _draw(
-        [
-            t
-            for name, titles in CHARTED.items()
-            for t in results[name]["tables"]
-            if t["title"] in titles
-        ]
-    )
+    if CHARTED.keys() <= results.keys():
+        tables = {t["title"]: t for name in CHARTED for t in results[name]["tables"]}
+        _draw([tables[title] for titles in CHARTED.values() for title in titles])
 
 
 def _text(results):
