@@ -94,7 +94,8 @@ def lose_peers(rank):
                         channel.send_bytes(memoryview(bytes(1 << 20)))
                 os.kill(pid, signal.SIGCONT)
                 assert echoed(peers, 2, 1 << 20, redial=True)
-                with pytest.raises(PeerError, match="connect to rank 3"):
+                # Its socket may accept the connection in the instant before it dies.
+                with pytest.raises(PeerError, match="(connect to|transfer with) rank 3"):
                     echoed(peers, 3, 1)
                 finished.set("finished", "")
         collective._rendezvous._dead = [1, 3]
