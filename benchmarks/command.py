@@ -1,16 +1,19 @@
 """How soon the command answers."""
 
+import compileall
 import statistics
 import subprocess
 import sys
 from functools import partial
 
+import ckptmgr
 from benchmarks.harness import timed
-from ckptmgr import CheckpointManager
 
 
 def command(bench):
-    manager = CheckpointManager(bench.folder / "run")
+    # As an install does. A checkout under PYTHONDONTWRITEBYTECODE would compile at each start.
+    compileall.compile_dir(ckptmgr.__path__[0], quiet=1)
+    manager = ckptmgr.CheckpointManager(bench.folder / "run")
     for step in range(20):
         manager.save({"step": step}, step=step, metrics={"loss": 1 / (step + 1)})
     run = partial(timed, subprocess.run, check=True, capture_output=True)

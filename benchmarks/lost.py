@@ -2,6 +2,7 @@
 
 import os
 import socket
+import statistics
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -21,6 +22,7 @@ from tests.support import servers
 
 DISK, OVERLAP, MINIO = "save_async to a disk", "the same with overlap", "save_async to MinIO"
 LINK = 100e6
+CAUSES = ("the stall", "then, CPU of the trainer's other threads", "then, steal time of a core")
 
 
 def _idle_clock():
@@ -29,31 +31,38 @@ def _idle_clock():
     return time.perf_counter() - time.thread_time() - queued
 
 
+def _other_clocks():
+    """What explains a wait: the CPU time of our other threads, and the steal time of a core."""
+    stolen = int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+    return time.process_time() - time.thread_time(), stolen / os.cpu_count()
+
+
 def lost_to(start):
-    """The stall of `start`, and that plus the time that a loop waits until its future is done.
+    """The stall of `start` plus the time that a loop waits until its future is done, and `CAUSES`.
 
     Like a loop that launches kernels, this one gives up the GIL at every call.
     """
     x, began = torch.zeros(16), time.perf_counter()
     future = start()
-    stall, idle = time.perf_counter() - began, _idle_clock()
+    stall, before, idle = time.perf_counter() - began, _other_clocks(), _idle_clock()
     while not future.done():
         x.add_(1)
     waited = _idle_clock() - idle
+    others = [now - then for now, then in zip(_other_clocks(), before, strict=True)]
     future.result()
-    return stall, stall + waited
+    return stall + waited, (stall, *others)
 
 
 def lost(bench):
     objs = states.trainable(bench.scale)
-    tensors, stalls = states.tensors_of(objs), {}
+    tensors, causes = states.tensors_of(objs), {}
     flat = {str(i): tensor for i, tensor in enumerate(tensors)}
     copies = [torch.empty_like(tensor) for tensor in tensors]
 
     def contender(name, start, clean_up):
         states.change(tensors)
-        stall, seconds = lost_to(start)
-        stalls.setdefault(name, []).append(stall)
+        seconds, found = lost_to(start)
+        causes.setdefault(name, []).append(found)
         clean_up()
         os.sync()
         return seconds
@@ -77,7 +86,8 @@ def lost(bench):
         contenders = {name: partial(contender, name, *tool) for name, tool in tools.items()}
         contenders[COPY] = partial(timed, torch._foreach_copy_, copies, tensors)
         seconds = bench.race("Training time lost to one save", contenders)
-    bench.table("Of that, the stall", {name: stalls[name][1:] for name in tools})
+    medians = {n: map(statistics.median, zip(*causes[n][1:], strict=True)) for n in tools}
+    bench.grid("Median seconds", CAUSES, medians)
     for name, label, bound in (
         (DISK, DISK, 1.3),
         (OVERLAP, f"{DISK} with overlap", 0.6),
