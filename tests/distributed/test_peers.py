@@ -95,7 +95,7 @@ def lose_peers(rank):
                 os.kill(pid, signal.SIGCONT)
                 assert echoed(peers, 2, 1 << 20, redial=True)
                 # Its socket may accept the connection in the instant before it dies.
-                with pytest.raises(PeerError, match="(connect to|transfer with) rank 3"):
+                with pytest.raises(PeerError, match=r"(connect to|transfer with) rank 3"):
                     echoed(peers, 3, 1)
                 finished.set("finished", "")
         collective._rendezvous._dead = [1, 3]
